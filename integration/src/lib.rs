@@ -1,0 +1,1 @@
+//! Throwaway hosts for testing Holdfast with real packets.
