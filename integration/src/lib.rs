@@ -1,6 +1,41 @@
 //! Throwaway hosts for testing Holdfast with real packets.
+//!
+//! ```no_run
+//! use holdfast_integration::{Attachment, HOST_V4, Host, need};
+//!
+//! # fn test() {
+//! let host = need!(Host::new());
+//! let web = host.container("web");
+//! web.serve(80);
+//!
+//! let mut attachment = Attachment::nomad("web").port(8080, 80);
+//! host.add(&mut attachment).unwrap();
+//! assert_eq!(host.outside().tcp((HOST_V4, 8080)).unwrap().server, "web");
+//!
+//! host.del(&attachment).unwrap();
+//! host.assert_clean();
+//! # }
+//! ```
+//!
+//! What the machine lacks is a [`Missing`]. What a plugin refuses is a [`CniError`].
+//! Anything else that goes wrong is a panic.
 
+mod cni;
+mod host;
+mod leftovers;
+mod namespace;
+mod node;
+mod probe;
+pub mod product;
 mod skip;
 pub mod tools;
+mod wait;
 
+pub use cni::{Attachment, Call, CniError, CniResult, Launcher, Network, Verb};
+pub use host::*;
+pub use leftovers::Leftovers;
+pub use namespace::is_real_root;
+pub use node::Node;
+pub use probe::{Answer, Connection, Protocol};
 pub use skip::Missing;
+pub use wait::{wait_for, wait_until};

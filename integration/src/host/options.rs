@@ -1,0 +1,118 @@
+//! The ways in which hosts differ.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use super::Host;
+use crate::Missing;
+
+/// Which iptables the plain `iptables` on the host's `PATH` is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Flavour {
+    #[default]
+    Nft,
+    Legacy,
+}
+
+impl Flavour {
+    pub const ALL: [Self; 2] = [Self::Nft, Self::Legacy];
+
+    /// The word in `iptables-nft` and `iptables-legacy`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nft => "nft",
+            Self::Legacy => "legacy",
+        }
+    }
+}
+
+/// Where the plugins put their rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Nftables,
+    IptablesNft,
+    IptablesLegacy,
+}
+
+impl Backend {
+    pub const ALL: [Self; 3] = [Self::Nftables, Self::IptablesNft, Self::IptablesLegacy];
+}
+
+/// Whose plugins a host starts with.
+#[derive(Clone, Debug, Default)]
+pub enum Plugins {
+    #[default]
+    Ours,
+    Reference,
+    None,
+}
+
+/// What is behind the host's `/var/lib`.
+#[derive(Clone, Debug, Default)]
+pub enum VarLib {
+    #[default]
+    Memory,
+    /// A temporary directory under `target`, so that syncs reach a real disk.
+    Disk,
+    Directory(PathBuf),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostOptions {
+    pub(super) flavour: Flavour,
+    pub(super) plugins: Plugins,
+    pub(super) var_lib: VarLib,
+    pub(super) env: Vec<(OsString, OsString)>,
+}
+
+impl HostOptions {
+    pub fn flavour(self, flavour: Flavour) -> Self {
+        Self { flavour, ..self }
+    }
+
+    pub fn plugins(self, plugins: Plugins) -> Self {
+        Self { plugins, ..self }
+    }
+
+    pub fn var_lib(self, var_lib: VarLib) -> Self {
+        Self { var_lib, ..self }
+    }
+
+    /// Adds to the environment of every program on the host.
+    pub fn env(mut self, key: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.push((key.into(), value.into()));
+        self
+    }
+
+    pub fn backend(self, backend: Backend) -> Self {
+        let flavour = match backend {
+            Backend::Nftables => return self,
+            Backend::IptablesNft => Flavour::Nft,
+            Backend::IptablesLegacy => Flavour::Legacy,
+        };
+        self.flavour(flavour).env("HOLDFAST_BACKEND", "iptables")
+    }
+
+    pub fn start(self) -> Result<Host, Missing> {
+        Host::start(self)
+    }
+}
+
+/// Makes three tests, one for each [`Backend`], of each named `fn(Host)`.
+#[macro_export]
+macro_rules! on_each_backend {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::on_each_backend!(@one $test, nftables, Nftables);
+            $crate::on_each_backend!(@one $test, iptables_nft, IptablesNft);
+            $crate::on_each_backend!(@one $test, iptables_legacy, IptablesLegacy);
+        }
+    )+};
+    (@one $test:ident, $name:ident, $backend:ident) => {
+        #[test]
+        fn $name() {
+            let options = $crate::Host::options().backend($crate::Backend::$backend);
+            super::$test($crate::need!(options.start()));
+        }
+    };
+}
