@@ -20,6 +20,7 @@
 //! What the machine lacks is a [`Missing`]. What a plugin refuses is a [`CniError`].
 //! Anything else that goes wrong is a panic.
 
+mod breakage;
 mod cni;
 mod host;
 mod leftovers;
@@ -30,7 +31,9 @@ pub mod product;
 mod skip;
 pub mod tools;
 mod wait;
+mod workload;
 
+pub use breakage::Breakage;
 pub use cni::{Attachment, Call, CniError, CniResult, Launcher, Network, Verb};
 pub use host::*;
 pub use leftovers::Leftovers;
@@ -39,3 +42,4 @@ pub use node::Node;
 pub use probe::{Answer, Connection, Protocol};
 pub use skip::Missing;
 pub use wait::{wait_for, wait_until};
+pub use workload::{SERVED_PORT, Workload};

@@ -5,6 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::Once;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use tempfile::TempDir;
@@ -58,6 +59,7 @@ impl Host {
             node: boot(&outside),
             outside,
             options,
+            outside_serves: Once::new(),
             _disk: disk,
         })
     }

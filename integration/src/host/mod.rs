@@ -16,6 +16,7 @@ mod programs;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
+use std::sync::Once;
 
 use tempfile::TempDir;
 
@@ -45,6 +46,7 @@ pub struct Host {
     /// Its mounts are what survives a reboot: each boot starts from a copy.
     outside: Node,
     options: HostOptions,
+    pub(crate) outside_serves: Once,
     _disk: Option<TempDir>,
 }
 

@@ -61,7 +61,8 @@ fn from_debian(names: &[&str], root: &Path) -> Result<()> {
     let downloads = root.join(".downloads");
     fs::create_dir_all(&downloads)?;
     run(Command::new("apt-get")
-        .arg("download")
+        // In a user namespace there is no other user for apt to become.
+        .args(["--option", "APT::Sandbox::User=root", "download"])
         .args(packages)
         .current_dir(&downloads))?;
     for archive in fs::read_dir(&downloads)? {
