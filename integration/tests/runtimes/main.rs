@@ -1,0 +1,8 @@
+//! Holdfast under real Nomad, Docker and containerd, inside throwaway hosts.
+//!
+//! A runtime's "running" proves nothing, so every test ends by asking the task itself,
+//! through its published port. These tests need real root, for cgroups.
+
+mod containerd;
+mod nomad;
+mod rig;

@@ -1,0 +1,148 @@
+//! Each test runs its jobs side by side, in `bridge` and `cni/<name>` modes. Throughout, the
+//! cluster asserts that no allocation fails, and that no CHECK or ADD of a restart does.
+
+use holdfast_integration::{Network, Plugins, need};
+use nix::sys::signal::Signal;
+
+use crate::rig::job::{Driver, Job};
+use crate::rig::nomad::Cluster;
+use crate::rig::workload::{self, Task, assert_silent};
+use crate::rig::{docker, eventually};
+
+fn example() -> Network {
+    Network::example("nomad")
+}
+
+#[track_caller]
+fn assert_each_succeeds(tasks: &[Task], earlier: &[Task]) {
+    for (task, earlier) in tasks.iter().zip(earlier) {
+        task.assert_succeeds(earlier);
+    }
+}
+
+#[track_caller]
+fn assert_stops_clean(cluster: &Cluster) {
+    cluster.stop_jobs();
+    // Nomad calls an allocation complete before it sends DEL.
+    cluster.machine.wait_until_clean();
+}
+
+#[test]
+fn a_static_port_answers_again_although_the_agent_was_killed_during_the_stop() {
+    let jobs = Job::with_driver(Driver::RawExec);
+    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    let (host, system) = (&cluster.machine.host, cluster.machine.system());
+    let before = cluster.run_jobs();
+    cluster.restart_agent();
+
+    host.write(workload::stop_blocker(), "");
+    let abandoned = cluster.begin_stopping_jobs();
+    cluster.stop_agent(Signal::SIGKILL);
+    host.sh(&format!("rm {}", workload::stop_blocker()));
+    cluster.start_agent();
+
+    for (task, earlier) in cluster.run_jobs().iter().zip(&before) {
+        assert_ne!(task.process, earlier.process);
+        // No DEL came, and the old namespace is still mounted, so it keeps its address.
+        assert_ne!(task.address, earlier.address);
+    }
+    cluster.stop_jobs();
+    eventually("only the abandoned allocations to stay", || {
+        let leftovers = host.leftovers();
+        let counts = [
+            leftovers.links.len(),
+            leftovers.leases.len(),
+            leftovers.journals.len(),
+        ];
+        anyhow::ensure!(counts == [abandoned.len(); 3], "{leftovers:#?}");
+        Ok(())
+    });
+
+    for allocation in abandoned {
+        system.sh(&format!("ip netns delete {}", allocation.id));
+    }
+    holdfast_integration::wait_until("their links to go", || host.leftovers().links.is_empty());
+    system.sh("holdfast gc");
+    host.assert_clean();
+}
+
+#[test]
+fn the_same_processes_answer_after_a_firewall_flush_and_an_agent_restart() {
+    let cluster = need!(Cluster::new(Plugins::Ours, example(), &Job::ALL));
+    let host = &cluster.machine.host;
+    let before = cluster.run_jobs();
+
+    // Nomad loses an allocation that it has not saved, so the clean exit comes first.
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        host.flush_firewall();
+        for job in Job::ALL {
+            assert_silent(host, job.port);
+        }
+        cluster.stop_agent(signal);
+        cluster.start_agent();
+        assert_eq!(cluster.tasks(), before);
+    }
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn an_agent_restart_brings_back_the_addresses_that_a_dockerd_restart_took() {
+    let jobs = Job::with_driver(Driver::Docker);
+    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    let before = cluster.run_jobs();
+
+    docker::restart(&cluster.machine);
+    cluster.wait_for_restarted_tasks();
+    for job in &jobs {
+        assert_silent(&cluster.machine.host, job.port);
+    }
+    cluster.restart_agent();
+
+    assert_each_succeeds(&cluster.tasks(), &before);
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn allocations_come_back_to_their_addresses_after_a_reboot() {
+    let mut cluster = need!(Cluster::new(Plugins::Ours, example(), &Job::ALL));
+    let before = cluster.run_jobs();
+    // Nomad saves its allocations' networks only once a minute, and on a clean exit.
+    cluster.restart_agent();
+
+    cluster.reboot();
+
+    let after = cluster.tasks();
+    assert_each_succeeds(&after, &before);
+    cluster.restart_agent();
+    assert_eq!(cluster.tasks(), after);
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn jobs_started_on_the_reference_plugins_survive_the_swap_and_stop_clean() {
+    let network = example().without("checkpoint");
+    let cluster = need!(Cluster::new(Plugins::Reference, network, &Job::ALL));
+    let before = cluster.run_jobs();
+
+    cluster.machine.host.install_ours();
+    cluster.restart_agent();
+
+    assert_eq!(cluster.tasks(), before);
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn watch_brings_back_the_addresses_after_a_dockerd_restart_alone() {
+    let jobs = Job::with_driver(Driver::Docker);
+    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    cluster.machine.start_watch();
+    let before = cluster.run_jobs();
+
+    docker::restart(&cluster.machine);
+
+    let after = cluster.tasks();
+    assert_each_succeeds(&after, &before);
+    cluster.restart_agent();
+    assert_eq!(cluster.tasks(), after);
+    assert_stops_clean(&cluster);
+}

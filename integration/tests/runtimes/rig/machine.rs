@@ -1,0 +1,50 @@
+//! A throwaway host with a system running on it, and the workload's files.
+
+use holdfast_integration::{Host, Missing, Network, Plugins, tools};
+
+use super::system::{System, lists_dir};
+use super::workload;
+
+pub struct Machine {
+    /// Absent only during a reboot.
+    system: Option<System>,
+    pub host: Host,
+}
+
+impl Machine {
+    /// A machine whose runtimes know `network` and no other list.
+    pub fn new(plugins: Plugins, network: &Network) -> Result<Self, Missing> {
+        let host = Host::options().plugins(plugins).start()?;
+        let system = Some(System::boot(&host)?);
+        host.add_tool(&tools::BUSYBOX.get()?);
+        let list = format!("{}/{}.conflist", lists_dir(), network.name());
+        host.write(list, network.0.to_string());
+        workload::install(&host);
+        Ok(Self { system, host })
+    }
+
+    pub fn system(&self) -> &System {
+        self.system.as_ref().expect("a machine that is on")
+    }
+
+    /// Cuts the power and boots again, with no daemon started.
+    pub fn reboot(&mut self) {
+        self.system = None;
+        self.host.reboot();
+        self.system = Some(System::boot(&self.host).expect("a second boot"));
+    }
+
+    pub fn start_watch(&self) {
+        self.system().start("watch", "holdfast watch");
+    }
+
+    /// Waits until no container holds a link, lease, rule or journal.
+    #[track_caller]
+    pub fn wait_until_clean(&self) {
+        super::eventually("a clean host", || {
+            let leftovers = self.host.leftovers();
+            anyhow::ensure!(leftovers.is_empty(), "{leftovers:#?}");
+            Ok(())
+        });
+    }
+}

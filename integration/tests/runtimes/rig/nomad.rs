@@ -1,0 +1,308 @@
+//! A Nomad cluster: the server outside, where it survives reboots, and a client on the machine.
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use holdfast_integration::{
+    HOST_V4, LOCALHOST, Missing, Network, OUTSIDE_V4, Plugins, SCRATCH, tools,
+};
+use nix::sys::signal::Signal;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::job::{Driver, Job};
+use super::machine::Machine;
+use super::system::System;
+use super::workload::{self, PAUSE_IMAGE, Task};
+use super::{docker, eventually};
+
+const HTTP_PORT: u16 = 4646;
+const AGENT: &str = "nomad";
+
+/// Nothing here may look for a cloud, an update or a Consul.
+const SHARED_SETTINGS: &str = r#"
+disable_update_check = true
+consul {
+  auto_advertise   = false
+  server_auto_join = false
+  client_auto_join = false
+}"#;
+
+pub struct Cluster {
+    server: System,
+    pub machine: Machine,
+    network: Network,
+    jobs: Vec<Job>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Allocation {
+    #[serde(rename = "ID")]
+    pub id: String,
+    client_status: String,
+    desired_status: String,
+    task_states: Value,
+}
+
+impl Allocation {
+    fn is_wanted(&self) -> bool {
+        self.desired_status == "run"
+    }
+
+    /// The task's history, such as `Started: Task started by client`.
+    fn events(&self) -> Vec<String> {
+        let events = self.task_states["web"]["Events"].as_array();
+        let describe = |event: &Value| {
+            let [kind, message] = ["Type", "DisplayMessage"].map(|key| event[key].as_str());
+            format!("{}: {}", kind.unwrap_or("?"), message.unwrap_or("?"))
+        };
+        events.into_iter().flatten().map(describe).collect()
+    }
+}
+
+impl Cluster {
+    /// A cluster that is ready for `jobs`, with Docker if one of them needs it.
+    pub fn new(plugins: Plugins, network: Network, jobs: &[Job]) -> Result<Self, Missing> {
+        let machine = Machine::new(plugins, &network)?;
+        machine.host.add_tool(&tools::NOMAD.get()?);
+        let cluster = Self {
+            server: System::boot(machine.host.outside())?,
+            machine,
+            network,
+            jobs: jobs.to_vec(),
+        };
+        cluster.write_settings();
+        let server = format!("nomad agent -config {SCRATCH}/server.hcl");
+        cluster.server.start(AGENT, &server);
+        if cluster.has_docker() {
+            docker::install(&cluster.machine)?;
+            cluster.admit_published_ports();
+        }
+        // A client that comes any sooner backs off for up to half a minute.
+        cluster.server.wait_for_log(AGENT, &["initialized keyring"]);
+        cluster.start_agent();
+        Ok(cluster)
+    }
+
+    fn has_docker(&self) -> bool {
+        self.jobs.iter().any(|job| job.driver == Driver::Docker)
+    }
+
+    fn write_settings(&self) {
+        let agent = |role: &str, address, settings: String| {
+            let text = format!(
+                r#"{SHARED_SETTINGS}
+data_dir = "/var/lib/nomad-{role}"
+advertise {{
+  http = "{address}"
+  rpc  = "{address}"
+  serf = "{address}"
+}}
+{settings}"#
+            );
+            self.machine
+                .host
+                .write(format!("{SCRATCH}/{role}.hcl"), text);
+        };
+        let server = r#"
+server {
+  enabled          = true
+  bootstrap_expect = 1
+  heartbeat_grace  = "10m"
+}"#;
+        agent("server", OUTSIDE_V4, server.to_owned());
+
+        let drivers = if self.has_docker() {
+            "raw_exec,docker"
+        } else {
+            "raw_exec"
+        };
+        let client = format!(
+            r#"
+log_level = "trace"
+client {{
+  enabled           = true
+  servers           = ["{OUTSIDE_V4}"]
+  network_interface = "eth0"
+  cpu_total_compute = 1000
+  cni_path          = "/opt/cni/bin"
+  options {{
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "driver.allowlist"     = "{drivers}"
+  }}
+}}
+plugin "raw_exec" {{
+  config {{ enabled = true }}
+}}
+plugin "docker" {{
+  config {{
+    infra_image = "{PAUSE_IMAGE}"
+    gc {{ image = false }}
+  }}
+}}"#,
+        );
+        agent("client", HOST_V4, client);
+    }
+
+    /// dockerd sets the FORWARD policy to DROP. Nomad opens the way to its built-in bridge;
+    /// for any other network, that is the operator's job.
+    fn admit_published_ports(&self) {
+        self.machine.system().sh("iptables -N CNI-ADMIN
+             iptables -A CNI-ADMIN -m conntrack --ctstate DNAT -j ACCEPT");
+    }
+
+    /// Starts the client, and waits until it has restored each allocation's network, by
+    /// CHECK or ADD.
+    pub fn start_agent(&self) {
+        let system = self.machine.system();
+        system.start(AGENT, &format!("nomad agent -config {SCRATCH}/client.hcl"));
+        system.wait_for_log(AGENT, &["node registration complete"]);
+        for job in &self.jobs {
+            for allocation in self.allocations(job).iter().filter(|a| a.is_wanted()) {
+                system.wait_for_log(AGENT, &["finished pre-run hooks", &allocation.id]);
+            }
+        }
+        let log = system.log(AGENT);
+        let complaints = [
+            "network configuration check failed",
+            "failed to configure network",
+        ];
+        for line in log.lines() {
+            assert!(
+                !complaints.iter().any(|words| line.contains(words)),
+                "{line}"
+            );
+        }
+    }
+
+    pub fn stop_agent(&self, signal: Signal) {
+        self.machine.system().stop(AGENT, signal);
+    }
+
+    pub fn restart_agent(&self) {
+        self.stop_agent(Signal::SIGTERM);
+        self.start_agent();
+    }
+
+    pub fn reboot(&mut self) {
+        self.machine.reboot();
+        if self.has_docker() {
+            docker::start(&self.machine);
+            self.admit_published_ports();
+        }
+        self.start_agent();
+    }
+
+    /// Submits every job, and waits for its task.
+    pub fn run_jobs(&self) -> Vec<Task> {
+        for job in &self.jobs {
+            self.api("POST", "/v1/jobs", &job.specification(self.network.name()));
+        }
+        self.tasks()
+    }
+
+    /// Each job's task, once Nomad calls it running and its port answers.
+    pub fn tasks(&self) -> Vec<Task> {
+        let task = |job: &Job| {
+            eventually(&format!("{} to answer", job.name), || {
+                let allocation = self.wanted_allocation(job)?;
+                let status = &allocation.client_status;
+                ensure!(status == "running", "{status}: {:#?}", allocation.events());
+                workload::probe(&self.machine.host, job.port)
+            })
+        };
+        self.jobs.iter().map(task).collect()
+    }
+
+    /// Waits until Nomad has started each task again, whether or not it has a network.
+    pub fn wait_for_restarted_tasks(&self) {
+        for job in &self.jobs {
+            eventually(&format!("{} to restart", job.name), || {
+                let events = self.wanted_allocation(job)?.events();
+                let starts = events.iter().filter(|event| event.starts_with("Started"));
+                ensure!(starts.count() > 1, "{events:#?}");
+                Ok(())
+            });
+        }
+    }
+
+    /// Asks for every job to stop, and returns once the client has signalled each task.
+    pub fn begin_stopping_jobs(&self) -> Vec<Allocation> {
+        let wanted = |job| self.wanted_allocation(job).unwrap();
+        let stopping: Vec<_> = self.jobs.iter().map(wanted).collect();
+        for job in &self.jobs {
+            self.api("DELETE", &format!("/v1/job/{}", job.name), &json!({}));
+        }
+        for (job, Allocation { id, .. }) in self.jobs.iter().zip(&stopping) {
+            eventually(&format!("{} to be signalled", job.name), || {
+                let allocation = self.allocations(job).into_iter().find(|a| a.id == *id);
+                let events = allocation.context("no such allocation")?.events();
+                let is_signalled = events.iter().any(|event| event.starts_with("Killing"));
+                ensure!(is_signalled, "{events:#?}");
+                Ok(())
+            });
+        }
+        stopping
+    }
+
+    /// Stops every job, and waits until all the allocations that it ever had are complete.
+    pub fn stop_jobs(&self) {
+        self.begin_stopping_jobs();
+        for job in &self.jobs {
+            eventually(&format!("{} to stop", job.name), || {
+                for allocation in self.allocations(job) {
+                    let status = &allocation.client_status;
+                    ensure!(status == "complete", "{status}: {:#?}", allocation.events());
+                }
+                Ok(())
+            });
+        }
+    }
+
+    fn wanted_allocation(&self, job: &Job) -> Result<Allocation> {
+        let mut allocations = self.allocations(job).into_iter();
+        allocations
+            .find(Allocation::is_wanted)
+            .context("not placed")
+    }
+
+    /// Every look at a job's allocations also asserts that none has failed.
+    fn allocations(&self, job: &Job) -> Vec<Allocation> {
+        let path = format!("/v1/job/{}/allocations?all=true", job.name);
+        let listing = self.api("GET", &path, &json!({}));
+        let allocations: Vec<Allocation> = serde_json::from_value(listing).unwrap();
+        for allocation in &allocations {
+            let status = allocation.client_status.as_str();
+            let (name, events) = (job.name, allocation.events());
+            assert!(
+                !matches!(status, "failed" | "lost"),
+                "{name} {status}: {events:#?}"
+            );
+        }
+        allocations
+    }
+
+    /// The `nomad` command is too slow to start for polling.
+    fn api(&self, method: &str, path: &str, body: &Value) -> Value {
+        let body = body.to_string();
+        let length = body.len();
+        let response = self.machine.host.outside().enter(|| {
+            let mut stream = TcpStream::connect((LOCALHOST, HTTP_PORT))?;
+            stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+            let request =
+                format!("{method} {path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
+            stream.write_all(request.as_bytes())?;
+            io::read_to_string(stream)
+        });
+        let response = response.unwrap_or_else(|error| panic!("{method} {path}: {error}"));
+        match response.split_once("\r\n\r\n") {
+            Some((head, body)) if head.starts_with("HTTP/1.0 200") => {
+                serde_json::from_str(body).unwrap()
+            }
+            _ => panic!("{method} {path}: {response}"),
+        }
+    }
+}
