@@ -1,0 +1,91 @@
+//! Bounded waits. A plugin that hangs stalls its runtime, so every wait ends.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+/// Sets both limits, in seconds.
+pub const VARIABLE: &str = "HOLDFAST_TIMEOUT";
+
+/// The limit that [`VARIABLE`] sets, or its text if that is no valid limit.
+pub fn configured() -> Result<Option<Duration>, String> {
+    let text = env::var_os(VARIABLE).unwrap_or_default();
+    let text = text.to_string_lossy();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    match text.parse::<u16>() {
+        Ok(seconds @ 1..) => Ok(Some(Duration::from_secs(seconds.into()))),
+        _ => Err(text.into_owned()),
+    }
+}
+
+/// How long to wait for a lock.
+pub fn for_locks() -> Duration {
+    configured_or(30)
+}
+
+/// How long another program may run.
+pub fn for_programs() -> Duration {
+    configured_or(60)
+}
+
+/// A bad value is reported once, with the other settings, and not at each wait.
+fn configured_or(seconds: u64) -> Duration {
+    let limit = configured().unwrap_or_default();
+    limit.unwrap_or(Duration::from_secs(seconds))
+}
+
+/// Runs a blocking call and gives up on it after `limit`, with
+/// [`io::ErrorKind::TimedOut`]. A result that comes later is dropped.
+pub fn within<T: Send + 'static>(
+    limit: Duration,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new().spawn(move || drop(sender.send(call())))?;
+    match receiver.recv_timeout(limit) {
+        Ok(result) => result,
+        Err(RecvTimeoutError::Timeout) => Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("gave up after {} s", limit.as_secs()),
+        )),
+        Err(RecvTimeoutError::Disconnected) => Err(io::Error::other("the waiting thread died")),
+    }
+}
+
+/// Paces the attempts at something that may take a while.
+pub struct Backoff {
+    end: Instant,
+    pause: Duration,
+}
+
+impl Backoff {
+    pub fn new(limit: Duration) -> Self {
+        Self {
+            end: Instant::now() + limit,
+            pause: Duration::from_micros(100),
+        }
+    }
+
+    /// Sleeps before the next attempt. Returns false once the time is up.
+    pub fn pause(&mut self) -> bool {
+        let left = self.end.saturating_duration_since(Instant::now());
+        // The clock's low digits keep two processes from retrying in step.
+        let jitter = self.pause * (left.subsec_micros() % 8) / 16;
+        thread::sleep(left.min(self.pause + jitter));
+        self.pause = (self.pause * 3 / 2).min(Duration::from_millis(25));
+        !left.is_zero()
+    }
+}
+
+/// Asks `ready` until it says yes. Returns false if `limit` passes first.
+pub fn poll<E>(limit: Duration, mut ready: impl FnMut() -> Result<bool, E>) -> Result<bool, E> {
+    let mut backoff = Backoff::new(limit);
+    while !ready()? {
+        if !backoff.pause() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,132 @@
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+
+use crate::netlink::{Attributes, Request, number_at};
+use crate::{During, Family, Link, Result, Stack, address_from};
+
+/// An address on a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub link: u32,
+    pub network: IpNetwork,
+}
+
+impl Address {
+    fn read(payload: &[u8]) -> Option<Self> {
+        let attributes = Attributes::after(8, payload);
+        let address = attributes
+            .bytes(libc::IFA_LOCAL)
+            .or(attributes.bytes(libc::IFA_ADDRESS))?;
+        let network = IpNetwork::new(address_from(address)?, *payload.get(1)?).ok()?;
+        Some(Self {
+            link: number_at(payload, 4)?,
+            network,
+        })
+    }
+}
+
+fn message(link: &Link, address: IpNetwork) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = Family::of(address.ip()).on_wire();
+    message.header.prefix_len = address.prefix();
+    message.header.index = link.index;
+    message.attributes = vec![
+        AddressAttribute::Local(address.ip()),
+        AddressAttribute::Address(address.ip()),
+    ];
+    message
+}
+
+impl Stack {
+    /// Every address of one family in this namespace.
+    pub fn addresses(&self, family: Family) -> Result<Vec<Address>> {
+        self.list_addresses(family, AddressMessage::default())
+            .during(|| format!("list the {family} addresses"))
+    }
+
+    pub fn addresses_on(&self, link: &Link, family: Family) -> Result<Vec<IpNetwork>> {
+        let mut filter = AddressMessage::default();
+        filter.header.index = link.index;
+        let all = self
+            .list_addresses(family, filter)
+            .during(|| format!("list the {family} addresses of {:?}", link.name))?;
+        Ok(all
+            .iter()
+            .filter(|one| one.link == link.index)
+            .map(|one| one.network)
+            .collect())
+    }
+
+    /// Every address in the namespace at the other end of a veth, read without
+    /// entering it. `None` before Linux 4.20, which cannot tell.
+    pub fn addresses_behind(&self, veth: &Link) -> Result<Option<Vec<IpAddr>>> {
+        let Some(namespace) = veth.peer_namespace else {
+            return Ok(Some(Vec::new()));
+        };
+        if !self.socket.filters_dumps() {
+            return Ok(None);
+        }
+        let mut found = Vec::new();
+        for family in Family::BOTH {
+            let mut filter = AddressMessage::default();
+            filter
+                .attributes
+                .push(AddressAttribute::TargetNetNsId(namespace));
+            let listed = self
+                .list_addresses(family, filter)
+                // The namespace may have ended since the link was listed.
+                .unless(&[libc::EINVAL])
+                .during(|| format!("list the addresses behind {:?}", veth.name))?;
+            found.extend(listed.iter().flatten().map(|address| address.network.ip()));
+        }
+        Ok(Some(found))
+    }
+
+    fn list_addresses(&self, family: Family, mut filter: AddressMessage) -> Result<Vec<Address>> {
+        filter.header.family = family.on_wire();
+        // A kernel without IPv6 answers that request with the other families.
+        let read =
+            |payload: &[u8]| Address::read(payload).filter(|one| family.has(one.network.ip()));
+        self.socket
+            .dump(&Request::new(libc::RTM_GETADDR, 0, &filter), read)
+    }
+
+    /// Adds an address. An IPv6 one is usable at once unless `detect_duplicates` is set.
+    pub fn add_address(
+        &self,
+        link: &Link,
+        address: IpNetwork,
+        detect_duplicates: bool,
+    ) -> Result<()> {
+        let mut message = message(link, address);
+        match address {
+            IpNetwork::V4(network) if network.prefix() < 31 => {
+                message
+                    .attributes
+                    .push(AddressAttribute::Broadcast(network.broadcast()));
+            }
+            IpNetwork::V6(_) if !detect_duplicates => {
+                message.header.flags = AddressHeaderFlags::Nodad
+            }
+            _ => {}
+        }
+        self.socket
+            .execute(&Request::new(
+                libc::RTM_NEWADDR,
+                NLM_F_CREATE | NLM_F_EXCL,
+                &message,
+            ))
+            .or_done(&[libc::EEXIST])
+            .during(|| format!("add the address {address} to {:?}", link.name))
+    }
+
+    pub fn remove_address(&self, link: &Link, address: IpNetwork) -> Result<()> {
+        self.socket
+            .execute(&Request::new(libc::RTM_DELADDR, 0, &message(link, address)))
+            .or_done(&[libc::EADDRNOTAVAIL, libc::ENODEV])
+            .during(|| format!("remove the address {address} from {:?}", link.name))
+    }
+}

@@ -1,0 +1,143 @@
+//! Tracked UDP flows. A flow keeps the destination that its first packet was
+//! given, and a steady sender never lets it expire.
+
+use std::net::{IpAddr, SocketAddr};
+
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
+use netlink_packet_netfilter::conntrack::{ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
+
+use crate::netlink::{Attributes, Request, Socket};
+use crate::{During, Family, Result, address_from};
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const IPCTNL_MSG_CT_GET: u8 = 1;
+const IPCTNL_MSG_CT_DELETE: u8 = 2;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_ZONE: u16 = 18;
+const CTA_FILTER: u16 = 25;
+const CTA_FILTER_ORIG_FLAGS: u16 = 1;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_IP_V6_SRC: u16 = 3;
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_SRC_PORT: u16 = 2;
+// From net/netfilter/nf_internals.h.
+const BY_DESTINATION: u32 = 1 << 1;
+const BY_PROTOCOL: u32 = 1 << 3;
+const BY_DESTINATION_PORT: u32 = 1 << 5;
+
+pub struct UdpFlow {
+    /// Where the sender addressed it.
+    pub sent_to: SocketAddr,
+    /// Where NAT delivers it.
+    pub leads_to: SocketAddr,
+    identity: Vec<DefaultNla>,
+}
+
+fn request(family: Family, message_type: u8, attributes: Vec<DefaultNla>) -> Request {
+    let family = family.pick(NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6);
+    let body = ConntrackMessage::Other {
+        message_type,
+        attributes,
+    };
+    Request::netfilter(
+        0,
+        &NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), body),
+    )
+}
+
+fn nested(kind: u16, attributes: &(impl Emitable + ?Sized)) -> DefaultNla {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    DefaultNla::new(kind | NLA_F_NESTED, bytes)
+}
+
+/// The source (`end` 0) or the destination (1) of a tuple.
+fn endpoint(tuple: Attributes, family: Family, end: u16) -> Option<SocketAddr> {
+    let address = tuple
+        .nested(CTA_TUPLE_IP)
+        .bytes(family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC) + end)?;
+    let port = tuple
+        .nested(CTA_TUPLE_PROTO)
+        .array(CTA_PROTO_SRC_PORT + end)?;
+    Some(SocketAddr::new(
+        address_from(address)?,
+        u16::from_be_bytes(port),
+    ))
+}
+
+/// The flows that `wanted` picks. This walks the kernel's whole table, which takes some 10 ms.
+pub fn udp_flows(
+    socket: &Socket,
+    family: Family,
+    wanted: impl Fn(&UdpFlow) -> bool,
+) -> Result<Vec<UdpFlow>> {
+    let read = |payload: &[u8]| {
+        let attributes = Attributes::after(4, payload);
+        let original = attributes.nested(CTA_TUPLE_ORIG);
+        let [protocol] = original.nested(CTA_TUPLE_PROTO).array(CTA_PROTO_NUM)?;
+        let mut identity = vec![DefaultNla::new(
+            CTA_TUPLE_ORIG | NLA_F_NESTED,
+            original.0.into(),
+        )];
+        identity.extend(
+            attributes
+                .bytes(CTA_ZONE)
+                .map(|zone| DefaultNla::new(CTA_ZONE, zone.into())),
+        );
+        let sent_to = endpoint(original, family, 1)?;
+        let leads_to = endpoint(attributes.nested(CTA_TUPLE_REPLY), family, 0)?;
+        let flow = UdpFlow {
+            sent_to,
+            leads_to,
+            identity,
+        };
+        (i32::from(protocol) == libc::IPPROTO_UDP && wanted(&flow)).then_some(flow)
+    };
+    socket
+        .dump(&request(family, IPCTNL_MSG_CT_GET, Vec::new()), read)
+        .during(|| format!("list the tracked {family} flows"))
+}
+
+pub fn forget(socket: &Socket, flow: &UdpFlow) -> Result<()> {
+    let family = Family::of(flow.sent_to.ip());
+    socket
+        .execute(&request(
+            family,
+            IPCTNL_MSG_CT_DELETE,
+            flow.identity.clone(),
+        ))
+        .or_done(&[libc::ENOENT])
+        .during(|| format!("clear a tracked flow to {}", flow.sent_to))
+}
+
+/// Has the kernel clear every UDP flow sent to `destination`, some thirty times
+/// faster than listing them. Returns false where it cannot: before Linux 6.12,
+/// and for IPv6, where kernels have matched the filter's address the wrong way round.
+pub fn forget_all_sent_to(socket: &Socket, destination: SocketAddr) -> Result<bool> {
+    let address @ IpAddr::V4(_) = destination.ip() else {
+        return Ok(false);
+    };
+    let tuple = [
+        Tuple::Ip(vec![IPTuple::DestinationAddress(address)]),
+        Tuple::Proto(vec![
+            ProtoTuple::Protocol(Protocol::Udp),
+            ProtoTuple::DestinationPort(destination.port()),
+        ]),
+    ];
+    let flags = BY_DESTINATION | BY_PROTOCOL | BY_DESTINATION_PORT;
+    let filter = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, flags.to_ne_bytes().into());
+    // An older kernel refuses the partial tuple; it does not take this for a plain flush.
+    let attributes = vec![
+        nested(CTA_TUPLE_ORIG, &tuple.as_slice()),
+        nested(CTA_FILTER, &filter),
+    ];
+    let outcome = socket
+        .execute(&request(Family::V4, IPCTNL_MSG_CT_DELETE, attributes))
+        .unless(&[libc::EINVAL, libc::EOPNOTSUPP])
+        .during(|| format!("clear the tracked flows to {destination}"))?;
+    Ok(outcome.is_some())
+}

@@ -1,0 +1,27 @@
+//! What Holdfast asks of Linux: namespaces, links, addresses, routes, sysctls
+//! and conntrack, over blocking netlink sockets.
+
+mod address;
+mod bridge;
+pub mod conntrack;
+mod error;
+mod family;
+mod link;
+mod mac;
+pub mod machine;
+mod namespace;
+pub mod netlink;
+pub mod program;
+mod route;
+mod sys;
+pub mod sysctl;
+
+pub use address::Address;
+pub use bridge::{BRIDGE_PORT_LIMIT, PortFlags, Vlan};
+pub use error::{During, Error, Result};
+pub use family::{Family, address_from, octets, subnet_of};
+pub use link::{Link, LinkChange, VethEnd};
+pub use mac::Mac;
+pub use namespace::{Namespace, Stack};
+pub use route::{MAIN_TABLE, Route};
+pub use sys::{LegacyTable, legacy_table};

@@ -1,0 +1,289 @@
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_core::{DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoVeth, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+    Prop,
+};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+
+use crate::bridge::{self, PortFlags};
+use crate::netlink::{Attributes, Request, number_at};
+use crate::{During, Mac, Namespace, Result, Stack, sys};
+
+pub(crate) const LINK_HEADER_LENGTH: usize = 16;
+const RTM_NEWLINKPROP: u16 = 108;
+const RTM_DELLINKPROP: u16 = 109;
+
+/// A network interface, as the kernel described it.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// Such as `veth` or `bridge`; empty for hardware.
+    pub kind: String,
+    pub mac: Mac,
+    pub mtu: u32,
+    pub up: bool,
+    /// Up, with a carrier, and known to the kernel's queues as such.
+    pub running: bool,
+    pub promiscuous: bool,
+    pub master: Option<u32>,
+    /// For a veth, the index of its other end.
+    pub peer: u32,
+    /// The ID of the other end's namespace, if that is not this one.
+    pub peer_namespace: Option<i32>,
+    pub alternative_names: Vec<String>,
+    pub port: PortFlags,
+    /// Whether the bridge that it is on passes its frames.
+    pub forwarding: bool,
+    pub filters_vlans: bool,
+}
+
+impl Link {
+    fn read(payload: &[u8]) -> Option<Self> {
+        let (index, flags) = (number_at(payload, 4)?, number_at(payload, 8)?);
+        let flags = LinkFlags::from_bits_retain(flags);
+        let attributes = Attributes::after(LINK_HEADER_LENGTH, payload);
+        let info = attributes.nested(libc::IFLA_LINKINFO);
+        let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
+        let names = attributes
+            .nested(libc::IFLA_PROP_LIST)
+            .all(libc::IFLA_ALT_IFNAME);
+        let port = info.nested(libc::IFLA_INFO_SLAVE_DATA);
+        Some(Self {
+            index,
+            name: attributes.text(libc::IFLA_IFNAME)?,
+            mac: attributes
+                .array(libc::IFLA_ADDRESS)
+                .map(Mac)
+                .unwrap_or_default(),
+            mtu: attributes.number(libc::IFLA_MTU).unwrap_or_default(),
+            up: flags.contains(LinkFlags::Up),
+            running: flags.contains(LinkFlags::Running),
+            promiscuous: flags.contains(LinkFlags::Promisc),
+            master: attributes.number(libc::IFLA_MASTER),
+            // Older kernels leave it out when both ends have the same index.
+            peer: attributes.number(libc::IFLA_LINK).unwrap_or(index),
+            peer_namespace: attributes
+                .number(libc::IFLA_LINK_NETNSID)
+                .map(u32::cast_signed),
+            alternative_names: names.map(Attributes::c_string).collect(),
+            port: PortFlags::read(port),
+            forwarding: bridge::is_forwarding(port),
+            filters_vlans: kind == "bridge"
+                && bridge::filters_vlans(info.nested(libc::IFLA_INFO_DATA)),
+            kind,
+        })
+    }
+
+    pub fn is_veth(&self) -> bool {
+        self.kind == "veth"
+    }
+
+    pub fn is_bridge(&self) -> bool {
+        self.kind == "bridge"
+    }
+}
+
+/// One end of a veth pair that is to be made.
+pub struct VethEnd<'a> {
+    pub name: &'a str,
+    pub mac: Mac,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LinkChange<'a> {
+    Up,
+    Down,
+    Promiscuous,
+    Name(&'a str),
+    Mac(Mac),
+    Mtu(u32),
+    Master(&'a Link),
+}
+
+pub(crate) fn link_message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message.attributes = attributes;
+    message
+}
+
+pub(crate) fn with_flag(mut message: LinkMessage, flag: LinkFlags, on: bool) -> LinkMessage {
+    message.header.change_mask = flag;
+    message.header.flags.set(flag, on);
+    message
+}
+
+fn query(index: u32, filter: Option<LinkAttribute>) -> Request {
+    let skip_counters = LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]);
+    let attributes = filter.into_iter().chain([skip_counters]).collect();
+    Request::new(libc::RTM_GETLINK, 0, &link_message(index, attributes))
+}
+
+fn deletion(link: &Link) -> Request {
+    Request::new(libc::RTM_DELLINK, 0, &link_message(link.index, Vec::new()))
+}
+
+impl Stack {
+    pub fn link_named(&self, name: &str) -> Result<Option<Link>> {
+        if name.len() >= libc::IFNAMSIZ {
+            return Ok(None);
+        }
+        self.find(&query(0, Some(LinkAttribute::IfName(name.into()))))
+            .during(|| format!("look up the link {name:?}"))
+    }
+
+    pub fn link_at(&self, index: u32) -> Result<Option<Link>> {
+        self.find(&query(index, None))
+            .during(|| format!("look up link number {index}"))
+    }
+
+    /// The link as it is now. Asking also makes the kernel act on a pending carrier change.
+    pub fn refresh(&self, link: &Link) -> Result<Link> {
+        let current = self.link_at(link.index)?.ok_or(nix::Error::ENODEV);
+        current.during(|| format!("look up the link {:?}", link.name))
+    }
+
+    /// The link with this alternative name. Before Linux 5.5 no link has one.
+    pub fn link_known_as(&self, name: &str) -> Result<Option<Link>> {
+        let name_attribute =
+            DefaultNla::new(libc::IFLA_ALT_IFNAME, [name.as_bytes(), &[0]].concat());
+        let found = self.find(&query(0, Some(LinkAttribute::Other(name_attribute))));
+        let found = found
+            .unless(&[libc::EINVAL])
+            .during(|| format!("look up the link {name:?}"));
+        Ok(found?.flatten())
+    }
+
+    fn find(&self, request: &Request) -> Result<Option<Link>> {
+        let reply = self.socket.get(request).unless(&[libc::ENODEV])?;
+        Ok(reply.and_then(|payload| Link::read(&payload)))
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        self.socket
+            .dump(&query(0, None), Link::read)
+            .during(|| "list the links".into())
+    }
+
+    /// Makes a veth pair in one step: `port` here, up and on `bridge`, and
+    /// `peer` down, in `namespace` or else here too.
+    pub fn create_veth(
+        &self,
+        bridge: &Link,
+        port: VethEnd,
+        peer: VethEnd,
+        namespace: Option<&Namespace>,
+        mtu: Option<u32>,
+    ) -> Result<()> {
+        let describe = |end: &VethEnd| {
+            let mut attributes = vec![
+                LinkAttribute::IfName(end.name.into()),
+                LinkAttribute::Address(end.mac.0.into()),
+            ];
+            attributes.extend(mtu.map(LinkAttribute::Mtu));
+            attributes
+        };
+        let mut far = describe(&peer);
+        far.extend(namespace.map(|namespace| LinkAttribute::NetNsFd(namespace.descriptor())));
+        let mut near = describe(&port);
+        near.push(LinkAttribute::Controller(bridge.index));
+        near.push(LinkAttribute::LinkInfo(vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(link_message(0, far)))),
+        ]));
+        self.create(near).during(|| {
+            format!(
+                "make the veth pair {:?} and {:?} on {:?}",
+                port.name, peer.name, bridge.name
+            )
+        })
+    }
+
+    pub(crate) fn create(&self, attributes: Vec<LinkAttribute>) -> Result<()> {
+        let message = with_flag(link_message(0, attributes), LinkFlags::Up, true);
+        self.socket.execute(&Request::new(
+            libc::RTM_NEWLINK,
+            NLM_F_CREATE | NLM_F_EXCL,
+            &message,
+        ))
+    }
+
+    pub fn change(&self, link: &Link, change: LinkChange) -> Result<()> {
+        let flag = |flag, on| with_flag(link_message(link.index, Vec::new()), flag, on);
+        let attribute = |attribute| link_message(link.index, vec![attribute]);
+        let (message, aim) = match change {
+            LinkChange::Up => (flag(LinkFlags::Up, true), "up".into()),
+            LinkChange::Down => (flag(LinkFlags::Up, false), "down".into()),
+            LinkChange::Promiscuous => (flag(LinkFlags::Promisc, true), "promiscuous".into()),
+            LinkChange::Name(name) => (
+                attribute(LinkAttribute::IfName(name.into())),
+                format!("to the name {name:?}"),
+            ),
+            LinkChange::Mac(mac) => (
+                attribute(LinkAttribute::Address(mac.0.into())),
+                format!("to the MAC {mac}"),
+            ),
+            LinkChange::Mtu(mtu) => (attribute(LinkAttribute::Mtu(mtu)), format!("to MTU {mtu}")),
+            LinkChange::Master(bridge) => (
+                attribute(LinkAttribute::Controller(bridge.index)),
+                format!("on {:?}", bridge.name),
+            ),
+        };
+        self.socket
+            .execute(&Request::new(libc::RTM_SETLINK, 0, &message))
+            .during(|| format!("set the link {:?} {aim}", link.name))
+    }
+
+    /// Adds alternative names, all or none. Returns false on a kernel that has no such names.
+    pub fn add_names(&self, link: &Link, names: &[String]) -> Result<bool> {
+        let flags = NLM_F_CREATE | NLM_F_EXCL | NLM_F_APPEND;
+        let added = self
+            .edit_names(RTM_NEWLINKPROP, flags, link, names)
+            .unless(&[libc::EOPNOTSUPP]);
+        Ok(added
+            .during(|| format!("give the link {:?} the names {names:?}", link.name))?
+            .is_some())
+    }
+
+    pub fn remove_names(&self, link: &Link, names: &[String]) -> Result<()> {
+        self.edit_names(RTM_DELLINKPROP, 0, link, names)
+            .during(|| format!("take the names {names:?} from the link {:?}", link.name))
+    }
+
+    fn edit_names(&self, kind: u16, flags: u16, link: &Link, names: &[String]) -> Result<()> {
+        let names = LinkAttribute::PropList(names.iter().cloned().map(Prop::AltIfName).collect());
+        self.socket.execute(&Request::new(
+            kind,
+            flags,
+            &link_message(link.index, vec![names]),
+        ))
+    }
+
+    pub fn delete_link(&self, link: &Link) -> Result<()> {
+        self.socket
+            .execute(&deletion(link))
+            .or_done(&[libc::ENODEV])
+            .during(|| format!("delete the link {:?}", link.name))
+    }
+
+    /// Deletes a link and returns once it is gone, for a process about to exit.
+    ///
+    /// The kernel unlists a link within a millisecond or two, then keeps the
+    /// caller for tens more before it frees the memory. A child process is that
+    /// caller. It closes every descriptor but those in `kept`.
+    pub fn delete_link_without_waiting(&self, link: &Link, kept: &[BorrowedFd]) -> Result<()> {
+        let message = deletion(link).frame(0, 0);
+        // Without a child, or if it fails, the plain way either works or names the error.
+        if let Ok(child) = sys::send_from_child(self.socket.as_fd(), &message, kept) {
+            deadline::poll(deadline::for_locks(), || {
+                let running =
+                    waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);
+                Ok::<_, crate::Error>(!running || self.link_at(link.index)?.is_none())
+            })?;
+        }
+        self.delete_link(link)
+    }
+}

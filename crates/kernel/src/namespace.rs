@@ -1,0 +1,125 @@
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::statfs::{NSFS_MAGIC, statfs};
+
+use crate::netlink::{Attributes, Request, Socket};
+use crate::{During, Result, sys};
+
+const CURRENT: &str = "/proc/thread-self/ns/net";
+const NETNSA_NSID: u16 = 1;
+
+/// The links, addresses and routes of one network namespace.
+pub struct Stack {
+    pub(crate) socket: Socket,
+}
+
+impl Stack {
+    /// The stack of the namespace that this thread is in.
+    pub fn current() -> Result<Self> {
+        Ok(Self {
+            socket: Socket::route()?,
+        })
+    }
+
+    /// A number that no other namespace has in this boot, unlike a path or an
+    /// inode. Linux has them from 5.14.
+    pub fn cookie(&self) -> Result<Option<u64>> {
+        sys::namespace_cookie(&self.socket)
+            .unless(&[libc::ENOPROTOOPT])
+            .during(|| "read the network namespace's cookie".into())
+    }
+
+    /// The ID by which links here refer to `other`, if any has a peer there.
+    pub fn id_of(&self, other: &Namespace) -> Result<Option<i32>> {
+        let mut message = NsidMessage::default();
+        message
+            .attributes
+            .push(NsidAttribute::Fd(other.descriptor().cast_unsigned()));
+        let reply = self
+            .socket
+            .get(&Request::new(libc::RTM_GETNSID, 0, &message))
+            .during(|| "identify a network namespace".into())?;
+        let id = Attributes::after(4, &reply).number(NETNSA_NSID);
+        Ok(id.map(u32::cast_signed).filter(|&id| id >= 0))
+    }
+}
+
+/// An open network namespace. It cannot end while this value lives.
+pub struct Namespace {
+    file: File,
+    home: File,
+    stack: Stack,
+}
+
+impl Namespace {
+    /// Opens the namespace at `path`; `None` if nothing is there, or something else is.
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        const ABSENT: &[i32] = &[
+            libc::ENOENT,
+            libc::ENOTDIR,
+            libc::ESRCH,
+            libc::ENAMETOOLONG,
+            libc::ELOOP,
+        ];
+        let open = || {
+            // Look first: opening a pipe would block, and opening a device may act on it.
+            if statfs(path)?.filesystem_type() != NSFS_MAGIC {
+                return Ok(None);
+            }
+            let (file, home) = (File::open(path)?, File::open(CURRENT)?);
+            // setns refuses the other kinds of namespace.
+            let stack = visit(&file, &home, Stack::current).unless(&[libc::EINVAL])?;
+            Ok::<_, crate::Error>(stack.map(|stack| Self { file, home, stack }))
+        };
+        let opened = open()
+            .unless(ABSENT)
+            .during(|| format!("open the network namespace {path:?}"));
+        Ok(opened?.flatten())
+    }
+
+    /// Whether `path` leads to the namespace that this thread is in.
+    pub fn is_current(path: &Path) -> bool {
+        identity(fs::metadata(path)).is_some_and(|it| Some(it) == identity(fs::metadata(CURRENT)))
+    }
+
+    /// Whether any process that we can see is in this namespace.
+    pub fn has_process(&self) -> Result<bool> {
+        let ours = identity(self.file.metadata());
+        let mut processes = fs::read_dir("/proc")
+            .during(|| "list /proc".into())?
+            .flatten();
+        Ok(processes.any(|entry| identity(fs::metadata(entry.path().join("ns/net"))) == ours))
+    }
+
+    pub fn stack(&self) -> &Stack {
+        &self.stack
+    }
+
+    /// Runs `work` inside. Only sysctls need this: a socket stays where it was opened.
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        visit(&self.file, &self.home, work)
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}
+
+fn identity(metadata: io::Result<fs::Metadata>) -> Option<(u64, u64)> {
+    metadata
+        .ok()
+        .map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+fn visit<T>(there: &File, home: &File, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    setns(there, CloneFlags::CLONE_NEWNET).during(|| "enter the network namespace".into())?;
+    let outcome = work();
+    setns(home, CloneFlags::CLONE_NEWNET).during(|| "return to the host's namespace".into())?;
+    outcome
+}

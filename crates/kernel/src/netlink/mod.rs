@@ -1,0 +1,11 @@
+//! Blocking netlink: requests are built with the packet crates' types, and
+//! replies are read through [`Attributes`].
+
+mod attributes;
+mod events;
+mod socket;
+
+pub use attributes::Attributes;
+pub(crate) use attributes::number_at;
+pub use events::{Changes, Events};
+pub use socket::{Request, Socket};

@@ -1,0 +1,160 @@
+//! The calls that have no safe wrapper. All of Holdfast's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{fs, io};
+
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, send, socket};
+use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
+
+use crate::netlink::number_at;
+use crate::{During, Family, Result};
+
+/// Reads a socket option into `value`, whose contents the kernel may read first.
+fn socket_option(socket: &impl AsFd, level: i32, name: i32, value: &mut [u8]) -> nix::Result<()> {
+    let mut length = libc::socklen_t::try_from(value.len()).map_err(|_| Errno::E2BIG)?;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: `value` is valid for `length` bytes, and the options that this
+    // file asks for hold no pointers and are never longer than that.
+    let status =
+        unsafe { libc::getsockopt(socket, level, name, value.as_mut_ptr().cast(), &mut length) };
+    Errno::result(status).map(drop)
+}
+
+pub(crate) fn namespace_cookie(socket: &impl AsFd) -> nix::Result<u64> {
+    let mut cookie = [0; 8];
+    socket_option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, &mut cookie)?;
+    Ok(u64::from_ne_bytes(cookie))
+}
+
+/// Has the kernel kill the program if the thread that started it dies.
+pub(crate) fn die_with_parent(command: &mut Command) {
+    let parent = getpid();
+    let arrange = move || {
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() == parent {
+            Ok(())
+        } else {
+            Err(io::Error::from(Errno::ESRCH))
+        }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(arrange) };
+}
+
+/// Forks a child that closes every descriptor but `socket` and `kept`, sends
+/// `message` and exits.
+pub(crate) fn send_from_child(
+    socket: BorrowedFd,
+    message: &[u8],
+    kept: &[BorrowedFd],
+) -> nix::Result<Pid> {
+    // Far more than a plugin opens or is handed.
+    const DESCRIPTORS: i32 = 128;
+    // SAFETY: the child makes only system calls, so locks that other threads held do not matter.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return Ok(child);
+    }
+    for descriptor in 0..DESCRIPTORS {
+        if !kept
+            .iter()
+            .chain([&socket])
+            .any(|kept| kept.as_raw_fd() == descriptor)
+        {
+            // SAFETY: the values that own these are never used or dropped in the child.
+            unsafe { libc::close(descriptor) };
+        }
+    }
+    let failed = send(socket.as_raw_fd(), message, MsgFlags::empty()).is_err();
+    // SAFETY: ends the child without running the parent's destructors or exit handlers.
+    unsafe { libc::_exit(failed.into()) }
+}
+
+/// A table of iptables-legacy, in the kernel's own encoding.
+pub struct LegacyTable {
+    info: [u8; INFO_LENGTH],
+    entries: Vec<u8>,
+}
+
+// The layout of `ipt_getinfo` and `ipt_get_entries`, from linux/netfilter_ipv4/ip_tables.h.
+// IPv6 has the same.
+const SO_GET_INFO: i32 = 64;
+const SO_GET_ENTRIES: i32 = 65;
+const NAME_LENGTH: usize = 32;
+const FORWARD_START: usize = 44;
+const FORWARD_POLICY: usize = 64;
+const SIZE: usize = 80;
+const INFO_LENGTH: usize = 84;
+const ENTRIES_START: usize = (NAME_LENGTH + 4).next_multiple_of(align_of::<u64>());
+
+impl LegacyTable {
+    /// Whether a chain's name or a comment holds `text`.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.entries
+            .windows(text.len().max(1))
+            .any(|window| window == text.as_bytes())
+    }
+
+    /// Whether the FORWARD chain has a rule, or a policy other than ACCEPT.
+    pub fn filters_forwarding(&self, family: Family) -> bool {
+        const ACCEPT: i32 = -2;
+        let policy = number_at(&self.info, FORWARD_POLICY);
+        // The verdict follows the entry and its target's header.
+        let verdict_offset = ENTRIES_START + family.pick(112, 168) + 32;
+        let verdict = policy.and_then(|at| number_at(&self.entries, at as usize + verdict_offset));
+        policy != number_at(&self.info, FORWARD_START) || verdict != Some(ACCEPT.cast_unsigned())
+    }
+}
+
+/// Reads a table of iptables-legacy without running a program; `None` if it is not in use.
+pub fn legacy_table(family: Family, name: &str) -> Result<Option<LegacyTable>> {
+    let read = || {
+        // Asking for a table would create it, so look at the list first.
+        let list = family.pick(
+            "/proc/thread-self/net/ip_tables_names",
+            "/proc/thread-self/net/ip6_tables_names",
+        );
+        // In a user namespace the list may belong to the machine's root.
+        let names = fs::read_to_string(list)
+            .unless(&[libc::ENOENT, libc::EACCES])?
+            .unwrap_or_default();
+        if !names.lines().any(|listed| listed == name) {
+            return Ok(None);
+        }
+        let (domain, level) = family.pick(
+            (AddressFamily::Inet, libc::SOL_IP),
+            (AddressFamily::Inet6, libc::SOL_IPV6),
+        );
+        let socket = socket(
+            domain,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            SockProtocol::Raw,
+        )?;
+        let mut table = None;
+        // EAGAIN says that the table changed size between the two calls.
+        deadline::poll(deadline::for_locks(), || {
+            table = fetch_table(&socket, level, name).unless(&[libc::EAGAIN])?;
+            Ok::<_, crate::Error>(table.is_some())
+        })?;
+        Ok::<_, crate::Error>(Some(table.ok_or(Errno::ETIMEDOUT)?))
+    };
+    read().during(|| format!("read the {family} {name} table of iptables-legacy"))
+}
+
+fn fetch_table(socket: &impl AsFd, level: i32, name: &str) -> nix::Result<LegacyTable> {
+    let mut info = [0; INFO_LENGTH];
+    info.iter_mut()
+        .zip(name.bytes().take(NAME_LENGTH - 1))
+        .for_each(|(slot, byte)| *slot = byte);
+    socket_option(socket, level, SO_GET_INFO, &mut info)?;
+    let size = number_at(&info, SIZE).unwrap_or_default();
+    let mut entries = [&info[..NAME_LENGTH], &size.to_ne_bytes()].concat();
+    entries.resize(ENTRIES_START + size as usize, 0);
+    socket_option(socket, level, SO_GET_ENTRIES, &mut entries)?;
+    Ok(LegacyTable { info, entries })
+}
