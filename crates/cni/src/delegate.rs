@@ -1,0 +1,157 @@
+//! Running another plugin.
+
+use std::env;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use kernel::program;
+use serde::{Deserialize, Serialize};
+
+use crate::error::excerpt;
+use crate::json::{self, Field};
+use crate::{Code, Config, Error, Outcome, Result, Target, Verb};
+
+/// A plugin and its exact input: enough to call it again after the configuration has changed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Invocation {
+    pub plugin: String,
+    /// `CNI_PATH` at the time.
+    pub search_path: String,
+    /// `CNI_ARGS` at the time.
+    pub args: String,
+    /// Its standard input, without `prevResult`.
+    pub input: String,
+}
+
+impl Invocation {
+    /// The plugin that the field `plugin_type` names, with `input` as its configuration.
+    pub fn new(plugin_type: &Field, mut input: serde_json::Value) -> Result<Self> {
+        const EXPECTED: &str = "the name of a plugin, without '/'";
+        let plugin = plugin_type.parsed(EXPECTED, |name| {
+            (!name.contains(['/', '\0'])).then(|| name.to_owned())
+        })?;
+        json::set(&mut input, "prevResult", serde_json::Value::Null);
+        let variable = |name| {
+            env::var_os(name)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
+        Ok(Self {
+            plugin: plugin.ok_or_else(|| plugin_type.invalid(EXPECTED))?,
+            search_path: variable("CNI_PATH"),
+            args: variable("CNI_ARGS"),
+            input: input.to_string(),
+        })
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        Config::parse(self.input.as_bytes())
+    }
+
+    /// Where the plugin is: on the recorded `CNI_PATH`, or else on the present one.
+    pub fn locate(&self) -> Result<PathBuf> {
+        let present = env::var_os("CNI_PATH").unwrap_or_default();
+        let directories = env::split_paths(&self.search_path).chain(env::split_paths(&present));
+        let found = program::find_in(
+            directories.filter(|one| !one.as_os_str().is_empty()),
+            &self.plugin,
+        );
+        found.ok_or_else(|| {
+            let (plugin, path) = (excerpt(&self.plugin), &self.search_path);
+            Code::OTHER.because(format_args!(
+                "failed to find the plugin {plugin:?} in CNI_PATH {path:?}: install it there"
+            ))
+        })
+    }
+
+    pub fn add(&self, target: &Target, previous: Option<&Outcome>) -> Result<Outcome> {
+        let output = self.run(Verb::Add, Some(target), previous)?;
+        let result = json::parse(
+            &format!("the result of the plugin {:?}", self.plugin),
+            &output,
+        )?;
+        Outcome::read(&Field::root(&result))
+            .map_err(|error| self.blame(Verb::Add, error.code, &error.message))
+    }
+
+    /// Any verb but ADD. One that the configuration's version lacks is left out, as libcni does.
+    pub fn call(
+        &self,
+        verb: Verb,
+        target: Option<&Target>,
+        previous: Option<&Outcome>,
+    ) -> Result<()> {
+        if self.config()?.version < verb.since() {
+            return Ok(());
+        }
+        self.run(verb, target, previous).map(drop)
+    }
+
+    fn run(
+        &self,
+        verb: Verb,
+        target: Option<&Target>,
+        previous: Option<&Outcome>,
+    ) -> Result<Vec<u8>> {
+        let mut config = self.config()?;
+        if let Some(previous) = previous {
+            json::set(
+                &mut config.document,
+                "prevResult",
+                previous.to_json(config.version)?,
+            );
+        }
+        let mut command = Command::new(self.locate()?);
+        command
+            .env("CNI_COMMAND", verb.to_string())
+            .env("CNI_PATH", &self.search_path)
+            .env("CNI_ARGS", &self.args);
+        if let Some(Target { id, sandbox, .. }) = target {
+            command
+                .env("CNI_CONTAINERID", &id.container)
+                .env("CNI_IFNAME", &id.ifname)
+                .env("CNI_NETNS", sandbox);
+        }
+        let output = program::run(&mut command, config.document.to_string().as_bytes())?;
+        // A runtime that has closed our standard error has no use for the delegate's.
+        let _ = io::stderr().write_all(&output.stderr);
+        if output.status.success() {
+            Ok(output.stdout)
+        } else {
+            Err(self.failure(verb, &output))
+        }
+    }
+
+    /// The delegate's own error, with its code kept.
+    fn failure(&self, verb: Verb, output: &Output) -> Error {
+        let document = json::parse("the error", &output.stdout).unwrap_or_default();
+        let member = |key| Field::root(&document).get(key).raw();
+        let code = member("code")
+            .and_then(|code| code.as_u64())
+            .filter(|&code| code != 0);
+        let words: Vec<_> = ["msg", "details"]
+            .into_iter()
+            .filter_map(|key| member(key)?.as_str())
+            .collect();
+        let message = if words.is_empty() {
+            let printed = [output.stdout.as_slice(), &output.stderr].concat();
+            format!(
+                "{}, having printed {:?}",
+                output.status,
+                excerpt(String::from_utf8_lossy(&printed).trim())
+            )
+        } else {
+            words.join("; ")
+        };
+        self.blame(verb, code.map_or(Code::OTHER, Code), &message)
+    }
+
+    fn blame(&self, verb: Verb, code: Code, message: &str) -> Error {
+        code.because(format_args!(
+            "the plugin {:?} failed {verb}: {message}",
+            self.plugin
+        ))
+    }
+}

@@ -1,0 +1,20 @@
+//! The CNI protocol: environment, lenient JSON, versions, results, errors and delegation.
+
+mod args;
+mod call;
+mod delegate;
+mod error;
+mod identity;
+pub mod json;
+mod outcome;
+mod serve;
+mod version;
+
+pub use args::Args;
+pub use call::{Config, Target, Verb};
+pub use delegate::Invocation;
+pub use error::{Code, Error, Result};
+pub use identity::{AttachmentId, Key, LinkName, digest};
+pub use outcome::{Dns, Interface, IpConfig, Outcome, read_routes};
+pub use serve::{Plugin, serve, warn};
+pub use version::Version;
