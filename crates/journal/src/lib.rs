@@ -1,0 +1,17 @@
+//! Durable records, locks and the event log. Nothing here knows what a record means.
+//!
+//! `docs/journal.md` gives the format and what it assumes of the disk.
+
+mod disk;
+mod error;
+mod events;
+mod format;
+mod lock;
+mod store;
+
+pub use disk::{Disk, RealDisk};
+pub use error::{Error, Result};
+pub use events::{Cursor, EventLog};
+pub use format::FORMAT;
+pub use lock::{Lock, Locks};
+pub use store::{Journal, Store};
