@@ -1,0 +1,10 @@
+//! Address ranges and lease files, as the reference `host-local` keeps them.
+
+mod leases;
+mod range;
+mod request;
+mod resolv_conf;
+
+pub use leases::{Error, Lease, LeaseDirectory, LockedDirectory};
+pub use range::{Range, RangeSet};
+pub use request::{Request, lease_directory};
