@@ -1,0 +1,16 @@
+//! No kill, power cut, bad disk or stampede loses or leaks anything.
+//! `docs/crash-testing.md` describes the rigs.
+
+mod bad_disks;
+mod damage;
+mod disk;
+mod kill;
+mod limits;
+mod model;
+mod power_cut;
+mod scene;
+mod stampede;
+mod stuck;
+mod sweep;
+mod text;
+mod tracer;
