@@ -1,0 +1,69 @@
+//! Debian's kernel and its modules, unpacked.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use holdfast_integration::tools::{Package, Tool};
+
+use crate::run;
+
+const KMOD: Package = Package::debian(&["kmod"], &["kmod"]);
+
+pub struct Kernel {
+    pub release: String,
+    /// Holds `boot` and `lib/modules`.
+    pub root: PathBuf,
+    pub kmod: Tool,
+}
+
+impl Kernel {
+    pub fn unpack() -> Result<Self> {
+        let depends = run(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
+        let mut words = depends.split_whitespace().skip(1);
+        let release = words.find_map(|word| word.strip_prefix("linux-image-"));
+        let release = release.context("Debian names no kernel")?.to_owned();
+        let package: &str = format!("linux-image-{release}").leak();
+        let kernel = Self {
+            root: Package::debian(vec![package].leak(), &[]).unpack()?,
+            kmod: KMOD.get()?,
+            release,
+        };
+        // Installing the package would have made the index.
+        let modules = kernel.root.join("lib/modules").join(&kernel.release);
+        if !modules.join("modules.dep.bin").exists() {
+            let mut depmod = kernel.kmod_as("depmod");
+            run(depmod.arg("-b").arg(&kernel.root).arg(&kernel.release))?;
+        }
+        Ok(kernel)
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    /// The files of these modules and of all that they need, in the order to load them.
+    pub fn module_files(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
+        let plan = run(self
+            .kmod_as("modprobe")
+            .args(["--show-depends", "--all", "--set-version", &self.release])
+            .arg("--dirname")
+            .arg(&self.root)
+            .args(modules))?;
+        let mut files = Vec::new();
+        for file in plan.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+            let file = PathBuf::from(file.trim_end());
+            if !files.contains(&file) {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+
+    fn kmod_as(&self, name: &str) -> Command {
+        let mut command = self.kmod.command("kmod");
+        command.arg0(name);
+        command
+    }
+}
