@@ -67,7 +67,7 @@ impl Invocation {
     }
 
     pub fn add(&self, target: &Target, previous: Option<&Outcome>) -> Result<Outcome> {
-        let output = self.run(Verb::Add, Some(target), previous)?;
+        let output = self.run(Verb::Add, Some(target), previous, &[])?;
         let result = json::parse(
             &format!("the result of the plugin {:?}", self.plugin),
             &output,
@@ -86,7 +86,21 @@ impl Invocation {
         if self.config()?.version < verb.since() {
             return Ok(());
         }
-        self.run(verb, target, previous).map(drop)
+        self.run(verb, target, previous, &[]).map(drop)
+    }
+
+    /// CHECK, with variables added to the plugin's environment.
+    pub fn check_with(
+        &self,
+        target: &Target,
+        previous: &Outcome,
+        environment: &[(&str, &str)],
+    ) -> Result<()> {
+        if self.config()?.version < Verb::Check.since() {
+            return Ok(());
+        }
+        self.run(Verb::Check, Some(target), Some(previous), environment)
+            .map(drop)
     }
 
     fn run(
@@ -94,6 +108,7 @@ impl Invocation {
         verb: Verb,
         target: Option<&Target>,
         previous: Option<&Outcome>,
+        environment: &[(&str, &str)],
     ) -> Result<Vec<u8>> {
         let mut config = self.config()?;
         if let Some(previous) = previous {
@@ -108,6 +123,7 @@ impl Invocation {
             .env("CNI_COMMAND", verb.to_string())
             .env("CNI_PATH", &self.search_path)
             .env("CNI_ARGS", &self.args);
+        command.envs(environment.iter().copied());
         if let Some(Target { id, sandbox, .. }) = target {
             command
                 .env("CNI_CONTAINERID", &id.container)

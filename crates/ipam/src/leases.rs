@@ -93,6 +93,10 @@ impl LeaseDirectory {
         &self.path
     }
 
+    pub fn network(&self) -> &str {
+        &self.network
+    }
+
     pub fn exists(&self) -> bool {
         self.path.is_dir()
     }

@@ -1,0 +1,66 @@
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Kernel(#[from] kernel::Error),
+    #[error(
+        "{0}; the kernel may lack an nftables module: see the requirements, or set HOLDFAST_BACKEND=iptables"
+    )]
+    Unsupported(kernel::Error),
+    #[error("this kernel has no nf_tables, which {0} needs")]
+    NoNftables(&'static str),
+    #[error("cannot run {0}: install it, or put it on PATH")]
+    NoProgram(String),
+    #[error("{program} failed: {message}")]
+    Program { program: String, message: String },
+    #[error("cannot {action} in firewalld: {cause}")]
+    Firewalld {
+        action: String,
+        cause: std::io::Error,
+    },
+}
+
+impl Error {
+    pub fn timed_out(&self) -> bool {
+        match self {
+            Self::Kernel(error) => error.timed_out(),
+            Self::Firewalld { cause, .. } => cause.kind() == std::io::ErrorKind::TimedOut,
+            _ => false,
+        }
+    }
+
+    /// Whether another writer may have changed the rules under a plan, so that a new plan could work.
+    pub fn may_be_a_race(&self) -> bool {
+        match self {
+            Self::Unsupported(_) | Self::Program { .. } => true,
+            Self::Kernel(error) => error.is(&[libc::EEXIST, libc::EBUSY]),
+            _ => false,
+        }
+    }
+}
+
+/// Runs a program that must succeed, and returns what it printed.
+pub(crate) fn run(program: &std::path::Path, arguments: &[&str], input: &str) -> Result<String> {
+    let output = kernel::program::run(
+        std::process::Command::new(program).args(arguments),
+        input.as_bytes(),
+    )?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let printed = String::from_utf8_lossy(&output.stderr);
+    let message = format!(
+        "{} ({})",
+        printed
+            .split_whitespace()
+            .take(100)
+            .collect::<Vec<_>>()
+            .join(" "),
+        output.status
+    );
+    Err(Error::Program {
+        program: program.display().to_string(),
+        message,
+    })
+}

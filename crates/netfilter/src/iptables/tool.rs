@@ -1,0 +1,115 @@
+//! The iptables programs, and what can be learnt without running them.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use kernel::{Family, program};
+use serde::{Deserialize, Serialize};
+
+use crate::nft::{self, Client};
+use crate::{Error, Result, error};
+
+/// The two implementations of iptables. Each has rules of its own, and a packet must pass both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flavour {
+    Nft,
+    Legacy,
+}
+
+impl Flavour {
+    pub const BOTH: [Self; 2] = [Self::Nft, Self::Legacy];
+
+    /// The flavour of the host's `iptables` command, if it has one.
+    pub fn of_host() -> Result<Option<Self>> {
+        program::find("iptables")
+            .map(|path| Self::of_program(&path))
+            .transpose()
+    }
+
+    fn of_program(path: &Path) -> Result<Self> {
+        let file = path.canonicalize().unwrap_or_default();
+        match file.file_name().and_then(|name| name.to_str()) {
+            Some("xtables-nft-multi") => Ok(Self::Nft),
+            Some("xtables-legacy-multi" | "xtables-multi") => Ok(Self::Legacy),
+            _ if error::run(path, &["--version"], "")?.contains("nf_tables") => Ok(Self::Nft),
+            _ => Ok(Self::Legacy),
+        }
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Nft => "nft",
+            Self::Legacy => "legacy",
+        }
+    }
+}
+
+impl fmt::Display for Flavour {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "iptables-{}", self.word())
+    }
+}
+
+/// One of `iptables-nft`, `ip6tables-legacy` and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Tool {
+    pub flavour: Flavour,
+    pub family: Family,
+}
+
+impl Tool {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Flavour::BOTH
+            .into_iter()
+            .flat_map(|flavour| Family::BOTH.map(|family| Self { flavour, family }))
+    }
+
+    fn stem(self) -> &'static str {
+        self.family.pick("iptables", "ip6tables")
+    }
+
+    /// `job` is `save` or `restore`.
+    pub fn program(self, job: &str) -> Result<PathBuf> {
+        let plain = || program::find(&format!("{}-{job}", self.stem()));
+        match program::find(&format!("{self}-{job}")) {
+            Some(path) => Some(path),
+            None if Flavour::of_host()? == Some(self.flavour) => plain(),
+            None => None,
+        }
+        .ok_or_else(|| Error::NoProgram(format!("{self}-{job}")))
+    }
+
+    pub fn save(self, table: &str) -> Result<String> {
+        error::run(&self.program("save")?, &["-t", table], "")
+    }
+
+    pub fn restore(self, script: &str) -> Result<()> {
+        // Without a number, --wait has no limit of its own, and ours applies.
+        error::run(&self.program("restore")?, &["--noflush", "--wait"], script).map(drop)
+    }
+
+    /// Where iptables-nft keeps a table.
+    pub fn nft_table(self, table: &'static str) -> nft::Table {
+        nft::Table::Ip(self.family, table)
+    }
+
+    /// Whether the FORWARD chain has a rule or drops by default.
+    pub fn filters_forwarding(self, nft: Client) -> Result<bool> {
+        let filter = self.nft_table("filter");
+        Ok(match self.flavour {
+            Flavour::Nft => {
+                nft.drops_by_default(filter, "FORWARD")?
+                    || !nft.rules(filter, "FORWARD")?.is_empty()
+            }
+            Flavour::Legacy => kernel::legacy_table(self.family, "filter")?
+                .is_some_and(|table| table.filters_forwarding(self.family)),
+        })
+    }
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.stem(), self.flavour.word())
+    }
+}

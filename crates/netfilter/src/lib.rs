@@ -1,0 +1,30 @@
+//! NAT and forwarding rules on nftables, iptables and firewalld.
+//!
+//! What an attachment needs is plain data, which becomes a [`Ruleset`]. A
+//! [`Plan`] compares that with the host, lists the differences, and can apply
+//! the changes that remove them.
+
+mod error;
+mod firewalld;
+mod host;
+mod iptables;
+mod nft;
+mod owner;
+mod plan;
+mod reference;
+mod rivals;
+mod ruleset;
+mod wanted;
+
+pub use error::{Error, Result};
+pub use firewalld::is_running as firewalld_is_running;
+pub use host::Netfilter;
+pub use iptables::{ChainName, Flavour};
+pub use owner::{Owner, Purpose, Stake};
+pub use plan::Plan;
+pub use rivals::Rival;
+pub use ruleset::Ruleset;
+pub use wanted::{
+    Admission, Backend, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, Protocol,
+    Publication, Snat,
+};

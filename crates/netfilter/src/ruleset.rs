@@ -1,0 +1,140 @@
+//! From what is wanted to the rules that give it. Nothing here touches the host.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use cni::AttachmentId;
+use ipnetwork::IpNetwork;
+use kernel::{Family, Mac};
+
+use crate::iptables::Tool;
+use crate::{Admission, Backend, HostPort, Publication, Purpose, iptables, nft};
+
+/// One attachment's rules of one purpose, with the shared ones that they rely on.
+pub struct Ruleset {
+    pub(crate) purpose: Purpose,
+    pub(crate) nft: Vec<nft::Share>,
+    pub(crate) iptables: Vec<iptables::Share>,
+    /// A firewalld zone and its sources.
+    pub(crate) zone: Option<(String, Vec<IpAddr>)>,
+    pub(crate) ports: Vec<HostPort>,
+}
+
+/// The items of each family that has any.
+fn by_family<T: Copy>(
+    items: &[T],
+    address: fn(T) -> IpAddr,
+) -> impl Iterator<Item = (Family, Vec<T>)> {
+    let of = move |family: Family| {
+        items
+            .iter()
+            .copied()
+            .filter(|&item| family.has(address(item)))
+            .collect::<Vec<_>>()
+    };
+    Family::BOTH
+        .map(|family| (family, of(family)))
+        .into_iter()
+        .filter(|(_, items)| !items.is_empty())
+}
+
+impl Ruleset {
+    fn empty(purpose: Purpose) -> Self {
+        Self {
+            purpose,
+            nft: Vec::new(),
+            iptables: Vec::new(),
+            zone: None,
+            ports: Vec::new(),
+        }
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
+    }
+
+    /// Masquerades what each address sends beyond its subnet.
+    pub fn masquerade(id: &AttachmentId, backend: Backend, addresses: &[IpNetwork]) -> Self {
+        let mut rules = Self::empty(Purpose::Masquerade);
+        for (family, addresses) in by_family(addresses, |address| address.ip()) {
+            match backend {
+                Backend::Nftables => rules.nft.push(nft::layout::masquerade(family, &addresses)),
+                Backend::Iptables(flavour) => {
+                    rules.iptables.push(iptables::layout::masquerade(
+                        Tool { flavour, family },
+                        id,
+                        &addresses,
+                    ));
+                }
+            }
+        }
+        rules
+    }
+
+    /// Publishes every port but those that are `lost` to another attachment.
+    pub fn ports(id: &AttachmentId, publication: &Publication, lost: &BTreeSet<HostPort>) -> Self {
+        let mut rules = Self::empty(Purpose::Ports);
+        for &target in &publication.targets {
+            let routes: Vec<_> = publication
+                .routes_to(target.ip())
+                .filter(|(port, _)| !lost.contains(port))
+                .collect();
+            if routes.is_empty() {
+                continue;
+            }
+            rules.ports.extend(routes.iter().map(|&(port, _)| port));
+            match publication.backend {
+                Backend::Nftables => {
+                    rules
+                        .nft
+                        .push(nft::layout::ports(publication, target, &routes))
+                }
+                Backend::Iptables(flavour) => {
+                    let tool = Tool {
+                        flavour,
+                        family: Family::of(target.ip()),
+                    };
+                    rules.iptables.extend(iptables::layout::ports(
+                        tool,
+                        id,
+                        publication,
+                        target,
+                        &routes,
+                    ));
+                }
+            }
+        }
+        rules
+    }
+
+    pub fn forward(admission: &Admission) -> Self {
+        let mut rules = Self::empty(Purpose::Forward);
+        rules.zone = admission
+            .zone
+            .clone()
+            .map(|zone| (zone, admission.addresses.clone()));
+        let mark_bit = admission
+            .passages
+            .iter()
+            .find_map(|passage| passage.mark_bit);
+        for (family, addresses) in by_family(&admission.addresses, |address| address) {
+            rules
+                .nft
+                .extend(mark_bit.map(|bit| nft::layout::forward(family, bit, &addresses)));
+            for passage in &admission.passages {
+                rules.iptables.push(iptables::layout::forward(
+                    family, admission, passage, &addresses,
+                ));
+            }
+        }
+        rules
+    }
+
+    /// Drops the frames from a bridge port that do not come from `mac`.
+    pub fn source_filter(port: &str, mac: Mac) -> Self {
+        Self {
+            nft: vec![nft::layout::source_filter(port, mac)],
+            ..Self::empty(Purpose::SourceFilter)
+        }
+    }
+}
