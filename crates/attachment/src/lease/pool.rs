@@ -1,0 +1,321 @@
+//! A locked lease directory that agrees with the journals, and its index.
+//!
+//! Lease files may be on tmpfs, torn by a power cut, or written by the reference
+//! plugin. A survey squares them with the journals and the kernel, and indexes
+//! them by holder in `/run`. It is repeated only when the directory has changed
+//! behind our back, so the usual call reads no other attachment's files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use cni::{AttachmentId, Key};
+use ipam::{Lease, LeaseDirectory, LockedDirectory};
+
+use crate::host::{Flag, read_note, write_note};
+use crate::{Error, Host, Origin, Record, Result, State};
+
+/// The directory's revision when the index last agreed with it.
+const REVISION: &str = "revision";
+/// Addresses that a stranger's link has without a lease.
+const UNLEASED: &str = "unleased";
+
+pub(crate) struct Pool<'h> {
+    host: &'h Host,
+    pub leases: LockedDirectory,
+    index: PathBuf,
+    /// Why the survey could not restore every lease. Leases can then be freed, but none granted.
+    shortfall: Option<Error>,
+    changing: bool,
+}
+
+fn joined(addresses: &[IpAddr]) -> Option<String> {
+    (!addresses.is_empty()).then(|| {
+        addresses
+            .iter()
+            .map(|address| format!("{address}\n"))
+            .collect()
+    })
+}
+
+impl<'h> Pool<'h> {
+    pub fn open(host: &'h Host, directory: &Path) -> Result<Self> {
+        let leases = LeaseDirectory::new(directory).lock()?;
+        let mut pool = Self {
+            host,
+            leases,
+            index: host.run_path("leases", directory),
+            shortfall: None,
+            changing: false,
+        };
+        if read_note(&pool.index.join(REVISION))? != pool.revision()? {
+            pool.survey()?;
+        }
+        Ok(pool)
+    }
+
+    pub fn open_existing(host: &'h Host, directory: &Path) -> Result<Option<Self>> {
+        LeaseDirectory::new(directory)
+            .exists()
+            .then(|| Self::open(host, directory))
+            .transpose()
+    }
+
+    fn revision(&self) -> Result<String> {
+        Ok(format!("{} {}", self.host.boot_id, self.leases.revision()?))
+    }
+
+    /// Call before any change to a lease or to a journal's claim on one. Unless
+    /// [`Pool::close`] follows, the next call makes a survey.
+    pub fn begin(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.changing, true) {
+            write_note(&self.index.join(REVISION), None)?;
+        }
+        Ok(())
+    }
+
+    pub fn close(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.changing) && self.shortfall.is_none() {
+            write_note(&self.index.join(REVISION), Some(&self.revision()?))?;
+        }
+        Ok(())
+    }
+
+    /// Fails if some attachment's address may lack its lease.
+    pub fn whole(mut self) -> Result<Self> {
+        self.shortfall.take().map_or(Ok(self), Err)
+    }
+
+    fn listed(&self, name: &str) -> Result<Vec<IpAddr>> {
+        Ok(read_note(&self.index.join(name))?
+            .lines()
+            .filter_map(|line| line.parse().ok())
+            .collect())
+    }
+
+    pub fn held_by(&self, id: &AttachmentId) -> Result<Vec<IpAddr>> {
+        let mut held = Vec::new();
+        for address in [
+            self.listed(&id.key())?,
+            self.listed(&id.without_ifname().key())?,
+        ]
+        .concat()
+        {
+            if !held.contains(&address)
+                && self
+                    .leases
+                    .lease(address)?
+                    .is_some_and(|lease| lease.is_held_by(id))
+            {
+                held.push(address);
+            }
+        }
+        Ok(held)
+    }
+
+    /// Whether a link that is not `id`'s has this address, lease or no lease.
+    pub fn is_in_use(&self, id: &AttachmentId, address: IpAddr) -> Result<bool> {
+        Ok(self
+            .host
+            .rival_link(&id.network, address, Some(&id.key()))?
+            .is_some()
+            || (self.listed(UNLEASED)?.contains(&address)
+                && self.host.stranger_may_use(address)?))
+    }
+
+    /// The attachment that last took an address for this `stickyBy` digest.
+    pub fn predecessor(&self, sticky: &str) -> Result<Option<Key>> {
+        Ok(Key::parse(&read_note(
+            &self.index.join(format!("sticky-{sticky}")),
+        )?))
+    }
+
+    pub fn set_predecessor(&self, sticky: &str, key: Option<&Key>) -> Result<()> {
+        write_note(
+            &self.index.join(format!("sticky-{sticky}")),
+            key.map(|key| &**key),
+        )
+    }
+
+    pub fn grant(
+        &mut self,
+        id: &AttachmentId,
+        addresses: &[IpAddr],
+        origin: &Origin,
+    ) -> Result<()> {
+        self.begin()?;
+        let (mut held, note) = (self.held_by(id)?, origin.to_string());
+        for &address in addresses {
+            // A note from an earlier boot would make the lease look dead.
+            if !held.contains(&address) || self.leases.note(address).is_some_and(|old| old != note)
+            {
+                self.leases.write(address, id, &note)?;
+            }
+            held.extend((!held.contains(&address)).then_some(address));
+        }
+        write_note(&self.index.join(&*id.key()), joined(&held).as_deref())
+    }
+
+    /// Frees all of `id`'s leases but `kept`, and any garbled one among `formerly`.
+    pub fn release(
+        &mut self,
+        id: &AttachmentId,
+        kept: &[IpAddr],
+        formerly: &[IpAddr],
+    ) -> Result<()> {
+        let (kept_here, mut freed): (Vec<_>, Vec<_>) = self
+            .held_by(id)?
+            .into_iter()
+            .partition(|address| kept.contains(address));
+        for &address in formerly.iter().filter(|address| !kept.contains(address)) {
+            if self
+                .leases
+                .lease(address)?
+                .is_some_and(|lease| lease.holder.is_none())
+                && !self.is_in_use(id, address)?
+            {
+                freed.push(address);
+            }
+        }
+        self.begin()?;
+        freed
+            .into_iter()
+            .try_for_each(|address| self.leases.remove(address))?;
+        if kept.is_empty() {
+            write_note(&self.index.join(&*id.without_ifname().key()), None)?;
+            let sticky = self
+                .host
+                .journal(&id.key())
+                .ok()
+                .and_then(|(_, record)| record?.leases?.sticky);
+            if let Some(sticky) = sticky
+                && self.predecessor(&sticky)? == Some(id.key())
+            {
+                self.set_predecessor(&sticky, None)?;
+            }
+        }
+        write_note(&self.index.join(&*id.key()), joined(&kept_here).as_deref())
+    }
+
+    pub fn survey(&mut self) -> Result<()> {
+        self.begin()?;
+        let emptied = if self.index.exists() {
+            fs::remove_dir_all(&self.index)
+        } else {
+            Ok(())
+        };
+        emptied
+            .and_then(|()| fs::create_dir_all(&self.index))
+            .map_err(journal::Error::on("make the index", &self.index))?;
+
+        let strangers = self.host.strangers()?.unwrap_or_default();
+        let in_use: Vec<_> = strangers
+            .into_iter()
+            .flat_map(|(_, addresses)| addresses)
+            .collect();
+        self.shortfall = self.restore(&in_use).err();
+
+        let mut holdings: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let leases = self.leases.leases()?;
+        for Lease { address, holder } in &leases {
+            holdings
+                .entry(holder.as_ref().map(AttachmentId::key))
+                .or_default()
+                .push(*address);
+        }
+        for (key, addresses) in &holdings {
+            key.as_ref().map_or(Ok(()), |key| {
+                write_note(&self.index.join(&**key), joined(addresses).as_deref())
+            })?;
+        }
+        let is_leased = |address: &IpAddr| {
+            leases
+                .iter()
+                .any(|lease| lease.address == *address && lease.holder.is_some())
+        };
+        let unleased: Vec<_> = in_use
+            .into_iter()
+            .filter(|address| !is_leased(address) && !address.is_loopback())
+            .collect();
+        write_note(&self.index.join(UNLEASED), joined(&unleased).as_deref())?;
+        self.close()
+    }
+
+    /// Gives each journal's addresses their leases, and removes the garbled leases that no link needs.
+    fn restore(&self, in_use: &[IpAddr]) -> Result<()> {
+        let mut claims = Vec::new();
+        for (key, record) in self.host.records()? {
+            let is_here = record
+                .leases
+                .as_ref()
+                .is_some_and(|leases| leases.directory == self.leases.path());
+            if is_here && !self.host.is_flagged(Flag::Deleted, &key) {
+                claims.push((
+                    !self.host.is_gone(&key, &record)?,
+                    record.placement.added,
+                    record,
+                ));
+            }
+        }
+        // Of two records that claim one address, the live one wins, then the newer.
+        claims.sort_by_key(|&(live, added, _)| (live, added));
+        let mut winners = BTreeMap::new();
+        for (live, _, record) in &claims {
+            for leases in record.leases.iter() {
+                winners.extend(
+                    leases
+                        .addresses
+                        .iter()
+                        .map(|&address| (address, (*live, record))),
+                );
+                leases.sticky.as_ref().map_or(Ok(()), |sticky| {
+                    self.set_predecessor(sticky, Some(&record.id.key()))
+                })?;
+            }
+        }
+        for (&address, &(live, record)) in &winners {
+            if (live || !in_use.contains(&address)) && self.yields_to(address, record)? {
+                self.leases
+                    .write(address, &record.id, &record.placement.origin.to_string())?;
+            }
+        }
+        for Lease { address, .. } in self
+            .leases
+            .leases()?
+            .into_iter()
+            .filter(|lease| lease.holder.is_none())
+        {
+            if !in_use.contains(&address)
+                && self
+                    .host
+                    .rival_link(self.leases.network(), address, None)?
+                    .is_none()
+            {
+                self.leases.remove(address)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the lease on `address` is not `record`'s, and may become so.
+    fn yields_to(&self, address: IpAddr, record: &Record) -> Result<bool> {
+        let Some(
+            lease @ Lease {
+                holder: Some(_), ..
+            },
+        ) = self.leases.lease(address)?
+        else {
+            return Ok(true);
+        };
+        if lease.is_held_by(&record.id) {
+            return Ok(false);
+        }
+        Ok(match self.host.standing(&self.leases, &lease, false)? {
+            (State::Dead, _) => true,
+            // It has only just come back, and lost the address in an earlier boot.
+            (State::InFlight, added) => added < record.placement.added,
+            (State::Live, _) => false,
+        })
+    }
+}

@@ -1,0 +1,308 @@
+//! The parts of an attachment that are rules: forwarding and host ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
+
+use cni::Key;
+use kernel::Family;
+use netfilter::{HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
+
+use crate::attachment::Attachment;
+use crate::error::{best_effort, summarise};
+use crate::host::{Flag, Guarded};
+use crate::pass::{Aim, Pass};
+use crate::{Action, Displacement, Error, Host, Result, State};
+
+impl Host {
+    /// Makes a plan and, unless the pass only observes, applies it under the
+    /// host-wide lock. `ports` says where the attachment's UDP flows may lead.
+    pub(crate) fn settle(
+        &self,
+        pass: &mut Pass,
+        key: &Key,
+        ports: Option<&Publication>,
+        mut draw_up: impl FnMut(&mut Plan) -> Result<()>,
+    ) -> Result<()> {
+        // Programs that do not take our lock, such as Nomad and Docker, may get in a plan's way.
+        const ATTEMPTS: u32 = 3;
+        let netfilter = self.netfilter()?;
+        let _lock = pass
+            .mends()
+            .then(|| self.lock(Guarded::Rules))
+            .transpose()?;
+        for attempt in 1.. {
+            let mut plan = netfilter.plan();
+            draw_up(&mut plan)?;
+            if attempt == 1 {
+                pass.differences.append(&mut plan.differences);
+            }
+            if !pass.mends() {
+                break;
+            }
+            if !plan.rerouted.is_empty() {
+                let routes: BTreeMap<_, _> =
+                    ports.iter().flat_map(|ports| ports.routes()).collect();
+                let rerouted = take(&mut plan.rerouted)
+                    .into_iter()
+                    .map(|port| (port, routes.get(&port).copied()));
+                pass.stale_flows
+                    .expect(self, key, rerouted, pass.aim == Aim::Repair)?;
+            }
+            match plan.apply() {
+                Err(error) if error.may_be_a_race() && attempt < ATTEMPTS => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        Ok(())
+    }
+
+    fn has_died(&self, rival: &Rival) -> Result<bool> {
+        let Some(key) = &rival.key else {
+            return rival
+                .target
+                .map_or(Ok(false), |target| Ok(!self.stranger_may_use(target)?));
+        };
+        let record = self.journal(key).ok().and_then(|(_, record)| record);
+        let origin = if record.is_none() {
+            self.staked_origin(key)?
+        } else {
+            None
+        };
+        Ok(self.state(key, record.as_ref(), origin.as_ref())? == State::Dead)
+    }
+
+    /// Tells each loser's journal, before its rules go, so that no repair brings them back.
+    fn displace(&self, losers: &[Rival], winner: &str) -> Result<()> {
+        let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for Rival { key, port, .. } in losers {
+            lost.entry(key).or_default().push(*port);
+        }
+        for (key, ports) in lost {
+            let Some(record) = key.as_ref().and_then(|key| self.journal(key).ok()?.1) else {
+                continue;
+            };
+            let mut loser = self
+                .try_attachment(&record.id)?
+                .ok_or_else(|| Error::Contended(record.id.to_string()))?;
+            loser.lose(ports, winner);
+        }
+        Ok(())
+    }
+}
+
+/// Plans for `owner` to have `rules` of this purpose, or none.
+pub(crate) fn want(
+    plan: &mut Plan,
+    style: &Style,
+    owner: &Owner,
+    purpose: Purpose,
+    rules: Option<&Ruleset>,
+) -> Result<()> {
+    if let Some(rules) = rules {
+        plan.want(owner, rules, style.inherited)?;
+    }
+    if style.tidies {
+        plan.release(owner, purpose, None, rules)?;
+    }
+    Ok(())
+}
+
+/// What a plan needs to know of its pass.
+pub(crate) struct Style {
+    inherited: bool,
+    /// Whether to remove what the attachment has in other back ends, or from the reference plugins.
+    tidies: bool,
+}
+
+impl Style {
+    pub fn of(pass: &Pass) -> Self {
+        Self {
+            inherited: pass.inherited,
+            tidies: pass.aim == Aim::Add || (pass.inherited && pass.mends()),
+        }
+    }
+}
+
+impl Attachment<'_> {
+    pub fn reconcile_forwarding(&self, pass: &mut Pass) -> Result<()> {
+        let Some(mut admission) = self.record.forwarding.clone() else {
+            return Ok(());
+        };
+        // The bit is the whole host's. The latest ADD sets it, and the others go along.
+        if let (false, Some(&address)) = (pass.aim == Aim::Add, admission.addresses.first()) {
+            let current = self.host.netfilter()?.mark_bit(Family::of(address))?;
+            for bit in admission
+                .passages
+                .iter_mut()
+                .filter_map(|passage| passage.mark_bit.as_mut())
+            {
+                *bit = current.unwrap_or(*bit);
+            }
+        }
+        let (style, owner, rules) = (Style::of(pass), self.owner(), Ruleset::forward(&admission));
+        self.host.settle(pass, &self.key, None, |plan| {
+            want(plan, &style, &owner, Purpose::Forward, Some(&rules))
+        })
+    }
+
+    pub fn reconcile_ports(&mut self, pass: &mut Pass) -> Result<()> {
+        let Some(publication) = &self.record.ports else {
+            return Ok(());
+        };
+        let (host, style, owner, aim) = (self.host, Style::of(pass), self.owner(), pass.aim);
+        let wanted: BTreeSet<_> = publication.routes().map(|(port, _)| port).collect();
+        let displaced = self.displaced_ports(publication)?;
+        if host.is_flagged(Flag::StaleFlows, &self.key)
+            && pass.mend("tracked UDP flows may still lead where its ports used to".into())
+        {
+            let routes = publication
+                .routes()
+                .filter(|(port, _)| !displaced.contains(port));
+            pass.stale_flows.expect(
+                host,
+                &self.key,
+                routes.map(|(port, to)| (port, Some(to))),
+                true,
+            )?;
+        }
+
+        let mut winners = Vec::new();
+        host.settle(pass, &self.key, Some(publication), |plan| {
+            let mut losers = Vec::new();
+            winners.clear();
+            for rival in plan.rivals(&owner, &(&wanted - &displaced), aim == Aim::Add)? {
+                let same_port = wanted.contains(&rival.port);
+                // Which of the reference's own rules came first is not for us to undo.
+                let tolerated = !same_port || (style.inherited && rival.key.is_none());
+                if (same_port && aim == Aim::Add) || host.has_died(&rival)? {
+                    if !tolerated {
+                        plan.differences.push(format!(
+                            "a rule of {} takes the port {}",
+                            rival.name, rival.port
+                        ));
+                    }
+                    losers.push(rival);
+                } else if !tolerated {
+                    winners.push(rival);
+                }
+            }
+            if aim != Aim::Observe {
+                host.displace(&losers, &self.record.id.to_string())?;
+                plan.evict(&losers)?;
+            }
+            let lost = displaced
+                .iter()
+                .copied()
+                .chain(winners.iter().map(|winner| winner.port))
+                .collect();
+            want(
+                plan,
+                &style,
+                &owner,
+                Purpose::Ports,
+                Some(&Ruleset::ports(&self.record.id, publication, &lost)),
+            )
+        })?;
+        self.reconcile_localnet(pass, publication)?;
+
+        let mut losses: Vec<_> = self
+            .record
+            .displaced
+            .iter()
+            .filter(|_| !displaced.is_empty())
+            .cloned()
+            .collect();
+        for (by, ports) in group(winners) {
+            if pass.mends() {
+                self.lose(ports.clone(), &by);
+            }
+            losses.push(Displacement { by, ports });
+        }
+        pass.differences
+            .extend(losses.iter().map(Displacement::describe));
+        Ok(())
+    }
+
+    /// A winner that was killed before it changed any rule has displaced nothing yet.
+    fn displaced_ports(&self, publication: &Publication) -> Result<BTreeSet<HostPort>> {
+        let mut ports: BTreeSet<_> = self
+            .record
+            .displaced
+            .iter()
+            .flat_map(|loss| loss.ports.iter().copied())
+            .collect();
+        if !ports.is_empty() {
+            let mut plan = self.host.netfilter()?.plan();
+            plan.want(
+                &self.owner(),
+                &Ruleset::ports(&self.record.id, publication, &BTreeSet::new()),
+                false,
+            )?;
+            if plan.differences.is_empty() && plan.rivals(&self.owner(), &ports, false)?.is_empty()
+            {
+                ports.clear();
+            }
+        }
+        Ok(ports)
+    }
+
+    fn lose(&mut self, mut ports: Vec<HostPort>, winner: &str) {
+        let known: BTreeSet<_> = self
+            .record
+            .displaced
+            .iter()
+            .flat_map(|loss| &loss.ports)
+            .collect();
+        ports.retain(|port| !known.contains(port));
+        if !ports.is_empty() && self.record.ports.is_some() {
+            let loss = Displacement {
+                by: winner.into(),
+                ports,
+            };
+            self.host
+                .log(Action::Displace, &self.record.id, &loss.describe());
+            self.record.displaced.push(loss);
+            // The winner's ADD must not fail for the loser's sake.
+            best_effort(self.commit());
+        }
+    }
+
+    /// Lets a connection to 127.0.0.1 be routed to the container. Its guard is in place by now.
+    fn reconcile_localnet(&self, pass: &mut Pass, publication: &Publication) -> Result<()> {
+        let targets = publication.targets.iter().map(|target| target.ip());
+        let mut published =
+            targets.filter(|&target| publication.routes().any(|(_, to)| to.ip() == target));
+        let Some(target) =
+            published.find(|target| target.is_ipv4() && publication.snat != netfilter::Snat::Never)
+        else {
+            return Ok(());
+        };
+        if let Some(link) = self.host.stack.link_towards(target)? {
+            pass.require(&kernel::sysctl::Setting::of_link(
+                Family::V4,
+                &link.name,
+                "route_localnet",
+                true,
+            ))?;
+        }
+        Ok(())
+    }
+}
+
+fn group(rivals: Vec<Rival>) -> BTreeMap<String, Vec<HostPort>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for rival in rivals {
+        groups.entry(rival.name).or_default().push(rival.port);
+    }
+    groups
+}
+
+impl Displacement {
+    pub fn describe(&self) -> String {
+        format!(
+            "displaced from the port {} by {}",
+            summarise(&self.ports).replace(';', ","),
+            self.by
+        )
+    }
+}
