@@ -1,0 +1,102 @@
+use cni::json::{self, Field};
+use cni::{Code, Config, Invocation, Result};
+use serde_json::{Map, Value};
+
+const NESTING_LIMIT: usize = 8;
+const PLUGIN_LIMIT: usize = 64;
+
+/// What the runtime gives every plugin of a list, and so `checkpoint` gives each of its own.
+const HANDED_ON: [&str; 4] = [
+    "cniVersion",
+    "name",
+    "cni.dev/valid-attachments",
+    "cni.dev/attachments",
+];
+
+#[derive(Default)]
+pub struct Settings {
+    /// Empty for a `checkpoint` that is last in its list.
+    pub plugins: Vec<Invocation>,
+    pub repair: bool,
+    /// Capabilities of those plugins that `checkpoint` does not declare, and so cannot pass on.
+    pub starved: Vec<String>,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self> {
+        let mut settings = Self::default();
+        settings.gather(config, &config.root(), 1)?;
+        Ok(settings)
+    }
+
+    /// A `checkpoint` inside another adds its plugins to the one chain.
+    fn gather(&mut self, config: &Config, checkpoint: &Field, depth: usize) -> Result<()> {
+        if depth > NESTING_LIMIT {
+            let path = checkpoint.path();
+            return Err(Code::INVALID_CONFIG.because(format_args!(
+                "{path} nests checkpoint {depth} deep: the limit is {NESTING_LIMIT}"
+            )));
+        }
+        self.repair |= checkpoint.get("repair").flag()?;
+        let list = checkpoint.get("plugins");
+        list.each(|plugin| {
+            if plugin.get("type").text()? == Some("checkpoint") {
+                return self.gather(config, &plugin, depth + 1);
+            }
+            if self.plugins.len() == PLUGIN_LIMIT {
+                return Err(list.invalid(format_args!(
+                    "no more than the limit of {PLUGIN_LIMIT} plugins"
+                )));
+            }
+            let input = self.input_for(config, &plugin)?;
+            self.plugins
+                .push(Invocation::new(&plugin.get("type"), input)?);
+            Ok(())
+        })
+        .map(drop)
+    }
+
+    fn input_for(&mut self, config: &Config, plugin: &Field) -> Result<Value> {
+        let (root, mut input) = (config.root(), plugin.raw().cloned().unwrap_or_default());
+        for key in HANDED_ON.into_iter().filter(|key| root.has(key)) {
+            // A list of valid attachments that is `null` is an empty one, not an absent one.
+            let unset = if key.starts_with("cni.dev/") {
+                Value::Array(Vec::new())
+            } else {
+                Value::Null
+            };
+            json::set(
+                &mut input,
+                key,
+                root.get(key).raw().cloned().unwrap_or(unset),
+            );
+        }
+        if let Some(args) = root
+            .get("args")
+            .raw()
+            .filter(|_| !plugin.get("args").is_set())
+        {
+            json::set(&mut input, "args", args.clone());
+        }
+        let (capabilities, mut granted) = (plugin.get("capabilities"), Map::new());
+        for name in capabilities
+            .raw()
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(Map::keys)
+        {
+            match root.get("runtimeConfig").get(name).raw() {
+                _ if !capabilities.get(name).flag()? => {}
+                Some(value) => drop(granted.insert(name.clone(), value.clone())),
+                None if !root.get("capabilities").get(name).flag()? => {
+                    self.starved.push(name.clone())
+                }
+                None => {}
+            }
+        }
+        if !granted.is_empty() {
+            json::set(&mut input, "runtimeConfig", granted.into());
+        }
+        Ok(input)
+    }
+}

@@ -1,0 +1,33 @@
+use attachment::FirewallRequest;
+use cni::{Config, Result};
+use netfilter::{ChainName, IngressPolicy};
+
+pub fn read(config: &Config) -> Result<FirewallRequest> {
+    // The reference has no nftables back end, and takes that word as it takes none.
+    let backends = [
+        ("iptables", Some(false)),
+        ("firewalld", Some(true)),
+        ("nftables", None),
+    ];
+    let policies = [
+        ("open", IngressPolicy::Open),
+        ("same-bridge", IngressPolicy::SameBridge),
+        ("isolated", IngressPolicy::Isolated),
+    ];
+    let is_zone = |zone: &str| (!zone.contains(char::is_control)).then(|| zone.to_owned());
+    let admin_chain = config
+        .get("iptablesAdminChainName")
+        .parsed(ChainName::RULE, ChainName::new)?;
+    Ok(FirewallRequest {
+        use_firewalld: config.get("backend").choice(&backends)?.flatten(),
+        zone: config
+            .get("firewalldZone")
+            .parsed("the name of a firewalld zone", is_zone)?
+            .unwrap_or("trusted".into()),
+        admin_chain: admin_chain.unwrap_or_else(ChainName::default_admin),
+        policy: config
+            .get("ingressPolicy")
+            .choice(&policies)?
+            .unwrap_or(IngressPolicy::Open),
+    })
+}

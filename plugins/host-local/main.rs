@@ -1,0 +1,46 @@
+//! Leases addresses from ranges, for interface plugins other than our `bridge`.
+
+use std::process::ExitCode;
+
+use attachment::{Clues, Host, Part};
+use cni::{Config, Outcome, Plugin, Result, Target};
+use ipam::Request;
+
+struct HostLocal;
+
+impl Plugin for HostLocal {
+    const NAME: &str = "host-local";
+
+    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+        let request = Request::read(config, &target.args)?;
+        Ok(Host::open()?.add_leases(target, &request)?)
+    }
+
+    fn check(config: &Config, target: &Target) -> Result<()> {
+        let (request, previous) = (Request::read(config, &target.args)?, config.previous()?);
+        Ok(Host::open()?.check_leases(target, &request, previous.as_ref())?)
+    }
+
+    fn del(config: &Config, target: &Target) -> Result<()> {
+        Ok(Host::open()?.delete(target, Part::Leases, clues(config))?)
+    }
+
+    fn gc(config: &Config) -> Result<()> {
+        let valid = config.valid_attachments()?;
+        Ok(Host::open()?.collect_garbage(&config.network, valid.as_deref(), &clues(config))?)
+    }
+
+    fn status(config: &Config) -> Result<()> {
+        Ok(Host::open()?.status(Some(&Request::read_settings(config)?), false)?)
+    }
+}
+
+fn clues(config: &Config) -> Clues {
+    let mut clues = Clues::from(config);
+    clues.lease_directory = ipam::lease_directory(config).ok();
+    clues
+}
+
+fn main() -> ExitCode {
+    cni::serve::<HostLocal>()
+}
