@@ -3,6 +3,7 @@
 mod bad_input;
 mod del;
 mod demo;
+mod docs;
 mod examples;
 mod fast_path;
 mod forwarding;
