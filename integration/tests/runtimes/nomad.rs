@@ -1,7 +1,8 @@
 //! Each test runs its jobs side by side, in `bridge` and `cni/<name>` modes. Throughout, the
 //! cluster asserts that no allocation fails, and that no CHECK or ADD of a restart does.
 
-use holdfast_integration::{Network, Plugins, need};
+use anyhow::ensure;
+use holdfast_integration::{Backend, Host, Network, Plugins, need, wait_until};
 use nix::sys::signal::Signal;
 
 use crate::rig::job::{Driver, Job};
@@ -30,7 +31,7 @@ fn assert_stops_clean(cluster: &Cluster) {
 #[test]
 fn a_static_port_answers_again_although_the_agent_was_killed_during_the_stop() {
     let jobs = Job::with_driver(Driver::RawExec);
-    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    let cluster = need!(Cluster::new(Host::options(), example(), &jobs));
     let (host, system) = (&cluster.machine.host, cluster.machine.system());
     let before = cluster.run_jobs();
     cluster.restart_agent();
@@ -54,27 +55,40 @@ fn a_static_port_answers_again_although_the_agent_was_killed_during_the_stop() {
             leftovers.leases.len(),
             leftovers.journals.len(),
         ];
-        anyhow::ensure!(counts == [abandoned.len(); 3], "{leftovers:#?}");
+        ensure!(counts == [abandoned.len(); 3], "{leftovers:#?}");
         Ok(())
     });
 
     for allocation in abandoned {
         system.sh(&format!("ip netns delete {}", allocation.id));
     }
-    holdfast_integration::wait_until("their links to go", || host.leftovers().links.is_empty());
+    wait_until("their links to go", || host.leftovers().links.is_empty());
     system.sh("holdfast gc");
     host.assert_clean();
 }
 
 #[test]
 fn the_same_processes_answer_after_a_firewall_flush_and_an_agent_restart() {
-    let cluster = need!(Cluster::new(Plugins::Ours, example(), &Job::ALL));
+    let cluster = need!(Cluster::new(Host::options(), example(), &Job::ALL));
+    assert_agent_restarts_mend_flushes(&cluster);
+}
+
+#[test]
+fn the_agents_environment_selects_the_iptables_back_end_which_mends_a_flush_too() {
+    let options = Host::options().backend(Backend::IptablesLegacy);
+    let cluster = need!(Cluster::new(options, example(), &Job::ALL));
+    assert_agent_restarts_mend_flushes(&cluster);
+    let tables = cluster.machine.host.sh("exec nft list tables");
+    assert!(!tables.contains("holdfast"), "{tables}");
+}
+
+fn assert_agent_restarts_mend_flushes(cluster: &Cluster) {
     let host = &cluster.machine.host;
     let before = cluster.run_jobs();
 
     // Nomad loses an allocation that it has not saved, so the clean exit comes first.
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-        host.flush_firewall();
+        cluster.reload_firewall();
         for job in Job::ALL {
             assert_silent(host, job.port);
         }
@@ -82,13 +96,13 @@ fn the_same_processes_answer_after_a_firewall_flush_and_an_agent_restart() {
         cluster.start_agent();
         assert_eq!(cluster.tasks(), before);
     }
-    assert_stops_clean(&cluster);
+    assert_stops_clean(cluster);
 }
 
 #[test]
 fn an_agent_restart_brings_back_the_addresses_that_a_dockerd_restart_took() {
     let jobs = Job::with_driver(Driver::Docker);
-    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    let cluster = need!(Cluster::new(Host::options(), example(), &jobs));
     let before = cluster.run_jobs();
 
     docker::restart(&cluster.machine);
@@ -104,7 +118,7 @@ fn an_agent_restart_brings_back_the_addresses_that_a_dockerd_restart_took() {
 
 #[test]
 fn allocations_come_back_to_their_addresses_after_a_reboot() {
-    let mut cluster = need!(Cluster::new(Plugins::Ours, example(), &Job::ALL));
+    let mut cluster = need!(Cluster::new(Host::options(), example(), &Job::ALL));
     let before = cluster.run_jobs();
     // Nomad saves its allocations' networks only once a minute, and on a clean exit.
     cluster.restart_agent();
@@ -121,7 +135,8 @@ fn allocations_come_back_to_their_addresses_after_a_reboot() {
 #[test]
 fn jobs_started_on_the_reference_plugins_survive_the_swap_and_stop_clean() {
     let network = example().without("checkpoint");
-    let cluster = need!(Cluster::new(Plugins::Reference, network, &Job::ALL));
+    let options = Host::options().plugins(Plugins::Reference);
+    let cluster = need!(Cluster::new(options, network, &Job::ALL));
     let before = cluster.run_jobs();
 
     cluster.machine.host.install_ours();
@@ -134,7 +149,7 @@ fn jobs_started_on_the_reference_plugins_survive_the_swap_and_stop_clean() {
 #[test]
 fn watch_brings_back_the_addresses_after_a_dockerd_restart_alone() {
     let jobs = Job::with_driver(Driver::Docker);
-    let cluster = need!(Cluster::new(Plugins::Ours, example(), &jobs));
+    let cluster = need!(Cluster::new(Host::options(), example(), &jobs));
     cluster.machine.start_watch();
     let before = cluster.run_jobs();
 
@@ -144,5 +159,17 @@ fn watch_brings_back_the_addresses_after_a_dockerd_restart_alone() {
     assert_each_succeeds(&after, &before);
     cluster.restart_agent();
     assert_eq!(cluster.tasks(), after);
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn watch_mends_a_firewall_flush_with_no_agent_restart() {
+    let cluster = need!(Cluster::new(Host::options(), example(), &Job::ALL));
+    cluster.machine.start_watch();
+    let before = cluster.run_jobs();
+
+    cluster.reload_firewall();
+
+    assert_eq!(cluster.tasks(), before);
     assert_stops_clean(&cluster);
 }

@@ -1,6 +1,6 @@
 //! containerd, through `ctr` and through the interface that a kubelet uses.
 
-use holdfast_integration::{Missing, Network, Plugins, SCRATCH, tools};
+use holdfast_integration::{Host, Missing, Network, SCRATCH, tools};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub struct Containerd {
 
 impl Containerd {
     pub fn new(network: &Network) -> Result<Self, Missing> {
-        let machine = Machine::new(Plugins::Ours, network)?;
+        let machine = Machine::new(Host::options(), network)?;
         let host = &machine.host;
         host.add_tool(&tools::CONTAINERD.get()?);
         host.add_tool(&tools::GRPCURL.get()?);

@@ -1,9 +1,10 @@
 //! A throwaway host with a system running on it, and the workload's files.
 
-use holdfast_integration::{Host, Missing, Network, Plugins, tools};
+use anyhow::ensure;
+use holdfast_integration::{Host, HostOptions, Missing, Network, tools};
 
 use super::system::{System, lists_dir};
-use super::workload;
+use super::{eventually, workload};
 
 pub struct Machine {
     /// Absent only during a reboot.
@@ -13,8 +14,8 @@ pub struct Machine {
 
 impl Machine {
     /// A machine whose runtimes know `network` and no other list.
-    pub fn new(plugins: Plugins, network: &Network) -> Result<Self, Missing> {
-        let host = Host::options().plugins(plugins).start()?;
+    pub fn new(options: HostOptions, network: &Network) -> Result<Self, Missing> {
+        let host = options.start()?;
         let system = Some(System::boot(&host)?);
         host.add_tool(&tools::BUSYBOX.get()?);
         let list = format!("{}/{}.conflist", lists_dir(), network.name());
@@ -41,9 +42,9 @@ impl Machine {
     /// Waits until no container holds a link, lease, rule or journal.
     #[track_caller]
     pub fn wait_until_clean(&self) {
-        super::eventually("a clean host", || {
+        eventually("a clean host", || {
             let leftovers = self.host.leftovers();
-            anyhow::ensure!(leftovers.is_empty(), "{leftovers:#?}");
+            ensure!(leftovers.is_empty(), "{leftovers:#?}");
             Ok(())
         });
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_integration::{
-    HOST_V4, LOCALHOST, Missing, Network, OUTSIDE_V4, Plugins, SCRATCH, tools,
+    HOST_V4, HostOptions, LOCALHOST, Missing, Network, OUTSIDE_V4, SCRATCH, tools,
 };
 use nix::sys::signal::Signal;
 use serde::Deserialize;
@@ -65,8 +65,8 @@ impl Allocation {
 
 impl Cluster {
     /// A cluster that is ready for `jobs`, with Docker if one of them needs it.
-    pub fn new(plugins: Plugins, network: Network, jobs: &[Job]) -> Result<Self, Missing> {
-        let machine = Machine::new(plugins, &network)?;
+    pub fn new(options: HostOptions, network: Network, jobs: &[Job]) -> Result<Self, Missing> {
+        let machine = Machine::new(options, &network)?;
         machine.host.add_tool(&tools::NOMAD.get()?);
         let cluster = Self {
             server: System::boot(machine.host.outside())?,
