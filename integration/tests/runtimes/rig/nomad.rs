@@ -150,8 +150,17 @@ plugin "docker" {{
     /// dockerd sets the FORWARD policy to DROP. Nomad opens the way to its built-in bridge;
     /// for any other network, that is the operator's job.
     fn admit_published_ports(&self) {
-        self.machine.system().sh("iptables -N CNI-ADMIN
+        self.machine
+            .system()
+            .sh("iptables -N CNI-ADMIN || iptables -S CNI-ADMIN
              iptables -A CNI-ADMIN -m conntrack --ctstate DNAT -j ACCEPT");
+    }
+
+    /// Leaves only what the operator's own rule set has, which drops forwarded traffic.
+    pub fn reload_firewall(&self) {
+        self.machine.host.flush_firewall();
+        self.machine.host.drop_forwarding();
+        self.admit_published_ports();
     }
 
     /// Starts the client, and waits until it has restored each allocation's network, by
