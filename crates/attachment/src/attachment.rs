@@ -31,10 +31,6 @@ pub(crate) struct Attachment<'h> {
     journal: journal::Result<Journal>,
     /// Whether this call has written any intent, and so may have had effects.
     pub has_written: bool,
-    /// Whether this call found a working link of the reference plugins, which no undo may remove.
-    pub took_over: bool,
-    /// Whether it holds leases beside those in the record, which go once the link has let go of them.
-    pub has_surplus_leases: bool,
     lock: Option<Lock>,
 }
 
@@ -52,8 +48,7 @@ impl Host {
             record: record.unwrap_or(Record::new(id.clone())),
             journal,
             has_written: false,
-            took_over: false,
-            has_surplus_leases: false,
+
             lock: None,
         }
     }
@@ -144,6 +139,16 @@ impl Attachment<'_> {
         }
     }
 
+    /// Commits the record if it differs from the journal's.
+    pub fn commit_changes(&mut self) -> Result<()> {
+        self.save()?;
+        if self.journal.as_ref().is_ok_and(Journal::has_uncommitted) {
+            self.commit()
+        } else {
+            Ok(())
+        }
+    }
+
     /// Runs another plugin, which may be one of ours and need the lock. The record is
     /// read again afterwards, so save it first. The caller holds an outer lock.
     pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> Result<T> {
@@ -155,7 +160,7 @@ impl Attachment<'_> {
             Ok(reopened) => {
                 *self = Self {
                     has_written: self.has_written,
-                    took_over: self.took_over,
+
                     ..reopened
                 }
             }

@@ -1,6 +1,6 @@
 //! Finding the attachments that no DEL will come for: once a boot and a day, at GC, and for the operator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -28,53 +28,60 @@ pub struct Remains {
     pub lease_directory: Option<PathBuf>,
 }
 
+/// The note of the last census.
+struct Census {
+    boot_number: u64,
+    /// The uptime then.
+    taken: Duration,
+}
+
+impl Census {
+    fn parse(note: &str, boot_id: &str) -> Option<Self> {
+        let (number, taken) = note
+            .strip_prefix(boot_id)?
+            .strip_suffix('\n')?
+            .trim()
+            .split_once(' ')?;
+        Some(Self {
+            boot_number: number.parse().ok()?,
+            taken: Duration::from_secs(taken.parse().ok()?),
+        })
+    }
+}
+
 impl Host {
     pub(crate) fn now(&self) -> Result<Stamp> {
-        Ok(Stamp::now(
-            self.boot_number
-                .get()
-                .map_or_else(|| self.take_census(), Ok)?,
-        )?)
+        Ok(Stamp::now(self.take_census()?)?)
     }
 
     /// Numbers this boot, and tends the dead unless that was done in the last day.
     fn take_census(&self) -> Result<u64> {
-        let path = self.run_path("census", Path::new(""));
-        let uptime = kernel::machine::uptime()?;
-        let recent = || {
-            let note = read_note(&path)?;
-            let fields = note
-                .strip_prefix(&self.boot_id)
-                .and_then(|rest| rest.strip_suffix('\n')?.trim().split_once(' '));
-            let fields = fields
-                .and_then(|(number, taken)| number.parse::<u64>().ok().zip(taken.parse().ok()));
-            let fresh = |&(_, taken): &(u64, u64)| {
-                uptime.saturating_sub(Duration::from_secs(taken)) < CENSUS_INTERVAL
-            };
-            Ok::<_, crate::Error>(fields.filter(fresh).map(|(number, _)| number))
-        };
-        let mut number = recent()?;
-        if number.is_none() {
-            let _lock = self.lock(Guarded::Census)?;
-            number = recent()?;
-            if number.is_none() {
-                let counted = self.count_boots()?;
-                // Written first: plugins that the tending runs may be ours, and must not wait for us.
-                write_note(
-                    &path,
-                    Some(&format!(
-                        "{} {counted} {}\n",
-                        self.boot_id,
-                        uptime.as_secs()
-                    )),
-                )?;
-                number = Some(counted);
-                self.boot_number.set(number);
-                best_effort(self.tend());
-            }
+        let (path, uptime) = (
+            self.run_path("census", Path::new("")),
+            kernel::machine::uptime()?,
+        );
+        let last = || Ok::<_, crate::Error>(Census::parse(&read_note(&path)?, &self.boot_id));
+        let is_recent = |census: &Census| uptime.saturating_sub(census.taken) < CENSUS_INTERVAL;
+        if let Some(census) = last()?.filter(is_recent) {
+            return Ok(census.boot_number);
         }
-        self.boot_number.set(number);
-        Ok(number.unwrap_or_default())
+        let _lock = self.lock(Guarded::Census)?;
+        let boot_number = match last()? {
+            Some(census) if is_recent(&census) => return Ok(census.boot_number),
+            Some(census) => census.boot_number,
+            None => self.count_boots()?,
+        };
+        // Written first: plugins that the tending runs may be ours, and must not wait for us.
+        write_note(
+            &path,
+            Some(&format!(
+                "{} {boot_number} {}\n",
+                self.boot_id,
+                uptime.as_secs()
+            )),
+        )?;
+        best_effort(self.tend());
+        Ok(boot_number)
     }
 
     fn count_boots(&self) -> Result<u64> {
@@ -245,14 +252,14 @@ impl Host {
     }
 
     fn release_nameless(&self, key: &Key, even_if_live: bool) -> Result<bool> {
-        let _lock = if self.is_in_flight(key)? {
+        let lock = if self.is_in_flight(key)? {
             None
         } else {
             self.try_lock(Guarded::Record(key))?
         };
         let (mut journal, record) = self.journal(key)?;
         let link = self.link_of(key, None)?;
-        if _lock.is_none() || record.is_some() || (link.is_some() && !even_if_live) {
+        if lock.is_none() || record.is_some() || (link.is_some() && !even_if_live) {
             return Ok(false);
         }
         let (owner, mut pass) = (
@@ -291,7 +298,7 @@ impl Host {
                     .and_then(|pool| pool.map_or(Ok(()), |mut pool| pool.survey())),
             );
         }
-        let listed: Option<std::collections::BTreeSet<_>> = valid.map(|valid| {
+        let listed: Option<BTreeSet<_>> = valid.map(|valid| {
             valid
                 .iter()
                 .flat_map(|id| [id.key(), id.without_ifname().key()])

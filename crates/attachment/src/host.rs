@@ -1,4 +1,4 @@
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -20,7 +20,7 @@ pub struct Host {
     pub(crate) store: Store,
     pub(crate) boot_id: String,
     pub(crate) cookie: Option<u64>,
-    pub(crate) boot_number: Cell<Option<u64>>,
+
     netfilter: OnceCell<Netfilter>,
     locks: Locks,
 }
@@ -82,7 +82,7 @@ impl Host {
             stack,
             store: Store::new(RealDisk, settings::state_directory()),
             boot_id: kernel::machine::boot_id()?,
-            boot_number: Cell::new(None),
+
             netfilter: OnceCell::new(),
             locks: Locks::new(Path::new(RUN_DIRECTORY)),
         })

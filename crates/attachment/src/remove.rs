@@ -13,6 +13,7 @@ use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::host::{Flag, Guarded};
 use crate::pass::{Aim, Pass};
+use crate::witness::Stranger;
 use crate::{Action, Host, Part, Result, witness};
 
 /// What a call says about where an attachment's things may be. It matters when
@@ -126,10 +127,10 @@ impl Host {
         if !leased.is_empty() {
             let mut strangers = self.strangers()?.into_iter().flatten();
             return Ok(strangers
-                .find(|(link, behind)| {
-                    on_bridge(link) && leased.iter().any(|one| behind.contains(one))
+                .find(|Stranger { link, addresses }| {
+                    on_bridge(link) && leased.iter().any(|one| addresses.contains(one))
                 })
-                .map(|(link, _)| link));
+                .map(|stranger| stranger.link));
         }
         match namespace.filter(|_| clues.lease_directory.is_none()) {
             Some(namespace) => Ok(self.peer_of(namespace, ifname)?.filter(on_bridge)),

@@ -26,6 +26,13 @@ pub enum State {
     Dead,
 }
 
+/// A veth that stands for no attachment, such as one of the reference plugins'.
+pub(crate) struct Stranger {
+    pub link: Link,
+    /// Those in the namespace at its other end.
+    pub addresses: Vec<IpAddr>,
+}
+
 fn attachment_name(key: &Key) -> String {
     format!("{PREFIX}{key}")
 }
@@ -214,9 +221,8 @@ impl Host {
         Ok(same.then_some(namespace))
     }
 
-    /// The veths that stand for no attachment, such as the reference plugins',
-    /// with the addresses behind each; `None` where the kernel cannot tell. This reads every link.
-    pub(crate) fn strangers(&self) -> Result<Option<Vec<(Link, Vec<IpAddr>)>>> {
+    /// `None` where the kernel cannot tell their addresses. This reads every link.
+    pub(crate) fn strangers(&self) -> Result<Option<Vec<Stranger>>> {
         let links = self
             .stack
             .links()?
@@ -227,7 +233,7 @@ impl Host {
                 Ok(self
                     .stack
                     .addresses_behind(&link)?
-                    .map(|addresses| (link, addresses)))
+                    .map(|addresses| Stranger { link, addresses }))
             })
             .collect()
     }
@@ -237,7 +243,7 @@ impl Host {
         Ok(self.strangers()?.is_none_or(|links| {
             links
                 .iter()
-                .any(|(_, addresses)| addresses.contains(&address))
+                .any(|stranger| stranger.addresses.contains(&address))
         }))
     }
 }

@@ -75,6 +75,7 @@ impl<D: Disk + Clone> Store<D> {
                 path,
                 replay,
                 condition,
+                uncommitted: false,
             },
             record,
         ))
@@ -152,6 +153,7 @@ pub struct Journal<D = RealDisk> {
     path: PathBuf,
     replay: Replay,
     condition: Condition,
+    uncommitted: bool,
 }
 
 impl<D: Disk + Clone> Journal<D> {
@@ -161,6 +163,11 @@ impl<D: Disk + Clone> Journal<D> {
 
     pub fn exists(&self) -> bool {
         self.condition != Condition::Absent
+    }
+
+    /// Whether this handle has written anything since it was opened or committed.
+    pub fn has_uncommitted(&self) -> bool {
+        self.uncommitted
     }
 
     pub fn is_damaged(&self) -> bool {
@@ -201,6 +208,7 @@ impl<D: Disk + Clone> Journal<D> {
             return Err(error);
         }
         self.replay.apply(entry, line.len());
+        self.uncommitted = true;
         Ok(())
     }
 
@@ -228,7 +236,7 @@ impl<D: Disk + Clone> Journal<D> {
         }
         written?;
         self.replay = Replay::of(&bytes).unwrap_or_default();
-        self.condition = Condition::Whole;
+        (self.condition, self.uncommitted) = (Condition::Whole, true);
         Ok(())
     }
 
@@ -245,7 +253,12 @@ impl<D: Disk + Clone> Journal<D> {
                 .sync_directory(&self.store.root.join(DIRECTORY))?;
             self.append(Entry::Linked)?;
         }
-        self.store.disk.sync_file(&self.path)
+        if let Err(error) = self.store.disk.sync_file(&self.path) {
+            // Linux now takes the unwritten pages for clean, and a second sync would succeed in vain.
+            return self.rewrite(self.replay.members.clone()).and(Err(error));
+        }
+        self.uncommitted = false;
+        Ok(())
     }
 
     /// Removes the file. This is not synced: a record that comes back after a

@@ -39,28 +39,3 @@ impl Error {
         }
     }
 }
-
-/// Runs a program that must succeed, and returns what it printed.
-pub(crate) fn run(program: &std::path::Path, arguments: &[&str], input: &str) -> Result<String> {
-    let output = kernel::program::run(
-        std::process::Command::new(program).args(arguments),
-        input.as_bytes(),
-    )?;
-    if output.status.success() {
-        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
-    }
-    let printed = String::from_utf8_lossy(&output.stderr);
-    let message = format!(
-        "{} ({})",
-        printed
-            .split_whitespace()
-            .take(100)
-            .collect::<Vec<_>>()
-            .join(" "),
-        output.status
-    );
-    Err(Error::Program {
-        program: program.display().to_string(),
-        message,
-    })
-}

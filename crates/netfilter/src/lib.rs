@@ -11,6 +11,7 @@ mod iptables;
 mod nft;
 mod owner;
 mod plan;
+mod program;
 mod reference;
 mod rivals;
 mod ruleset;

@@ -184,7 +184,7 @@ impl Plan<'_> {
                         .delete_rule(reference::port_table(port.family()), chain, *handle)
                 }
                 Site::Chain(tool, chain) => {
-                    drop(chains.entry((*tool, chain)).or_default().insert(*port))
+                    chains.entry((*tool, chain)).or_default().insert(*port);
                 }
             }
         }

@@ -177,10 +177,6 @@ impl<'h> Attachment<'h> {
             ..wanted
         });
         self.save()?;
-        self.has_surplus_leases = pool
-            .held_by(&self.record.id)?
-            .iter()
-            .any(|held| !addresses.contains(held));
         pool.grant(&self.record.id, &addresses, &self.record.placement.origin)?;
         for (number, &(address, _)) in chosen.iter().enumerate().filter(|(_, (_, new))| *new) {
             pool.leases.set_last_reserved(number, address)?;

@@ -148,8 +148,11 @@ impl<'h> Pool<'h> {
         let (mut held, note) = (self.held_by(id)?, origin.to_string());
         for &address in addresses {
             // A note from an earlier boot would make the lease look dead.
-            if !held.contains(&address) || self.leases.note(address).is_some_and(|old| old != note)
-            {
+            let is_exact = self
+                .leases
+                .lease(address)?
+                .is_some_and(|lease| lease.holder.as_ref() == Some(id));
+            if !is_exact || self.leases.note(address).is_some_and(|old| old != note) {
                 self.leases.write(address, id, &note)?;
             }
             held.extend((!held.contains(&address)).then_some(address));
@@ -177,6 +180,9 @@ impl<'h> Pool<'h> {
             {
                 freed.push(address);
             }
+        }
+        if freed.is_empty() && !kept.is_empty() {
+            return Ok(());
         }
         self.begin()?;
         freed
@@ -212,7 +218,7 @@ impl<'h> Pool<'h> {
         let strangers = self.host.strangers()?.unwrap_or_default();
         let in_use: Vec<_> = strangers
             .into_iter()
-            .flat_map(|(_, addresses)| addresses)
+            .flat_map(|stranger| stranger.addresses)
             .collect();
         self.shortfall = self.restore(&in_use).err();
 

@@ -7,9 +7,9 @@ use netfilter::{Backend, Purpose};
 
 use super::host_local::unavailable;
 use crate::attachment::{Attachment, NOMAD_ALLOCATION};
-use crate::chain::asking_for;
+
 use crate::checkpoint::{addresses_of, refuse_other_addresses};
-use crate::error::{Failures, best_effort};
+use crate::error::Failures;
 use crate::host::Guarded;
 use crate::pass::{Aim, Pass};
 use crate::{BackendKind, BridgeSettings, Clues, Error, Host, Interface, Part, Result, witness};
@@ -128,10 +128,14 @@ impl Host {
             .transpose()?
             .unwrap_or_default();
         let _ipam = self.lock(Guarded::Ipam(&target.id.key()))?;
+        self.take_over(target, request)?;
         self.add(target, Some(&namespace), Part::Interface, |attachment| {
             let mut pass = Pass::new(Aim::Add, Some(&namespace));
             let before = attachment.record.clone();
-            let link = attachment.find_link(request, &mut pass)?;
+            let link = attachment.link()?;
+            if link.is_none() {
+                attachment.refuse_foreign_interface(&namespace)?;
+            }
             let mut interface = attachment.design(request, link.as_ref(), Some(&namespace))?;
             interface.mac_is_final =
                 target.id.network == NOMAD_NETWORK && target.args.get(NOMAD_ALLOCATION).is_some();
@@ -167,6 +171,26 @@ impl Host {
             }
             attachment.outcome(&interface, target)
         })
+    }
+
+    /// Makes the link that the reference plugins gave this attachment its witness, if there is one.
+    fn take_over(&self, target: &Target, request: &BridgeRequest) -> Result<()> {
+        let attachment = self.peek(&target.id).readable()?;
+        let Some(local) = request
+            .local()
+            .filter(|_| attachment.record.interface.is_none())
+        else {
+            return Ok(());
+        };
+        let leased = attachment.leased_in(&local.directory)?;
+        if !leased.is_empty()
+            && attachment.link()?.is_none()
+            && let Some(link) =
+                self.inherited_link(&target.id.ifname, &request.clues(None), &leased, None)?
+        {
+            self.witness(&link, &target.id, &leased)?;
+        }
+        Ok(())
     }
 
     pub fn check_interface(
@@ -255,35 +279,6 @@ impl Host {
 }
 
 impl Attachment<'_> {
-    /// The link that an ADD is to keep: ours, or one that the reference plugins made for this attachment.
-    fn find_link(&mut self, request: &BridgeRequest, pass: &mut Pass) -> Result<Option<Link>> {
-        let (link @ None, Some(namespace)) = (self.link()?, pass.namespace) else {
-            return self.link();
-        };
-        if self.record.interface.is_none()
-            && let Some(local) = request.local()
-        {
-            let leased = self.leased_in(&local.directory)?;
-            pass.inherited_link = self.host.inherited_link(
-                &self.record.id.ifname,
-                &request.clues(None),
-                &leased,
-                None,
-            )?;
-        }
-        match &pass.inherited_link {
-            None => self.refuse_foreign_interface(namespace).map(|()| link),
-            Some(link) if self.host.leads_into(link, namespace)? => {
-                self.took_over = true;
-                Ok(Some(link.clone()))
-            }
-            Some(link) => Err(Error::Refused(format!(
-                "{} is still attached to another network namespace through the link {:?}: send its DEL, or end that namespace",
-                self.record.id, link.name
-            ))),
-        }
-    }
-
     /// The interface, still without addresses. Names and MACs are those that it had, wherever that can be known.
     fn design(
         &self,
@@ -348,59 +343,6 @@ impl Attachment<'_> {
             "every host interface name for {} is taken",
             self.record.id
         )))
-    }
-
-    /// Gets addresses from a foreign IPAM plugin, which may need the link to do so, as DHCP does.
-    fn ask_delegate(
-        &mut self,
-        plugin: &Invocation,
-        blank: &Interface,
-        is_live: bool,
-        target: &Target,
-        pass: &mut Pass,
-    ) -> Result<Outcome> {
-        let old = self.record.interface.clone();
-        let former = old.as_ref().map(|old| Outcome {
-            ips: old.ips.clone(),
-            routes: old.routes.clone(),
-            dns: old.dns.clone(),
-            ..Outcome::default()
-        });
-        let old_plugin = old.and_then(|old| old.ipam);
-        let unchanged = old_plugin
-            .as_ref()
-            .is_some_and(|old| old.input == plugin.input);
-        if let Some(former) = former
-            .as_ref()
-            .filter(|former| is_live && unchanged && !former.ips.is_empty())
-        {
-            return Ok(former.clone());
-        }
-        if is_live && old_plugin.is_some() {
-            // Its addresses are about to be freed, so they must leave the link first.
-            self.link()?
-                .map_or(Ok(()), |link| self.host.stack.delete_link(&link))?;
-        }
-        self.withdraw_rules()?;
-        self.record.interface = Some(blank.clone());
-        self.save()?;
-        self.converge(pass, &[Part::Interface])?;
-        let asking = former.and_then(|former| asking_for(plugin, &former, &target.id.ifname));
-        let granted = self.unlocked(|| {
-            // An earlier ADD may have got further than its journal says, and a repeat would be refused.
-            old_plugin.map_or(Ok(()), |old| old.call(Verb::Del, Some(target), None))?;
-            match asking.and_then(|asking| best_effort(asking.add(target, None))) {
-                Some(granted) => Ok(granted),
-                None => plugin.add(target, None),
-            }
-        })??;
-        if granted.ips.is_empty() {
-            return Err(Error::Refused(format!(
-                "the IPAM plugin {:?} returned no address",
-                plugin.plugin
-            )));
-        }
-        Ok(granted)
     }
 
     fn outcome(&self, interface: &Interface, target: &Target) -> Result<Outcome> {

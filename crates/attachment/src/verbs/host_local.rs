@@ -125,21 +125,14 @@ impl Attachment<'_> {
 
     /// Frees what the attachment held `before` this ADD, or without a journal, and no longer uses.
     pub(super) fn drop_old_leases(&mut self, before: Option<Leases>) -> Result<()> {
-        let (current, has_surplus) = (
-            self.record.leases.clone(),
-            std::mem::take(&mut self.has_surplus_leases),
-        );
-        let mut directories = Vec::from_iter(
-            current
-                .as_ref()
-                .filter(|_| has_surplus)
-                .map(|leases| leases.directory.clone()),
-        );
-        directories.extend(
-            before
-                .map(|old| old.directory)
-                .filter(|old| current.as_ref().is_none_or(|new| new.directory != *old)),
-        );
+        let mut directories: Vec<_> = self
+            .record
+            .leases
+            .iter()
+            .chain(&before)
+            .map(|leases| leases.directory.clone())
+            .collect();
+        directories.dedup();
         directories
             .iter()
             .try_for_each(|directory| self.trim_leases(directory, &[]))

@@ -1,6 +1,7 @@
 //! ADD and CHECK: the frame that every part shares, and what each plugin puts in it.
 
 mod bridge;
+mod delegated_ipam;
 mod firewall;
 mod host_local;
 mod portmap;
@@ -173,14 +174,11 @@ impl Attachment<'_> {
         pass: &mut Pass,
         parts: &[Part],
     ) -> Result<()> {
-        let before = self.record.clone();
         if pass.namespace.is_some() {
             self.place(target, pass.namespace)?;
         }
         // A failing disk is no reason to leave a container cut off. Its rules name their owner regardless.
-        if self.record != before || pass.inherited || self.is_damaged() {
-            despite_the_disk(self.commit())?;
-        }
+        despite_the_disk(self.commit_changes())?;
         let outcome = self.reconcile(pass, parts);
         let is_loss = |difference: &String| {
             self.record
@@ -204,6 +202,10 @@ impl Attachment<'_> {
             .collect();
         self.remove_rules(&parts, &Clues::default(), &[])?;
         parts.into_iter().for_each(|part| self.record.forget(part));
+        // A `checkpoint` around us is at work on its own part.
+        self.record
+            .checkpoint
+            .take_if(|_| self.record.chains.is_empty());
         Ok(())
     }
 
@@ -222,8 +224,7 @@ impl Attachment<'_> {
         };
         if !before.has(part) {
             // A container that was running without a journal keeps what it had.
-            let was_running =
-                part == Part::Interface && (was_alive || self.took_over) && self.link()?.is_some();
+            let was_running = part == Part::Interface && was_alive && self.link()?.is_some();
             return if was_running {
                 Ok(())
             } else {

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use kernel::{Family, program};
+use kernel::Family;
 use serde::{Deserialize, Serialize};
 
 use crate::nft::{self, Client};
-use crate::{Error, Result, error};
+use crate::{Error, Result, program};
 
 /// The two implementations of iptables. Each has rules of its own, and a packet must pass both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ impl Flavour {
         match file.file_name().and_then(|name| name.to_str()) {
             Some("xtables-nft-multi") => Ok(Self::Nft),
             Some("xtables-legacy-multi" | "xtables-multi") => Ok(Self::Legacy),
-            _ if error::run(path, &["--version"], "")?.contains("nf_tables") => Ok(Self::Nft),
+            _ if program::run(path, &["--version"], "")?.contains("nf_tables") => Ok(Self::Nft),
             _ => Ok(Self::Legacy),
         }
     }
@@ -81,12 +81,12 @@ impl Tool {
     }
 
     pub fn save(self, table: &str) -> Result<String> {
-        error::run(&self.program("save")?, &["-t", table], "")
+        program::run(&self.program("save")?, &["-t", table], "")
     }
 
     pub fn restore(self, script: &str) -> Result<()> {
         // Without a number, --wait has no limit of its own, and ours applies.
-        error::run(&self.program("restore")?, &["--noflush", "--wait"], script).map(drop)
+        program::run(&self.program("restore")?, &["--noflush", "--wait"], script).map(drop)
     }
 
     /// Where iptables-nft keeps a table.

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use kernel::During;
 use kernel::netlink::{Request, Socket};
-use kernel::{During, program};
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, DataAttribute, Hook, HookNumber, NfTablesMessage, RuleAttribute, SetAttribute,
@@ -19,7 +19,7 @@ use super::client::{chain_named, element_of, request, rules_of, set_named};
 use super::expression::jump_to;
 use super::model::{Chain, Datatype, Maps, Rules, Set, Table, Value};
 use super::outline::comment_as_user_data;
-use crate::{Error, Result, error};
+use crate::{Error, Result, program};
 
 #[derive(Default)]
 pub(crate) struct Batch {
@@ -199,7 +199,7 @@ impl Batch {
             let nft = program::find("nft").ok_or(Error::NoProgram(
                 "nft, which reads conditionsV4 and conditionsV6".into(),
             ))?;
-            error::run(&nft, &["-f", "-"], &self.script)?;
+            program::run(&nft, &["-f", "-"], &self.script)?;
         }
         match self
             .send(socket)

@@ -202,11 +202,11 @@ impl Rule {
         ]))
     }
 
-    pub fn is(self, what: Load, number: u32) -> Self {
+    pub fn equal(self, what: Load, number: u32) -> Self {
         self.load(&[what]).compare(true, &number.to_ne_bytes())
     }
 
-    pub fn is_not(self, what: Load, number: u32) -> Self {
+    pub fn unequal(self, what: Load, number: u32) -> Self {
         self.load(&[what]).compare(false, &number.to_ne_bytes())
     }
 

@@ -1,180 +1,20 @@
 //! `checkpoint` around a chain: runs any plugins, and journals each one's input and result.
 
-use cni::json::{self, Field};
+mod delete;
+mod steps;
+
 use cni::{Invocation, Outcome, Target, Verb};
 use kernel::{LinkChange, Namespace};
-use serde_json::{Value, json};
+
+pub(crate) use steps::asking_for;
+use steps::moved_to;
 
 use crate::attachment::Attachment;
 use crate::checkpoint::{addresses_of, refuse_other_addresses};
-use crate::error::{Failures, best_effort, despite_the_disk};
+use crate::error::{Failures, best_effort};
 use crate::host::{Flag, Guarded};
 use crate::pass::{Aim, Pass};
-use crate::{Action, Chain, Clues, Error, Host, Part, Result, Step, settings};
-
-impl Chain {
-    fn new(input: Option<Outcome>, plugins: Vec<Invocation>) -> Self {
-        let steps = plugins.into_iter().map(|configured| Step {
-            configured,
-            sent: None,
-            result: None,
-        });
-        Self {
-            input,
-            steps: steps.collect(),
-            former: None,
-        }
-    }
-
-    /// A chain that may have been run without a record of it.
-    fn presumed(plugins: Vec<Invocation>, result: Option<&Outcome>) -> Self {
-        let steps = plugins.into_iter().map(|plugin| Step {
-            sent: Some(plugin.clone()),
-            configured: plugin,
-            result: result.cloned(),
-        });
-        Self {
-            input: None,
-            steps: steps.collect(),
-            former: None,
-        }
-    }
-
-    /// The final result, once every plugin has run.
-    pub fn result(&self) -> Option<&Outcome> {
-        self.steps.last()?.result.as_ref()
-    }
-
-    /// The result after the first `count` plugins, or as far as they came.
-    fn result_after(&self, count: usize) -> Option<&Outcome> {
-        self.steps
-            .iter()
-            .take(count)
-            .rev()
-            .find_map(|step| step.result.as_ref())
-            .or(self.input.as_ref())
-    }
-
-    /// A list may have several `checkpoint`s. Each is known by its first plugin, or by being first itself.
-    fn is_same_as(&self, other: &Self) -> bool {
-        let first = |chain: &Self| {
-            chain
-                .steps
-                .first()
-                .map(|step| step.configured.plugin.clone())
-        };
-        first(self) == first(other) || (self.input.is_none() && other.input.is_none())
-    }
-
-    /// `CNI_ARGS` is left out: Nomad orders it anew for each call.
-    fn has_plugins_of(&self, other: &Self) -> bool {
-        let inputs = |chain: &Self| {
-            chain
-                .steps
-                .iter()
-                .map(|step| step.configured.input.clone())
-                .collect::<Vec<_>>()
-        };
-        inputs(self) == inputs(other)
-    }
-
-    /// DEL of the plugins from `first` on, in reverse. Each is reached although another fails.
-    fn undo(&self, first: usize, target: &Target) -> Result<()> {
-        let mut failures = Failures::default();
-        for plugin in self
-            .steps
-            .iter()
-            .skip(first)
-            .rev()
-            .filter_map(|step| step.sent.as_ref())
-        {
-            let previous = self.result_after(self.steps.len()).filter(|_| {
-                plugin
-                    .config()
-                    .is_ok_and(|config| config.version >= cni::Version::CHECK)
-            });
-            failures.keep(plugin.call(Verb::Del, Some(target), previous));
-        }
-        failures.into_result()
-    }
-
-    /// The first plugin whose CHECK fails, and its error.
-    fn check(
-        &self,
-        target: &Target,
-        result: &Outcome,
-        environment: &[(&str, &str)],
-    ) -> Option<(usize, cni::Error)> {
-        let result = moved_to(result, &target.sandbox);
-        let mut plugins = self
-            .steps
-            .iter()
-            .filter_map(|step| step.sent.as_ref())
-            .enumerate();
-        plugins.find_map(|(number, plugin)| {
-            Some((
-                number,
-                plugin.check_with(target, &result, environment).err()?,
-            ))
-        })
-    }
-}
-
-fn moved_to(result: &Outcome, sandbox: &str) -> Outcome {
-    let mut result = result.clone();
-    // A virtual machine's interface has its ID there, and not a path.
-    let paths = result
-        .interfaces
-        .iter_mut()
-        .filter_map(|interface| interface.sandbox.as_mut())
-        .filter(|path| path.starts_with('/'));
-    paths.for_each(|path| *path = sandbox.into());
-    result
-}
-
-/// The same call, asking its IPAM for the addresses of `former` and its plugin for
-/// the MAC. `None` where there is nobody to ask, or the caller has asked already.
-pub(crate) fn asking_for(
-    plugin: &Invocation,
-    former: &Outcome,
-    ifname: &str,
-) -> Option<Invocation> {
-    let config = plugin.config().ok()?;
-    // `static` would take the request in place of its own addresses and gateways.
-    config
-        .get("ipam")
-        .get("type")
-        .text()
-        .ok()?
-        .filter(|&ipam| ipam != "static")?;
-    let (args, cni) = (config.get("args"), config.get("args").get("cni"));
-    let asked = cni.get("ips").is_set()
-        || config.get("runtimeConfig").get("ips").is_set()
-        || cni::Args(plugin.args.clone()).get("IP").is_some();
-    let addresses: Vec<_> = former.ips_of(ifname).map(|ip| ip.address.ip()).collect();
-    if asked || addresses.is_empty() {
-        return None;
-    }
-    let object = |field: &Field| field.raw().cloned().unwrap_or(json!({}));
-    let (mut document, mut outer, mut inner) =
-        (config.document.clone(), object(&args), object(&cni));
-    json::set(&mut inner, "ips", json!(addresses));
-    if !cni.get("mac").is_set() && cni::Args(plugin.args.clone()).get("MAC").is_none() {
-        json::set(
-            &mut inner,
-            "mac",
-            former
-                .inside(ifname)
-                .map_or(Value::Null, |inside| json!(inside.mac)),
-        );
-    }
-    json::set(&mut outer, "cni", inner);
-    json::set(&mut document, "args", outer);
-    Some(Invocation {
-        input: document.to_string(),
-        ..plugin.clone()
-    })
-}
+use crate::{Action, Chain, Error, Host, Part, Result, settings};
 
 impl Host {
     /// ADD. A repeat returns the recorded result while that still holds, and otherwise runs the chain anew.
@@ -194,6 +34,17 @@ impl Host {
         let _chain = self.lock(Guarded::Chain(&target.id.key()))?;
         let mut attachment = self.open_attachment(&target.id)?.readable()?;
         let was_deleted = attachment.is_deleted();
+        let has_begun = !attachment.record.chains.is_empty()
+            && attachment.is_placed_in(&target.sandbox, Some(&namespace))?;
+        let makes_interface = wanted
+            .input
+            .as_ref()
+            .is_none_or(|input| input.inside(&target.id.ifname).is_none());
+        if makes_interface && !has_begun && target.id.ifname != "lo" && attachment.link()?.is_none()
+        {
+            // Undoing a failed ADD would have a foreign plugin delete it by name.
+            attachment.refuse_foreign_interface(&namespace)?;
+        }
         attachment.place(target, Some(&namespace))?;
         self.set_flag(Flag::Deleted, &attachment.key, false)?;
 
@@ -477,75 +328,5 @@ impl Attachment<'_> {
         )?;
         self.verify_chain(slot, &repaired, target, namespace, false)
             .map(|_| Some(problem.to_string()))
-    }
-
-    /// Replays DEL for every recorded chain, and forgets each one that went well.
-    pub fn undo_chains(&mut self, sandbox: &str) -> Result<()> {
-        let (target, mut failures) = (self.target(sandbox), Failures::default());
-        for chain in self.record.chains.clone().iter().rev() {
-            if failures
-                .keep(self.unlocked(|| chain.undo(0, &target)).flatten())
-                .is_some()
-            {
-                self.record.chains.retain(|other| other != chain);
-                failures.keep(despite_the_disk(self.save()));
-            }
-        }
-        failures.into_result()
-    }
-
-    pub fn delete_chains(
-        &mut self,
-        target: &Target,
-        previous: Option<&Outcome>,
-        unrecorded: Vec<Invocation>,
-    ) -> Result<()> {
-        let sandbox = self.sandbox_for_deletion(target)?;
-        let made_everything = self
-            .record
-            .chains
-            .iter()
-            .any(|chain| chain.input.is_none() && chain.result().is_some());
-        let summary = self.record.summary(Part::Checkpoint);
-        if self.record.chains.is_empty() && !unrecorded.is_empty() {
-            let (chain, target) = (Chain::presumed(unrecorded, previous), self.target(&sandbox));
-            self.unlocked(|| chain.undo(0, &target))??;
-        }
-        self.undo_chains(&sandbox)?;
-        // A full disk may have kept the plugins from noting what they removed.
-        self.remove(
-            if made_everything {
-                &Part::ALL
-            } else {
-                &[Part::Checkpoint]
-            },
-            &Clues::default(),
-        )?;
-        if let Some(summary) = summary {
-            self.host.log(Action::Del, &target.id, &summary);
-        }
-        Ok(())
-    }
-
-    /// Foreign plugins delete by name, and fail on a path that is no namespace. So they get
-    /// the recorded namespace if it is still there, and never one that is known to be another's.
-    fn sandbox_for_deletion(&self, target: &Target) -> Result<String> {
-        let placement = &self.record.placement;
-        if self.host.namespace_of(&self.record)?.is_some() {
-            return Ok(placement.sandbox.clone());
-        }
-        let is_ours = match target.find_namespace()? {
-            Some(namespace) => {
-                placement.cookie.is_none()
-                    || (placement.origin.boot_id == self.host.boot_id
-                        && placement.cookie == namespace.stack().cookie()?)
-            }
-            None => false,
-        };
-        Ok(if is_ours {
-            target.sandbox.clone()
-        } else {
-            String::new()
-        })
     }
 }

@@ -1,0 +1,28 @@
+use std::path::Path;
+use std::process::Command;
+
+pub(crate) use kernel::program::find;
+
+use crate::{Error, Result};
+
+/// Runs a program that must succeed, and returns what it printed.
+pub(crate) fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String> {
+    let output = kernel::program::run(Command::new(program).args(arguments), input.as_bytes())?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let printed = String::from_utf8_lossy(&output.stderr);
+    let message = format!(
+        "{} ({})",
+        printed
+            .split_whitespace()
+            .take(100)
+            .collect::<Vec<_>>()
+            .join(" "),
+        output.status
+    );
+    Err(Error::Program {
+        program: program.display().to_string(),
+        message,
+    })
+}
