@@ -133,6 +133,9 @@ fn del_on_a_read_only_disk_clears_the_kernel_and_strands_no_address() {
         remount(&host, "rw");
         let next = Job::new(&network, "next", 8080).start(&host);
         next.assert_well(&host);
+        // Its journal could not be removed, and still names the address and the port.
+        web.job.del(&host);
+        next.assert_well(&host);
         next.job.del(&host);
         host.assert_clean();
     }

@@ -4,6 +4,7 @@
 mod bad_disks;
 mod damage;
 mod disk;
+mod fixtures;
 mod kill;
 mod limits;
 mod model;

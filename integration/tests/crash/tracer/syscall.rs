@@ -77,6 +77,12 @@ pub fn watched() -> impl Iterator<Item = i64> {
     WATCHED.iter().chain(WATCHED_OLD_FORMS).map(|call| call.0)
 }
 
+/// Unknown for a relative path. The tracer runs among the same mounts as the plugins.
+fn exists(path: &str) -> Option<bool> {
+    path.starts_with('/')
+        .then(|| fs::symlink_metadata(path).is_ok())
+}
+
 pub struct Syscall {
     thread: Pid,
     pub number: i64,
@@ -111,11 +117,22 @@ impl Syscall {
                 let is_private = file.starts_with("/memfd:") || file.starts_with("anon_inode:");
                 (!is_private).then_some(file)?
             }
-            Subject::Path(index) => self.text_at(self.arguments[index])?,
+            Subject::Path(index) => {
+                let path = self.text_at(self.arguments[index])?;
+                let is_futile = matches!(
+                    (verb, exists(&path)),
+                    ("mkdir", Some(true)) | ("remove", Some(false))
+                );
+                (!is_futile).then_some(path)?
+            }
             Subject::OpenedPath(index) => {
                 let flags = self.arguments[index + 1] as i32;
-                let changes = flags & (libc::O_CREAT | libc::O_TRUNC) != 0;
-                changes.then(|| self.text_at(self.arguments[index]))??
+                let (creates, truncates) = (flags & libc::O_CREAT != 0, flags & libc::O_TRUNC != 0);
+                let path =
+                    (creates || truncates).then(|| self.text_at(self.arguments[index]))??;
+                // Opening a sysctl does not empty it.
+                let empties = truncates && !path.starts_with("/proc/sys/");
+                (empties || exists(&path) != Some(true)).then_some(path)?
             }
             Subject::Datagram => netlink::change(&self.datagram()?)?,
             Subject::SocketOption => {
