@@ -28,6 +28,20 @@ impl Host {
              iptables -C $rule || iptables -A $rule");
     }
 
+    /// Fills the `nat` table with rules for services, as kube-proxy does.
+    pub fn add_foreign_nat_rules(&self, count: u16) {
+        let mut rules = "*nat\n:KUBE-SERVICES -\n-A PREROUTING -j KUBE-SERVICES\n".to_owned();
+        for port in 1..=count {
+            rules += &format!("-A KUBE-SERVICES -d 10.96.0.1 -p tcp --dport {port} -j RETURN\n");
+            // In a user namespace, a socket's buffer cannot grow to hold a larger batch.
+            if port % 250 == 0 {
+                rules += "COMMIT\n*nat\n";
+            }
+        }
+        self.write("/run/rules", rules + "COMMIT\n");
+        self.sh("exec iptables-restore --noflush /run/rules");
+    }
+
     /// Every iptables chain and rule, of both flavours and families, without counters. Each
     /// line starts with the program and the table: `ip6tables-nft nat -A POSTROUTING ...`.
     pub fn iptables_rules(&self) -> Vec<String> {

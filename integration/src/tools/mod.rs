@@ -38,7 +38,8 @@ pub const NETAVARK: Package = Package::conda(&["netavark"], &["netavark"]);
 pub const NFT: Package = Package::debian(&["nftables"], &["nft"]);
 pub const NOMAD: Package = Package::conda(&["nomad"], &["nomad"]);
 pub const STRACE: Package = Package::debian(&["strace"], &["strace"]);
-const REFERENCE: Package = Package::conda(&["cni-plugins=1.3.0"], &["portmap"]).never_from_path();
+pub const REFERENCE_PACKAGE: &str = "cni-plugins=1.3.0";
+const REFERENCE: Package = Package::conda(&[REFERENCE_PACKAGE], &["portmap"]).never_from_path();
 
 /// Where packages keep their programs.
 const PROGRAM_DIRS: [&str; 8] = [

@@ -75,18 +75,7 @@ fn assert_costs_nothing(crowd: impl FnOnce(&Host)) {
 
 #[test]
 fn fifty_thousand_foreign_rules_are_never_read() {
-    assert_costs_nothing(|host| {
-        let mut rules = "*nat\n:KUBE-SERVICES -\n-A PREROUTING -j KUBE-SERVICES\n".to_owned();
-        for port in 1..=50_000 {
-            rules += &format!("-A KUBE-SERVICES -d 10.96.0.1 -p tcp --dport {port} -j RETURN\n");
-            // In a user namespace, a socket's buffer cannot grow to hold a larger batch.
-            if port % 250 == 0 {
-                rules += "COMMIT\n*nat\n";
-            }
-        }
-        host.write("/run/rules", rules + "COMMIT\n");
-        host.sh("exec iptables-restore --noflush /run/rules");
-    });
+    assert_costs_nothing(|host| host.add_foreign_nat_rules(50_000));
 }
 
 #[test]
