@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Attachment, Host, Network, Workload};
+use crate::{Attachment, HOST_V4, Host, Network, SERVED_PORT, Workload};
 
 const BRIDGE: &str = "breakable";
 const HOST_PORT: u16 = 8080;
@@ -24,7 +24,9 @@ impl Breakage {
             .set("bridge", "hairpinMode", true)
             .set("bridge", "mtu", 1400)
             .with_checkpoint();
-        Attachment::new(&network, "web").port(HOST_PORT, crate::SERVED_PORT)
+        Attachment::new(&network, "web")
+            .port(HOST_PORT, SERVED_PORT)
+            .port_on(HOST_V4, HOST_PORT + 1, SERVED_PORT)
     }
 
     /// Each applies to the workload as it is now, or as a repair leaves it.
@@ -45,10 +47,10 @@ impl Breakage {
             inside("ip -4 route replace default via 10.1.0.99", "route"),
             inside("ip link set eth0 down", "eth0"),
             inside("ip link set eth0 address 02:00:00:00:00:99", result.mac()),
-            inside("ip link set eth0 mtu 1300", "mtu"),
             inside("ip link delete eth0", "eth0"),
             inside("ip link set lo down", "lo"),
             on_host(format!("ip link set {veth} down"), veth),
+            on_host(format!("ip link set {veth} mtu 1300"), "mtu"),
             on_host(format!("ip link set {veth} nomaster"), veth),
             on_host(format!("bridge link set dev {veth} hairpin off"), "hairpin"),
             on_host(format!("ip link set {BRIDGE} down"), BRIDGE),
@@ -123,6 +125,8 @@ fn nftables_scripts(host: &Host, table: &str) -> Vec<String> {
     let flush = |object: &Value| {
         let (kind, body) = object.as_object()?.iter().next()?;
         let (kind, name) = match kind.as_str() {
+            // No rule looks at this one: it only says whose the other elements are.
+            "set" if body["name"] == "owners" => return None,
             "rule" => ("chain", &body["chain"]),
             "set" | "map" if body.get("elem").is_some() => (kind.as_str(), &body["name"]),
             _ => return None,

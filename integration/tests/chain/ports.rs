@@ -128,7 +128,7 @@ fn hairpin_lets_containers_use_published_ports(host: Host) {
 fn only_the_host_reaches_its_loopback_addresses(host: Host) {
     host.serve_on((LOCALHOST, 9000));
     let private = Attachment::new(&ipv4(), "private").port_on(LOCALHOST, 8081, 80);
-    let _private = host.launch(private);
+    let private = host.launch(private);
     let web = host.launch(Attachment::new(&ipv4(), "web").port(8080, 80));
     for (node, gateway) in [(&*web.container, "10.1.0.1"), (host.outside(), "192.0.2.1")] {
         node.set_sysctl("ipv4/conf/all/route_localnet", "1");
@@ -141,6 +141,13 @@ fn only_the_host_reaches_its_loopback_addresses(host: Host) {
     host.assert_reaches((LOCALHOST, 9000), "host");
     host.assert_reaches((LOCALHOST, 8080), "web");
     host.assert_reaches((LOCALHOST, 8081), "private");
+
+    // `route_localnet` outlives the mappings, so its guard must too.
+    for publisher in [&private, &web] {
+        host.run(&host.call("portmap", Verb::Del, &publisher.attachment))
+            .unwrap();
+    }
+    web.container.assert_unreachable((LOCALHOST, 9000));
 
     // It was the guard that stopped the container, and not the way this test routes.
     host.flush_firewall();

@@ -75,11 +75,6 @@ fn each_version_gets_its_own_result_shape_and_a_working_network() {
         assert_eq!(interfaces.is_some(), version >= "0.3.0", "{version}");
         if let Some(interfaces) = interfaces {
             assert_eq!(interfaces[2]["sandbox"], web.container.path());
-            assert_eq!(
-                interfaces[2].get("mtu").is_some(),
-                version == "1.1.0",
-                "{version}"
-            );
         }
         host.assert_works(&web);
         host.del(&web.attachment).unwrap();

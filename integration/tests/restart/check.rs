@@ -15,11 +15,14 @@ fn assert_noticed_and_mended(host: &Host, web: &Workload, breakages: Vec<Breakag
     assert!(!breakages.is_empty());
     let identity = Identity::promised(&web.attachment);
     let held = host.leftovers();
+    let mut unnoticed = Vec::new();
     for breakage in breakages {
         println!("{}", breakage.script);
         breakage.apply(host, web);
-        let error = host.check(&web.attachment).expect_err(&breakage.script);
-        error.assert_mentions(&[&breakage.mention]);
+        match host.check(&web.attachment) {
+            Err(error) if error.mentions(&breakage.mention) => {}
+            outcome => unnoticed.push((breakage.clone(), outcome)),
+        }
 
         host.set_env("HOLDFAST_REPAIR", "always");
         host.check(&web.attachment).expect(&breakage.script);
@@ -30,6 +33,7 @@ fn assert_noticed_and_mended(host: &Host, web: &Workload, breakages: Vec<Breakag
         assert_eq!(Identity::actual(host, web), identity);
         assert_eq!(host.leftovers(), held);
     }
+    assert!(unnoticed.is_empty(), "{unnoticed:#?}");
 }
 
 fn check_notices_each_broken_link_and_repair_mends_it(host: Host) {
@@ -40,6 +44,12 @@ fn check_notices_each_broken_link_and_repair_mends_it(host: Host) {
 fn check_notices_each_lost_rule_and_repair_mends_it(host: Host) {
     let web = host.launch(Breakage::subject());
     assert_noticed_and_mended(&host, &web, Breakage::of_rules(&host));
+}
+
+#[test]
+fn nftables_beside_iptables_legacy_is_checked_and_mended_too() {
+    let host = need!(Host::options().flavour(Flavour::Legacy).start());
+    check_notices_each_lost_rule_and_repair_mends_it(host);
 }
 
 fn harmless_changes_by_others_pass(host: Host) {

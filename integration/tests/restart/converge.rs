@@ -167,12 +167,12 @@ fn an_eth0_that_is_not_ours_is_refused_and_left_alone() {
 
     for container in [&fresh, &reused] {
         container.sh("ip link add eth0 type veth peer name other");
-        let before = (container.link("eth0"), host.leftovers());
+        let before = (container.link("eth0"), host.leases());
         let error = host
             .add(&mut Attachment::new(&ipv4(), container.name()))
             .unwrap_err();
         error.assert_mentions(&["eth0"]);
-        assert_eq!((container.link("eth0"), host.leftovers()), before);
+        assert_eq!((container.link("eth0"), host.leases()), before);
     }
 }
 

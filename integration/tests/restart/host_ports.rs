@@ -11,6 +11,8 @@ on_each_backend!(
     a_port_is_won_across_networks,
     a_wildcard_displaces_dead_host_ip_mappings_only,
     a_host_ip_mapping_is_not_shadowed_by_a_wildcard,
+    the_order_of_repairs_does_not_change_who_has_a_port,
+    the_order_of_return_decides_who_has_a_port_after_a_reboot,
     a_bare_del_frees_the_port,
     a_steady_udp_sender_follows_the_port,
     changing_a_port_disturbs_no_other_flow,
@@ -101,6 +103,40 @@ fn a_host_ip_mapping_is_not_shadowed_by_a_wildcard(host: Host) {
 
     host.del(&exact.attachment).unwrap();
     host.outside().assert_reaches((HOST_V4, 8080), "wildcard");
+}
+
+fn the_order_of_repairs_does_not_change_who_has_a_port(host: Host) {
+    host.set_env("HOLDFAST_REPAIR", "always");
+    let on = |id, exact, port| {
+        Attachment::new(&dual_stack(), id)
+            .port_on(HOST_V4, exact, 80)
+            .port(port, 80)
+    };
+    // Each has one address of the port on which the other has the rest.
+    let (a, b) = (
+        host.launch(on("a", 8081, 8082)),
+        host.launch(on("b", 8082, 8081)),
+    );
+    for order in [[&a, &b], [&b, &a]] {
+        host.flush_firewall();
+        for workload in order {
+            host.check(&workload.attachment).unwrap();
+        }
+        for (port, exact, wildcard) in [(8081, "a", "b"), (8082, "b", "a")] {
+            host.outside().assert_reaches((HOST_V4, port), exact);
+            host.outside().assert_reaches((HOST_V6, port), wildcard);
+        }
+    }
+}
+
+fn the_order_of_return_decides_who_has_a_port_after_a_reboot(mut host: Host) {
+    let [loser, winner] = ["loser", "winner"].map(|id| host.launch(publishing(id)).attachment);
+    host.reboot();
+    let (winner, loser) = (host.launch(winner), host.launch(loser));
+    host.assert_works(&loser);
+    host.check(&winner.attachment)
+        .unwrap_err()
+        .assert_mentions(&["8080"]);
 }
 
 fn a_bare_del_frees_the_port(host: Host) {

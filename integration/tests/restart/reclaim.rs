@@ -1,5 +1,7 @@
 //! The dead give up their addresses when they are needed. The living never do.
 
+use std::process::Command;
+
 use holdfast_integration::*;
 use serde_json::json;
 
@@ -94,6 +96,43 @@ fn the_oldest_of_the_dead_gives_way_first() {
     assert_eq!(launch(&host, "a").result().ipv4(), addresses[0]);
     // The one that lost its address comes back to another.
     host.assert_works(&launch(&host, "c"));
+}
+
+/// Runs an ADD and its DEL in a time namespace, where the host has been up `days` longer.
+fn visit_after(host: &Host, days: u64) {
+    let later = |call: &Call| {
+        let mut unshare = Command::new("unshare");
+        unshare.args([
+            "--time",
+            "--fork",
+            &format!("--boottime={}", days * 24 * 3600),
+        ]);
+        call.output_under(unshare)
+    };
+    let container = host.container("visitor");
+    let mut visitor = Attachment::new(&ipv4(), "visitor");
+    host.add_with(&mut visitor, later).unwrap();
+    host.del_with(&visitor, later).unwrap();
+    container.destroy();
+}
+
+#[test]
+fn the_dead_are_forgotten_seven_days_after_they_are_first_seen_dead() {
+    need!(std::fs::metadata("/proc/self/ns/time").map_err(|e| Missing::new("time namespaces", e)));
+    let host = need!(Host::new());
+    let living = host.launch(Attachment::new(&ipv4(), "living").port(9090, 80));
+    let kept = host.leftovers();
+    host.launch(Attachment::new(&ipv4(), "dead").port(8080, 80))
+        .kill();
+
+    for days in [30, 36] {
+        visit_after(&host, days);
+        assert_eq!(host.leases().len(), 2, "after {days} days");
+    }
+    visit_after(&host, 38);
+
+    assert_eq!(host.leftovers(), kept);
+    host.assert_works(&living);
 }
 
 #[test]

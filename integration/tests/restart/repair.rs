@@ -8,6 +8,7 @@ use crate::{Identity, dual_stack, ipv4, one_address};
 on_each_backend!(
     repair_after_a_flush_keeps_the_link_and_open_connections,
     repair_puts_back_nomads_own_admin_rule,
+    each_container_finds_its_way_back_to_a_deleted_bridge,
     repair_rebuilds_the_attachment_in_an_empty_namespace_at_a_new_path,
     repair_redirects_udp_flows_that_began_while_the_rules_were_gone,
     repair_leaves_a_foreign_plugins_rules_alone,
@@ -52,6 +53,22 @@ fn repair_puts_back_nomads_own_admin_rule(host: Host) {
 
     host.assert_works(&web);
     host.sh("iptables -C NOMAD-ADMIN -o nomad -d 172.26.64.0/20 -j ACCEPT");
+}
+
+fn each_container_finds_its_way_back_to_a_deleted_bridge(host: Host) {
+    let workloads = [("a", 8081), ("b", 8082)]
+        .map(|(id, port)| host.launch(Attachment::nomad_on(&dual_stack(), id).port(port, 80)));
+    // They now remember the gateway's MAC.
+    workloads
+        .iter()
+        .for_each(|workload| host.assert_works(workload));
+    host.sh("ip link delete net");
+    for workload in &workloads {
+        host.check(&workload.attachment).unwrap();
+    }
+    workloads
+        .iter()
+        .for_each(|workload| host.assert_works(workload));
 }
 
 #[test]
