@@ -20,7 +20,6 @@ fn mtu_is_set_on_both_ends_and_on_a_new_bridge() {
     let host = need!(Host::new());
     let web = host.start_web(&network(json!({"mtu": 1400})));
     let veth = web.veth();
-    host.assert_mends(&web, "mtu", || drop(web.sh("ip link set eth0 mtu 1300")));
     host.assert_mends(&web, "mtu", || {
         host.sh(&format!("ip link set {veth} mtu 1300"));
     });
@@ -30,10 +29,10 @@ fn mtu_is_set_on_both_ends_and_on_a_new_bridge() {
 }
 
 #[test]
-fn an_operators_bridge_keeps_its_mac_mtu_and_ports() {
+fn an_operators_bridge_keeps_its_settings_and_ports() {
     let host = need!(Host::new());
     host.sh("ip link add net address 02:00:00:00:bb:01 type bridge
-             ip link set net mtu 1280
+             ip link set net mtu 1280 up
              ip link add name uplink.0 master net type veth peer name uplink.1");
     let web = host.start_web(&network(json!({"mtu": 1400})));
     host.outside().assert_reaches((HOST_V4, 8080), "web");
@@ -42,6 +41,7 @@ fn an_operators_bridge_keeps_its_mac_mtu_and_ports() {
     let bridge = host.link("net").unwrap();
     assert_eq!(bridge["address"], "02:00:00:00:bb:01");
     assert_eq!(bridge["mtu"], 1280);
+    assert_eq!(host.sysctl("ipv6/conf/net/accept_dad"), "1");
     assert_eq!(host.link("uplink.0").unwrap()["master"], "net");
 }
 

@@ -8,8 +8,13 @@ use crate::support::*;
 
 /// Whether `docs/migration.md` lists this difference. Theirs is on the left.
 fn is_intended(Difference { fact, right, .. }: &Difference) -> bool {
-    // Their bridge's MAC drifts unless it is a gateway.
-    fact.ends_with("interfaces[0].mac") && right.as_deref() == Some("the link's")
+    match right.as_deref() {
+        // Their bridge's MAC drifts unless it is a gateway.
+        Some("the link's") => fact.ends_with("interfaces[0].mac"),
+        Some("0") => fact.starts_with("host sysctl") && fact.ends_with("/accept_dad"),
+        Some("1") => fact.ends_with("eth0/ndisc_notify"),
+        _ => false,
+    }
 }
 
 /// Whether the reference itself has changed this since the packaged release.
@@ -80,6 +85,20 @@ fn at_version(version: &str) -> Attachment {
         true => web(network.without("portmap")),
         false => web(network),
     }
+}
+
+#[test]
+fn the_newest_keys_that_the_reference_at_hand_knows() {
+    let network = portmap(json!({"masqAll": true}));
+    if !reference::is_recent(&need!(reference::host(Flavour::Nft))) {
+        return assert_alike(web(network));
+    }
+    let newest = network.at_version("1.1.0");
+    let route = json!({"dst": "198.51.100.0/24", "priority": 7, "table": 42});
+    let settings = json!({"portIsolation": true, "ipMasqBackend": "nftables", "ipam.routes": [route]});
+    assert_alike(web(newest.clone().with("bridge", settings)));
+    assert_alike(web(newest.set("firewall", "ingressPolicy", "isolated")));
+    assert_alike(web(layer2_network().set("bridge", "disableContainerInterface", true)));
 }
 
 macro_rules! cases {

@@ -5,10 +5,11 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// A host's rules in order, without the two additions that `docs/migration.md` lists.
+/// A host's rules in order, without the additions that `docs/migration.md` lists.
 fn rules(host: &Host) -> Vec<String> {
     let mut rules = host.iptables_rules();
-    rules.retain(|rule| !rule.contains("HOLDFAST-OWNERS") && !rule.contains(" raw "));
+    let additions = ["HOLDFAST-OWNERS", " raw ", "CNI-HOSTPORT-DNAT -d ::1/128"];
+    rules.retain(|rule| !additions.iter().any(|addition| rule.contains(addition)));
     // Whether an empty built-in chain is listed depends on who has looked at its table.
     rules.retain(|rule| !(rule.contains(" :") && rule.ends_with(" ACCEPT")));
     // Releases before v1.7 knew one policy, and named it on the rules that all now share.

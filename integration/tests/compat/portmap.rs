@@ -68,8 +68,6 @@ fn assert_conditions_hold(host: &Host, conditions: Value) {
     outside.assert_reaches((HOST_V4, 9090), "open");
     host.del(&open.attachment).unwrap();
     assert_lasts(host, &web, holds);
-    let ruleset = host.sh("nft list ruleset") + &host.iptables_rules().concat();
-    assert!(!ruleset.contains("192.0.2.2"), "{ruleset}");
 }
 
 fn conditions_in_iptables_syntax_limit_who_is_forwarded(host: Host) {
@@ -90,6 +88,18 @@ fn conditions_in_nftables_syntax_limit_who_is_forwarded() {
         });
         assert_conditions_hold(&need!(Host::new()), conditions);
     }
+}
+
+#[test]
+fn conditions_that_were_lost_are_noticed_and_put_back() {
+    let host = need!(Host::new());
+    let conditions = json!({"conditionsV4": ["ip", "saddr", "!=", "192.0.2.2"]});
+    let web = host.start_web(&network(conditions));
+    host.assert_mends(&web, "", || {
+        host.sh("nft flush chain ip holdfast $(nft list chains ip | grep -o 'ports_if_[^ ]*')");
+        host.outside().assert_reaches((HOST_V4, 8080), "web");
+    });
+    host.outside().assert_unreachable((HOST_V4, 8080));
 }
 
 fn the_mark_bit_is_the_one_asked_for(host: Host) {

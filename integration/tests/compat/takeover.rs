@@ -66,6 +66,8 @@ from_each_backend!(
     their_containers_pass_check_and_del_leaves_nothing,
     del_needs_only_the_identity_of_their_container,
     their_container_is_repaired_after_a_flush,
+    check_notices_each_of_their_rules_gone,
+    a_repeated_add_adopts_their_container,
     their_stale_rule_does_not_shadow_a_new_container,
     gc_removes_their_unlisted_containers,
 );
@@ -131,6 +133,39 @@ fn their_container_is_repaired_after_a_flush(theirs: Theirs) {
     host.assert_removes(&[&web]);
 }
 
+fn check_notices_each_of_their_rules_gone(theirs: Theirs) {
+    let flushes = match theirs.backend {
+        Backend::Nftables => [
+            "nft flush chain ip6 cni_hostport hostports",
+            "nft flush chain inet cni_plugins_masquerade masq_checks",
+        ],
+        _ => [
+            "ip6tables -t nat -F CNI-HOSTPORT-DNAT",
+            "iptables -t nat -F POSTROUTING",
+        ],
+    };
+    let web = theirs.container("web", 8080);
+    let (host, _) = theirs.swap();
+    for flush in flushes.into_iter().chain(["iptables -F CNI-FORWARD"]) {
+        host.assert_mends(&web, "", || drop(host.sh(flush)));
+    }
+    assert_works(&host, &web, 8080);
+    host.assert_removes(&[&web]);
+}
+
+fn a_repeated_add_adopts_their_container(theirs: Theirs) {
+    let web = theirs.container("web", 8080);
+    let (host, _) = theirs.swap();
+    let held = host.outside().connect(Protocol::Tcp, (HOST_V4, 8080));
+    let again = host.attach(web.attachment.clone());
+    for key in ["interfaces", "ips", "routes"] {
+        assert_eq!(again.added().0[key], web.attachment.added().0[key]);
+    }
+    assert_eq!(held.unwrap().ask().unwrap().server, "web");
+    assert_works(&host, &web, 8080);
+    host.assert_removes(&[&web]);
+}
+
 fn their_stale_rule_does_not_shadow_a_new_container(theirs: Theirs) {
     let gone = theirs.container("gone", 8080).kill();
     let lingering = theirs.container("lingering", 8081);
@@ -188,7 +223,8 @@ fn their_container_comes_back_after_a_reboot_with_its_address() {
     let address = host.start_web(&ipv4_network()).ipv4();
     host.install_ours();
     host.reboot();
-    assert_eq!(host.start_web(&ipv4_network()).ipv4(), address);
+    let web = host.start_web(&ipv4_network());
+    assert_eq!(web.ipv4(), address);
     host.outside().assert_reaches((HOST_V4, 8080), "web");
 }
 
@@ -265,7 +301,8 @@ fn after_moving_back_our_rules_shadow_no_container_of_theirs() {
     let old = host.start_web(&ipv4_network());
     need!(host.install_reference(&reference::REPLACED));
     host.outside().assert_reaches((HOST_V4, 8080), "web");
-    host.del(&old.attachment).unwrap();
+    // Their bridge removes the link and the lease, and may then trip over its absent chain.
+    (host.del(&old.attachment).or_else(|_| host.del(&old.attachment))).unwrap();
     assert!(host.leases().is_empty());
 
     let _new = host.start(Attachment::new(&ipv4_network(), "new").port(8080, 80));
