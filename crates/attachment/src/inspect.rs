@@ -1,11 +1,12 @@
 //! What the operator's command asks of the engine: the same passes, with only the journal to go by.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use cni::{AttachmentId, Key};
 use ipam::{LeaseDirectory, RangeSet};
-use kernel::Namespace;
+use kernel::{Family, Link, LinkChange, Namespace};
 
 use crate::attachment::Attachment;
 use crate::flows::StaleFlows;
@@ -53,37 +54,44 @@ pub struct RangeUse {
 }
 
 impl Host {
-    /// Every journal, newest first. Like all that only looks, this takes no lock.
+    /// Every journal. Like all that only looks, this takes no lock.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         for key in self.keys()? {
-            let (record, problem) = match self.journal(&key) {
-                // It was removed since the listing.
-                Ok((journal, None)) if !journal.exists() => continue,
-                Ok((journal, record)) => (
-                    record,
-                    journal
-                        .is_damaged()
-                        .then(|| format!("the journal {:?} is damaged", journal.path())),
-                ),
-                Err(error) => (None, Some(error.to_string())),
-            };
-            let (state, deleting) = (
-                self.state(&key, record.as_ref(), None)?,
-                self.is_flagged(Flag::Deleted, &key),
-            );
-            entries.push(Entry {
-                key,
-                record,
-                state,
-                problem,
-                deleting,
-            });
+            entries.extend(self.entry(key)?);
         }
-        entries.sort_by_key(|entry| {
-            std::cmp::Reverse(entry.record.as_ref().map(|record| record.placement.added))
-        });
         Ok(entries)
+    }
+
+    pub fn entry(&self, key: Key) -> Result<Option<Entry>> {
+        let (record, problem) = match self.journal(&key) {
+            Ok((journal, None)) if !journal.exists() => return Ok(None),
+            Ok((journal, record)) => (
+                record,
+                journal
+                    .is_damaged()
+                    .then(|| format!("the journal {:?} is damaged", journal.path())),
+            ),
+            Err(error) => (None, Some(error.to_string())),
+        };
+        Ok(Some(Entry {
+            state: self.state(&key, record.as_ref(), None)?,
+            deleting: self.is_flagged(Flag::Deleted, &key),
+            key,
+            record,
+            problem,
+        }))
+    }
+
+    /// The veths that no attachment claims, such as the reference plugins', by the
+    /// addresses behind them. `None` where the kernel cannot tell.
+    pub fn unclaimed_links(&self) -> Result<Option<BTreeMap<IpAddr, Link>>> {
+        let by_address = |(link, addresses): (Link, Vec<IpAddr>)| {
+            addresses.into_iter().map(move |one| (one, link.clone()))
+        };
+        Ok(self
+            .strangers()?
+            .map(|links| links.into_iter().flat_map(by_address).collect()))
     }
 
     /// Whether a call is at work on an attachment, so that a difference may be a passing one.
@@ -91,22 +99,31 @@ impl Host {
         self.is_in_flight(&id.key())
     }
 
-    /// How an attachment differs from its journal. Where its namespace cannot be reached, only the host's side is compared.
-    pub fn examine(&self, id: &AttachmentId, depth: Depth) -> Result<Vec<String>> {
+    /// How an attachment differs from its journal. Where its namespace cannot be reached, only
+    /// the host's side is compared. Displaced ports are in the journal, and so no difference.
+    pub fn examine(&self, id: &AttachmentId, depth: Depth) -> Result<Vec<(Part, String)>> {
         let mut attachment = self.peek(id).readable()?;
         let namespace = self.namespace_of(&attachment.record)?;
-        let mut differences =
-            attachment.observe(&Pass::new(Aim::Observe, namespace.as_ref()), &Part::ALL)?;
-        if let Some(namespace) =
-            namespace.filter(|_| depth == Depth::Delegates && differences.is_empty())
+        let mut pass = Pass::new(Aim::Observe, namespace.as_ref());
+        let mut differences = Vec::new();
+        for part in Part::ALL {
+            attachment.reconcile(&mut pass, &[part])?;
+            if part == Part::Interface {
+                reconcile_loopback(&mut pass)?;
+            }
+            differences.extend(pass.differences.drain(..).map(|text| (part, text)));
+        }
+        let losses = &attachment.record.displaced;
+        differences.retain(|(_, text)| !losses.iter().any(|loss| loss.describe() == *text));
+        // A `portmap` among the delegates would fail over the displaced ports.
+        if depth == Depth::Delegates
+            && differences.is_empty()
+            && losses.is_empty()
+            && let Some(namespace) = &namespace
         {
             let sandbox = attachment.record.placement.sandbox.clone();
-            differences.extend(
-                attachment
-                    .verify_chains(&sandbox, &namespace, false)
-                    .err()
-                    .map(|error| error.to_string()),
-            );
+            let checked = attachment.verify_chains(&sandbox, namespace, false);
+            differences.extend(checked.err().map(|why| (Part::Checkpoint, why.to_string())));
         }
         Ok(differences)
     }
@@ -166,6 +183,7 @@ impl Host {
         }
         let sandbox = new_sandbox.map_or(attachment.record.placement.sandbox.clone(), String::from);
         let mut pass = Pass::new(Aim::Repair, namespace.as_ref());
+        reconcile_loopback(&mut pass)?;
         pass.stale_flows = std::mem::take(flows);
         let outcome =
             attachment.repair_leaving_flows(&attachment.target(&sandbox), &mut pass, &Part::ALL);
@@ -176,27 +194,22 @@ impl Host {
         if let Some(namespace) = namespace
             .as_ref()
             .filter(|_| depth == Depth::Delegates || new_sandbox.is_some())
+            .filter(|_| attachment.record.displaced.is_empty())
         {
             mended.extend(attachment.verify_chains(&sandbox, namespace, true)?);
         }
-        // A pass that mends either succeeds or fails, except over these.
-        let mut remaining = attachment.observe(&pass, &[Part::Checkpoint])?;
-        remaining.extend(
-            attachment
-                .record
-                .displaced
-                .iter()
-                .map(crate::Displacement::describe),
-        );
+        // A pass that mends either succeeds or fails, except over this part.
+        let remaining = attachment.observe(&pass, &[Part::Checkpoint])?;
         mended.retain(|difference| !remaining.contains(difference));
         Ok(Repair { mended, remaining })
     }
 
-    /// How full each range set is that one of `entries` has an address from.
-    pub fn range_use(&self, entries: &[Entry]) -> Result<Vec<RangeUse>> {
-        let leases = entries
-            .iter()
-            .filter_map(|entry| entry.record.as_ref()?.leases.as_ref());
+    /// How full each range set is that one of `records` has an address from.
+    pub fn range_use<'a>(
+        &self,
+        records: impl Iterator<Item = &'a Record>,
+    ) -> Result<Vec<RangeUse>> {
+        let leases = records.filter_map(|record| record.leases.as_ref());
         let sets: BTreeSet<_> = leases
             .flat_map(|leases| leases.sets.iter().map(|set| (&leases.directory, set)))
             .collect();
@@ -205,7 +218,7 @@ impl Host {
             .collect()
     }
 
-    pub fn use_of(&self, lease_directory: &Path, set: &RangeSet) -> Result<RangeUse> {
+    fn use_of(&self, lease_directory: &Path, set: &RangeSet) -> Result<RangeUse> {
         let directory = LeaseDirectory::new(lease_directory);
         let mut used = RangeUse {
             network: directory.network().into(),
@@ -229,6 +242,19 @@ impl Host {
         }
         Ok(used)
     }
+}
+
+/// `loopback` keeps no record, but `lo` has an IPv4 address only if it has once been up.
+fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
+    const INDEX: u32 = 1;
+    if let Some(stack) = pass.namespace.map(Namespace::stack)
+        && let Some(link) = stack.link_at(INDEX)?.filter(|link| !link.up)
+        && !stack.addresses_on(&link, Family::V4)?.is_empty()
+        && pass.mend("the loopback interface lo is down".into())
+    {
+        stack.change(&link, LinkChange::Up)?;
+    }
+    Ok(())
 }
 
 impl Attachment<'_> {

@@ -1,0 +1,211 @@
+//! The command line. Its comments are the help text and the man page.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use clap_complete::Shell;
+
+use crate::inventory::Standing;
+use crate::name::Selector;
+
+/// See, diagnose and repair a host's container networking
+///
+/// Holdfast's CNI plugins keep a journal of each attachment: one container's interface on one
+/// network. This command compares that journal with the kernel. Run it as root, in the network
+/// namespace of the container runtime.
+#[derive(Parser)]
+#[command(
+    name = "holdfast",
+    version,
+    after_help = "Examples:
+  holdfast ls --port 8080    Who holds this port?
+  holdfast doctor            What is wrong, and what would mend it?
+  holdfast repair            Put back whatever is missing
+
+Environment:
+  HOLDFAST_STATE_DIR    Where the journal is [default: /var/lib/cni/holdfast]
+  DOCKER_HOST           Docker's socket [default: unix:///var/run/docker.sock]
+  NO_COLOR              Turns colour off"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List attachments, newest first
+    #[command(after_help = "Examples:
+  holdfast ls --port 8080
+  holdfast ls --ip 172.26.64.7
+  holdfast ls --state dead --json")]
+    Ls(Ls),
+
+    /// Show what one container should have, what it has, and its history
+    #[command(after_help = "Examples:
+  holdfast show 3f9c
+  holdfast show nomad/3f9c/eth0 --json")]
+    Show(Show),
+
+    /// Find what is wrong, and name the command that mends it
+    ///
+    /// Changes nothing. Exits 1 if a running container's network is broken or an ADD could not
+    /// succeed, and 0 if there are only warnings.
+    #[command(after_help = "Examples:
+  holdfast doctor
+  holdfast doctor --config /etc/nomad.d/cni --cni-path /usr/libexec/cni")]
+    Doctor(Doctor),
+
+    /// Put back what running containers have lost
+    ///
+    /// Leaves working parts and open connections alone, and takes nothing from another running
+    /// container. Exits 1 if something could not be mended.
+    #[command(after_help = "Examples:
+  holdfast repair --dry-run
+  holdfast repair 3f9c")]
+    Repair(Repair),
+
+    /// Release the addresses, rules and journals of dead attachments
+    ///
+    /// A container that comes back afterwards may get another address.
+    #[command(after_help = "Examples:
+  holdfast gc --dry-run
+  holdfast gc --force 3f9c")]
+    Gc(Gc),
+
+    /// Print who got and lost what, and why
+    #[command(after_help = "Examples:
+  holdfast log 3f9c
+  holdfast log --follow --json")]
+    Log(Log),
+
+    /// Print metrics in Prometheus' text format
+    #[command(after_help = "Examples:
+  holdfast metrics > holdfast.new && mv holdfast.new holdfast.prom")]
+    Metrics,
+
+    /// Keep running, and repair attachments as they break
+    ///
+    /// Heals a firewall flush, and rebuilds a Nomad allocation's network when Docker restarts its
+    /// pause container. The plugins do not need it, and it is safe to kill at any time.
+    #[command(after_help = "Examples:
+  systemctl enable --now holdfast-watch")]
+    Watch(Watch),
+
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:
+  source <(holdfast completions bash)")]
+    Completions {
+        /// The shell that is to read it
+        shell: Shell,
+    },
+
+    /// Print the man page
+    #[command(after_help = "Examples:
+  holdfast man | man -l -")]
+    Man,
+}
+
+const ID: &str = "A container ID or the start of one, or NETWORK/ID, or NETWORK/ID/INTERFACE";
+
+#[derive(Args)]
+pub struct Ls {
+    /// Only those that publish this host port
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// Only those that have this address
+    #[arg(long)]
+    pub ip: Option<IpAddr>,
+    /// Only those on this network
+    #[arg(long)]
+    pub network: Option<String>,
+    /// Only those in this state
+    #[arg(long)]
+    pub state: Option<Standing>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Show {
+    #[arg(help = ID)]
+    pub id: Selector,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// A network configuration to check, or a directory of them; may be repeated
+    #[arg(long, value_name = "PATH", default_values = ["/etc/cni/net.d", "/opt/cni/config"])]
+    pub config: Vec<PathBuf>,
+    /// Where the runtime looks for plugins
+    #[arg(
+        long,
+        value_name = "DIRS",
+        env = "CNI_PATH",
+        default_value = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni"
+    )]
+    pub cni_path: String,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Repair {
+    #[arg(help = ID)]
+    pub id: Option<Selector>,
+    /// Show what would be mended, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Gc {
+    #[arg(help = ID)]
+    pub id: Option<Selector>,
+    /// Remove it even if it is live, which cuts the container off
+    #[arg(long, requires = "id")]
+    pub force: bool,
+    /// Show what would be released, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Log {
+    #[arg(help = ID)]
+    pub id: Option<Selector>,
+    /// Go on printing events as they happen
+    #[arg(long, short)]
+    pub follow: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Watch {
+    /// How often to look for damage that the kernel does not announce
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    pub interval: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            assert!(command.get_after_help().is_some(), "{command}");
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Whether the next ADD would find a disk to write to, an address and a bridge port.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use attachment::{Host, RangeUse};
+
+use super::{Finding, Severity};
+use crate::inventory::Inventory;
+
+const NEARLY_FULL_PERCENT: u128 = 90;
+
+pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
+    let records = || inventory.attachments.iter().map(|one| &one.record);
+    let mut findings = Vec::from_iter(host.status(None, false).err().map(|error| Finding {
+        severity: Severity::Error,
+        kind: "unavailable",
+        summary: "no ADD can succeed".into(),
+        details: vec![error.to_string()],
+        cause: "the journal's disk is full or read-only, or a HOLDFAST_ variable is wrong",
+        fix: "free or remount the disk, or correct the variable".into(),
+    }));
+    findings.extend(host.range_use(records())?.iter().filter_map(crowded));
+
+    let interfaces = records().filter_map(|record| record.interface.as_ref());
+    let bridges: BTreeSet<_> = interfaces.map(|one| &one.settings.bridge).collect();
+    for bridge in bridges {
+        findings.extend(host.bridge_has_room(bridge).err().map(|error| Finding {
+            severity: Severity::Error,
+            kind: "bridge",
+            summary: format!("the bridge {bridge} can take no further container"),
+            details: vec![error.to_string()],
+            cause: "it has all the ports that Linux allows, or another link has its name",
+            fix: "put further containers on a network with another bridge".into(),
+        }));
+    }
+    Ok(findings)
+}
+
+/// The dead do not count, since an ADD takes their addresses when it needs them.
+fn crowded(used: &RangeUse) -> Option<Finding> {
+    let (live, capacity) = (u128::from(used.live), used.set.capacity());
+    let (severity, how) = if live >= capacity {
+        (Severity::Error, "full")
+    } else if live * 100 >= capacity.saturating_mul(NEARLY_FULL_PERCENT) {
+        (Severity::Warning, "nearly full")
+    } else {
+        return None;
+    };
+    Some(Finding {
+        severity,
+        kind: "range",
+        summary: format!(
+            "the range {} of the network {} is {how}",
+            used.set, used.network
+        ),
+        details: vec![format!(
+            "{live} of its {capacity} addresses are held, in {}",
+            used.directory.display()
+        )],
+        cause: "live containers hold them, or namespaces that were left mounted",
+        fix: format!(
+            "widen the range, or look for strays with `holdfast ls --network {}`",
+            used.network
+        ),
+    })
+}

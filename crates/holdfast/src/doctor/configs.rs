@@ -1,0 +1,178 @@
+//! The network configurations that runtimes will read. Our plugins judge their
+//! own settings, through STATUS; no other plugin is given a call.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use cni::json::{self, Field};
+use cni::{Config, Invocation, Verb, Version};
+use kernel::program;
+use serde_json::Value;
+
+use super::{Finding, Severity};
+use crate::cli::Doctor;
+
+const OUR_PLUGINS: [&str; 6] = [
+    "bridge",
+    "checkpoint",
+    "firewall",
+    "host-local",
+    "loopback",
+    "portmap",
+];
+const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
+
+pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
+    let mut reader = Reader {
+        search_path: &options.cni_path,
+        is_ours: BTreeMap::new(),
+        problems: Vec::new(),
+        starved: Vec::new(),
+    };
+    let mut findings = Vec::new();
+    for path in &options.config {
+        for file in files(path).with_context(|| format!("cannot list {path:?}"))? {
+            if let Err(error) = reader.read(&file) {
+                reader.problems.push(error.to_string());
+            }
+            findings.push(Finding {
+                severity: Severity::Error,
+                kind: "config",
+                summary: format!("an ADD with {} would fail", file.display()),
+                details: std::mem::take(&mut reader.problems),
+                cause: "the file has a mistake, or the host lacks something that it names",
+                fix: "correct or remove the file; if its plugins are elsewhere, say so with --cni-path".into(),
+            });
+            findings.push(Finding {
+                severity: Severity::Warning,
+                kind: "capability",
+                summary: format!("plugins inside checkpoint will not get what they ask for in {}", file.display()),
+                details: std::mem::take(&mut reader.starved),
+                cause: "a runtime fills in only the capabilities of the plugins that it runs itself",
+                fix: "add each to the \"capabilities\" of checkpoint".into(),
+            });
+        }
+    }
+    let foreign = reader.is_ours.iter().filter(|(_, is_ours)| !**is_ours);
+    findings.push(Finding {
+        severity: Severity::Warning,
+        kind: "foreign-plugin",
+        summary: "some plugins in use are not Holdfast's".into(),
+        details: foreign.map(|(path, _)| path.display().to_string()).collect(),
+        cause: "a package upgrade put the reference plugins back, or Holdfast is installed elsewhere",
+        fix: "install Holdfast's plugins there again".into(),
+    });
+    findings.retain(|finding| !finding.details.is_empty());
+    Ok(findings)
+}
+
+fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(Vec::from_iter(path.try_exists()?.then(|| path.to_owned())));
+    }
+    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
+    let mut files = entries.collect::<std::io::Result<Vec<_>>>()?;
+    let is_config = |extension: &OsStr| EXTENSIONS.iter().any(|known| extension == *known);
+    files.retain(|file| file.is_file() && file.extension().is_some_and(is_config));
+    files.sort();
+    Ok(files)
+}
+
+struct Reader<'a> {
+    search_path: &'a str,
+    /// Of each program that has the name of one of our plugins.
+    is_ours: BTreeMap<PathBuf, bool>,
+    problems: Vec<String>,
+    starved: Vec<String>,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, file: &Path) -> Result<()> {
+        let list = Config::parse(&fs::read(file)?)?;
+        let (root, plugins) = (list.root(), list.get("plugins"));
+        let is_a_list = file
+            .extension()
+            .is_some_and(|extension| extension == "conflist");
+        if !is_a_list && root.has("type") {
+            return self.plugin(&list, &root, None);
+        }
+        let plugins = plugins.each(Ok)?;
+        if plugins.is_empty() {
+            return Err(list.get("plugins").invalid("a list of plugins").into());
+        }
+        self.plugins(&list, &plugins, None);
+        Ok(())
+    }
+
+    fn plugins(&mut self, list: &Config, plugins: &[Field], checkpoint: Option<&Field>) {
+        for plugin in plugins {
+            if let Err(error) = self.plugin(list, plugin, checkpoint) {
+                self.problems.push(error.to_string());
+            }
+        }
+    }
+
+    /// `checkpoint` is the outermost one around the plugin, which is the one that the runtime sees.
+    fn plugin(&mut self, list: &Config, plugin: &Field, checkpoint: Option<&Field>) -> Result<()> {
+        let capabilities = plugin.get("capabilities");
+        let names = capabilities
+            .raw()
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten();
+        for (name, _) in names {
+            if let Some(checkpoint) = checkpoint
+                && capabilities.get(name).flag()?
+                && !checkpoint.get("capabilities").get(name).flag()?
+            {
+                self.starved
+                    .push(format!("{} has the capability {name:?}", plugin.path()));
+            }
+        }
+
+        // STATUS came with the newest version. The settings mean the same in all.
+        let mut input = plugin.raw().cloned().unwrap_or_default();
+        json::set(&mut input, "name", list.network.clone().into());
+        json::set(&mut input, "cniVersion", Version::NEWEST.to_string().into());
+        json::set(&mut input, "plugins", Value::Null);
+        let status = self.invocation(&plugin.get("type"), input)?;
+        if status.plugin == "checkpoint" {
+            self.plugins(
+                list,
+                &plugin.get("plugins").each(Ok)?,
+                checkpoint.or(Some(plugin)),
+            );
+        }
+        let path = status.locate()?;
+        if !OUR_PLUGINS.contains(&&*status.plugin) || !self.is_ours(path)? {
+            let ipam = plugin.get("ipam").get("type");
+            if ipam.is_set() {
+                self.invocation(&ipam, Value::Null)?.locate()?;
+            }
+            return Ok(());
+        }
+        Ok(status.call(Verb::Status, None, None)?)
+    }
+
+    fn invocation(&self, kind: &Field, input: Value) -> Result<Invocation> {
+        Ok(Invocation {
+            search_path: self.search_path.into(),
+            ..Invocation::new(kind, input)?
+        })
+    }
+
+    /// Told as runtimes tell a plugin's version: by what it prints when it is given no command.
+    fn is_ours(&mut self, path: PathBuf) -> Result<bool> {
+        if let Some(&known) = self.is_ours.get(&path) {
+            return Ok(known);
+        }
+        let banner = program::run(Command::new(&path).env_remove("CNI_COMMAND"), &[])?.stderr;
+        let is_ours = String::from_utf8_lossy(&banner).contains("+holdfast.");
+        self.is_ours.insert(path, is_ours);
+        Ok(is_ours)
+    }
+}

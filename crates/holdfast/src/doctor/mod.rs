@@ -1,0 +1,106 @@
+//! `holdfast doctor`. Nothing under here changes anything.
+
+mod attachments;
+mod capacity;
+mod configs;
+mod firewall;
+mod leftovers;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use attachment::Host;
+use serde::Serialize;
+
+use crate::cli::Doctor;
+use crate::inventory::Inventory;
+use crate::output::{self, BAD, DOUBTFUL, FAINT, GOOD, STRONG, count, plain, styled};
+
+const DETAILS_SHOWN: usize = 10;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Severity {
+    /// A running container's network is broken, or an ADD could not succeed.
+    Error,
+    Warning,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    severity: Severity,
+    /// For scripts: unlike the other texts, it stays the same between releases.
+    kind: &'static str,
+    summary: String,
+    details: Vec<String>,
+    cause: &'static str,
+    fix: String,
+}
+
+pub fn run(options: &Doctor) -> Result<ExitCode> {
+    let host = Host::open()?;
+    let inventory = Inventory::take(&host)?;
+    let checks = [
+        ("attachments", attachments::check(&host, &inventory)),
+        ("capacity", capacity::check(&host, &inventory)),
+        ("firewall", firewall::check(&host, &inventory)),
+        ("leftovers", leftovers::check(&host, &inventory)),
+        ("network configurations", configs::check(options)),
+    ];
+    let mut findings = Vec::new();
+    for (subject, found) in checks {
+        findings.extend(found.unwrap_or_else(|error| vec![unchecked(subject, &error)]));
+    }
+    findings.sort_by_key(|finding| finding.severity);
+
+    let errors = findings
+        .iter()
+        .filter(|one| one.severity == Severity::Error)
+        .count();
+    let text = if options.json {
+        output::json(&findings)?
+    } else {
+        let tally = match (errors, findings.len() - errors) {
+            (0, 0) => styled(GOOD, "no problems"),
+            (errors, warnings) => {
+                format!("{}, {}", count(errors, "error"), count(warnings, "warning"))
+            }
+        };
+        let paragraphs: String = findings.iter().map(Finding::paragraph).collect();
+        format!(
+            "{paragraphs}{} checked: {tally}\n",
+            count(inventory.attachments.len(), "attachment")
+        )
+    };
+    output::print(&text)?;
+    Ok(output::exit_code(errors == 0))
+}
+
+/// A check that cannot run must neither hide the others nor pass for a clean one.
+fn unchecked(subject: &str, error: &anyhow::Error) -> Finding {
+    Finding {
+        severity: Severity::Error,
+        kind: "unchecked",
+        summary: format!("cannot check the {subject}"),
+        details: vec![format!("{error:#}")],
+        cause: "a file, a program or the kernel refused",
+        fix: "mend what the message names, and run this again as root".into(),
+    }
+}
+
+impl Finding {
+    fn paragraph(&self) -> String {
+        let label = match self.severity {
+            Severity::Error => styled(BAD.bold(), "error:"),
+            Severity::Warning => styled(DOUBTFUL.bold(), "warning:"),
+        };
+        let mut text = format!("{label} {}\n", styled(STRONG, &self.summary));
+        for detail in output::at_most(DETAILS_SHOWN, &self.details) {
+            text += &format!("  - {}\n", plain(detail));
+        }
+        for (title, words) in [("cause:", self.cause), ("fix:  ", &self.fix)] {
+            text += &format!("  {} {}\n", styled(FAINT, title), plain(words));
+        }
+        text + "\n"
+    }
+}

@@ -1,0 +1,180 @@
+//! `holdfast gc`
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use attachment::{Host, Remains, State};
+use cni::{Key, LinkName};
+use ipam::LeaseDirectory;
+
+use crate::cli::Gc;
+use crate::inventory::{Attachment, Inventory, Standing};
+use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
+use crate::summary::list;
+
+/// host-local's default, and the one in Nomad's built-in list.
+const DATA_DIRECTORIES: [&str; 2] = ["/var/lib/cni/networks", "/var/run/cni"];
+
+/// An attachment that has left a journal, a lease or a rule.
+pub struct Trace<'a> {
+    pub remains: Remains,
+    pub journaled: Option<&'a Attachment>,
+}
+
+impl Trace<'_> {
+    pub fn is_dead(&self) -> bool {
+        self.remains.state == State::Dead
+            && self
+                .journaled
+                .is_none_or(|one| one.standing == Standing::Dead)
+    }
+
+    pub fn title(&self, inventory: &Inventory) -> String {
+        match &self.remains.id {
+            Some(id) => inventory.names.title(id),
+            None => format!("the remains of attachment {}", self.remains.key),
+        }
+    }
+
+    fn addresses(&self) -> Result<Vec<IpAddr>> {
+        match (
+            self.journaled,
+            &self.remains.id,
+            &self.remains.lease_directory,
+        ) {
+            (Some(attachment), ..) => Ok(attachment.record.addresses()),
+            (None, Some(id), Some(directory)) => {
+                let leases = LeaseDirectory::new(directory).leases()?.into_iter();
+                Ok(leases
+                    .filter(|lease| lease.is_held_by(id))
+                    .map(|lease| lease.address)
+                    .collect())
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// A link of the reference plugins is found by its bridge, and must go with its lease.
+    fn bridge(&self, host: &Host, addresses: &[IpAddr]) -> Result<Option<LinkName>> {
+        if self.journaled.is_some() || self.is_dead() {
+            return Ok(None);
+        }
+        let links = host.unclaimed_links()?.unwrap_or_default();
+        let master = addresses
+            .iter()
+            .find_map(|address| links.get(address)?.master);
+        let bridge = master
+            .map(|index| host.stack().link_at(index))
+            .transpose()?;
+        Ok(bridge
+            .flatten()
+            .and_then(|bridge| LinkName::new(&bridge.name)))
+    }
+}
+
+pub fn traces<'a>(host: &Host, inventory: &'a Inventory) -> Result<Vec<Trace<'a>>> {
+    let (mut directories, mut of_bridges) = (default_directories()?, BTreeSet::new());
+    for record in inventory.attachments.iter().map(|one| &one.record) {
+        let directory = record.leases.as_ref().map(|leases| &leases.directory);
+        directories.extend(directory.cloned());
+        of_bridges.extend(directory.filter(|_| record.interface.is_some()).cloned());
+    }
+    let others = Vec::from_iter(&directories - &of_bridges);
+    // Only on a bridge does the lack of a veth show that another program's lease is stale.
+    let on_bridges = host.remains(None, &Vec::from_iter(of_bridges), true)?;
+    let leased = on_bridges
+        .into_iter()
+        .filter(|one| one.lease_directory.is_some());
+    let found: BTreeMap<Key, Remains> = (host.remains(None, &others, false)?.into_iter())
+        .chain(leased)
+        .map(|remains| (remains.key.clone(), remains))
+        .collect();
+    let journaled: BTreeMap<_, _> = (inventory.attachments.iter())
+        .map(|one| (one.id().key(), one))
+        .collect();
+    let trace = |(key, remains)| Trace {
+        journaled: journaled.get(&key).copied(),
+        remains,
+    };
+    Ok(found.into_iter().map(trace).collect())
+}
+
+fn default_directories() -> Result<BTreeSet<PathBuf>> {
+    let mut directories = BTreeSet::new();
+    for parent in DATA_DIRECTORIES {
+        let paths = match fs::read_dir(parent) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            listing => listing.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+        };
+        let paths: Vec<_> = paths.with_context(|| format!("cannot list {parent}"))?;
+        directories.extend(paths.into_iter().filter(|path| path.is_dir()));
+    }
+    Ok(directories)
+}
+
+pub fn run(options: &Gc) -> Result<ExitCode> {
+    let host = Host::open()?;
+    let inventory = Inventory::take(&host)?.with_warnings();
+    let mut doomed = traces(&host, &inventory)?;
+    match &options.id {
+        Some(selector) => selector.narrow(&mut doomed, |trace| trace.remains.id.as_ref())?,
+        None => doomed.retain(Trace::is_dead),
+    }
+    if let Some(live) = doomed
+        .iter()
+        .find(|trace| !trace.is_dead() && !options.force)
+    {
+        bail!(
+            "{} is not dead: add --force to cut its container off",
+            live.title(&inventory)
+        );
+    }
+
+    let (style, verb) = if options.dry_run {
+        (DOUBTFUL, "would release")
+    } else {
+        (GOOD, "released")
+    };
+    let (mut text, mut released) = (String::new(), 0);
+    for trace in &doomed {
+        let title = plain(trace.title(&inventory));
+        text += &match release(&host, trace, options) {
+            Ok(addresses) => {
+                released += 1;
+                let held = if addresses.is_empty() {
+                    String::new()
+                } else {
+                    format!(": {}", list(&addresses))
+                };
+                format!("{} {title}{held}\n", styled(style, verb))
+            }
+            Err(error) => format!(
+                "{} {title}: {}\n",
+                styled(BAD, "cannot release"),
+                plain(error)
+            ),
+        };
+    }
+    output::print(&format!("{text}{verb} {}\n", count(released, "attachment")))?;
+    Ok(output::exit_code(released == doomed.len()))
+}
+
+/// Returns the addresses that it held.
+fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
+    let addresses = trace.addresses()?;
+    let reason = if trace.is_dead() {
+        "holdfast gc found it dead"
+    } else {
+        "holdfast gc was forced"
+    };
+    let bridge = trace.bridge(host, &addresses)?;
+    if !options.dry_run && !host.release(&trace.remains, options.force, bridge.as_ref(), reason)? {
+        bail!("a call is at work on it, or has just brought it back");
+    }
+    Ok(addresses)
+}

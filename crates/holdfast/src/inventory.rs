@@ -1,0 +1,188 @@
+//! The attachments in the journal, and what has become of their containers.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use anstyle::Style;
+use anyhow::Result;
+use attachment::{Depth, Entry, Host, Part, Record, State};
+use clap::ValueEnum;
+use cni::AttachmentId;
+use serde::Serialize;
+
+use crate::docker::Docker;
+use crate::name::{Names, Selector};
+use crate::output;
+
+const NOMAD_ALLOCATION: &str = "NOMAD_ALLOC_ID";
+
+/// The engine calls an attachment dead once its link is gone. An operator also
+/// wants to know whether the container is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Standing {
+    /// Attached
+    Live,
+    /// The container is still there, but has lost its interface
+    CutOff,
+    /// A plugin is at work on it
+    Busy,
+    /// A DEL has begun and not finished
+    Deleting,
+    /// The container has gone, and no DEL came
+    Dead,
+}
+
+impl Standing {
+    pub fn should_work(self) -> bool {
+        matches!(self, Self::Live | Self::CutOff)
+    }
+
+    pub fn style(self) -> Style {
+        match self {
+            Self::Live => output::GOOD,
+            Self::CutOff => output::BAD,
+            Self::Busy | Self::Deleting => output::DOUBTFUL,
+            Self::Dead => output::FAINT,
+        }
+    }
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+pub struct Attachment {
+    pub record: Record,
+    pub standing: Standing,
+    /// The empty namespace in which Docker has started its container again.
+    pub new_sandbox: Option<String>,
+}
+
+impl Attachment {
+    /// `None` if nothing of the journal can be read.
+    fn judge(host: &Host, entry: Entry, docker: &mut Docker) -> Result<Option<Self>> {
+        let Some(record) = entry.record else {
+            return Ok(None);
+        };
+        let standing = match entry.state {
+            State::InFlight => Standing::Busy,
+            State::Live if entry.deleting => Standing::Deleting,
+            State::Live => Standing::Live,
+            State::Dead if !entry.deleting && host.namespace_of(&record)?.is_some() => {
+                Standing::CutOff
+            }
+            State::Dead => Standing::Dead,
+        };
+        let mut attachment = Self {
+            record,
+            standing,
+            new_sandbox: None,
+        };
+        if let Some(allocation) = attachment.lost_allocation()?.filter(|_| !entry.deleting)
+            && let Some(sandbox) = docker.namespace_of(allocation)
+        {
+            (attachment.standing, attachment.new_sandbox) = (Standing::CutOff, Some(sandbox));
+        }
+        Ok(Some(attachment))
+    }
+
+    pub fn id(&self) -> &AttachmentId {
+        &self.record.id
+    }
+
+    /// The ID of a Nomad allocation that has died in this boot, and that Docker may bring back.
+    /// After a reboot, Nomad itself attaches the ones that it keeps.
+    pub fn lost_allocation(&self) -> Result<Option<&str>> {
+        let placement = &self.record.placement;
+        let allocation = placement.workload.get(NOMAD_ALLOCATION);
+        let is_lost = self.standing == Standing::Dead
+            && allocation.is_some()
+            && placement.origin.boot_id == kernel::machine::boot_id()?;
+        Ok(allocation.filter(|_| is_lost).map(String::as_str))
+    }
+
+    /// What a running container lacks. `None` if a call was at work on it, since
+    /// what we saw may then have been that call's half-done work.
+    pub fn examine(&self, host: &Host, depth: Depth) -> Result<Option<Vec<(Part, String)>>> {
+        if let Some(sandbox) = &self.new_sandbox {
+            let difference =
+                format!("the container is back in the empty network namespace {sandbox}");
+            return Ok(Some(vec![(Part::Interface, difference)]));
+        }
+        let differences = host.examine(self.id(), depth);
+        let is_sound = differences.as_ref().is_ok_and(Vec::is_empty);
+        if !is_sound && self.has_been_disturbed(host)? {
+            return Ok(None);
+        }
+        Ok(Some(differences?))
+    }
+
+    fn has_been_disturbed(&self, host: &Host) -> Result<bool> {
+        let is_as_it_was = |now: Entry| {
+            let has_died = self.standing == Standing::Live && now.state != State::Live;
+            !now.deleting && !has_died && now.record.as_ref() == Some(&self.record)
+        };
+        Ok(host.is_busy(self.id())? || !host.entry(self.id().key())?.is_some_and(is_as_it_was))
+    }
+
+    /// Its place in a call to [`Host::repair`].
+    pub fn repair_order(&self) -> (AttachmentId, Option<String>) {
+        (self.id().clone(), self.new_sandbox.clone())
+    }
+}
+
+pub struct Inventory {
+    /// Newest first.
+    pub attachments: Vec<Attachment>,
+    pub names: Names,
+    /// What is wrong with the journals' files.
+    pub damage: Vec<String>,
+    /// Why some that are listed as dead may only be cut off.
+    pub docker_failure: Option<anyhow::Error>,
+}
+
+impl Inventory {
+    pub fn take(host: &Host) -> Result<Self> {
+        Self::of(host, host.entries()?)
+    }
+
+    pub fn of(host: &Host, mut entries: Vec<Entry>) -> Result<Self> {
+        entries.sort_by_key(|entry| Reverse(entry.record.as_ref().map(|one| one.placement.added)));
+        let (mut attachments, mut damage, mut docker) = (Vec::new(), Vec::new(), Docker::local());
+        for mut entry in entries {
+            damage.extend(entry.problem.take());
+            attachments.extend(Attachment::judge(host, entry, &mut docker)?);
+        }
+        Ok(Self {
+            names: Names::new(attachments.iter().map(Attachment::id)),
+            attachments,
+            damage,
+            docker_failure: docker.failure,
+        })
+    }
+
+    /// Says on standard error what the inventory may be missing.
+    pub fn with_warnings(self) -> Self {
+        self.damage.iter().for_each(output::warn);
+        if let Some(error) = &self.docker_failure {
+            output::warn(format_args!("{error:#}"));
+        }
+        self
+    }
+
+    pub fn narrowed(mut self, selector: Option<&Selector>) -> Result<Self> {
+        if let Some(selector) = selector {
+            selector.narrow(&mut self.attachments, |one| Some(one.id()))?;
+        }
+        Ok(self)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Attachment> {
+        self.attachments
+            .iter()
+            .filter(|one| one.standing.should_work())
+    }
+}

@@ -1,0 +1,53 @@
+//! The operator's command. It has no engine of its own: it runs the plugins'
+//! comparison with only the journal to go by, and says what came of it.
+
+mod cli;
+mod docker;
+mod doctor;
+mod gc;
+mod inventory;
+mod log;
+mod ls;
+mod manual;
+mod metrics;
+mod name;
+mod output;
+mod repair;
+mod show;
+mod summary;
+mod watch;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        output::warn(format_args!("{error:#}"));
+        if fs::metadata("/proc/self").is_ok_and(|process| process.uid() != 0) {
+            output::warn("the journal and the firewall are open only to root: try sudo");
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    let done = match command {
+        Command::Doctor(options) => return doctor::run(&options),
+        Command::Repair(options) => return repair::run(&options),
+        Command::Gc(options) => return gc::run(&options),
+        Command::Ls(options) => ls::run(&options),
+        Command::Show(options) => show::run(&options),
+        Command::Log(options) => log::run(&options),
+        Command::Metrics => metrics::run(),
+        Command::Watch(options) => watch::run(&options),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man => manual::page(),
+    };
+    done.map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,103 @@
+//! `holdfast repair`
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use attachment::{Depth, Error, Host};
+use deadline::Backoff;
+
+use crate::cli::Repair;
+use crate::inventory::{Attachment, Inventory};
+use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
+
+const DIFFERENCES_SHOWN: usize = 10;
+
+/// What was mended, or would be, and what stays wrong.
+#[derive(Default)]
+struct Outcome {
+    mended: Vec<String>,
+    failures: Vec<String>,
+}
+
+impl Outcome {
+    fn failed(error: impl ToString) -> Self {
+        Self {
+            mended: Vec::new(),
+            failures: vec![error.to_string()],
+        }
+    }
+}
+
+pub fn run(options: &Repair) -> Result<ExitCode> {
+    let host = Host::open()?;
+    let inventory = Inventory::take(&host)?
+        .with_warnings()
+        .narrowed(options.id.as_ref())?;
+    let running: Vec<_> = inventory.running().collect();
+    if let (Some(_), [], [one, ..]) = (&options.id, &*running, &*inventory.attachments) {
+        bail!(
+            "{} is {}, so there is nothing to repair",
+            one.id(),
+            one.standing
+        );
+    }
+    let (outcomes, verb) = if options.dry_run {
+        (plan(&host, &running), "would repair")
+    } else {
+        (mend(&host, &running)?, "repaired")
+    };
+
+    let (mut text, mut mended, mut failed) = (String::new(), 0, 0);
+    for (attachment, outcome) in running.iter().zip(&outcomes) {
+        let style = if options.dry_run { DOUBTFUL } else { GOOD };
+        let lists = [
+            (styled(style, verb), &outcome.mended, &mut mended),
+            (styled(BAD, "cannot repair"), &outcome.failures, &mut failed),
+        ];
+        for (label, lines, tally) in lists.into_iter().filter(|list| !list.1.is_empty()) {
+            *tally += 1;
+            text += &format!(
+                "{label} {}\n",
+                plain(inventory.names.title(attachment.id()))
+            );
+            for line in output::at_most(DIFFERENCES_SHOWN, lines) {
+                text += &format!("  {}\n", plain(line));
+            }
+        }
+    }
+    text += &format!("{verb} {mended} of {}", count(running.len(), "attachment"));
+    if failed > 0 {
+        text += &format!(", and failed on {failed}");
+    }
+    output::print(&(text + "\n"))?;
+    Ok(output::exit_code(failed == 0))
+}
+
+fn plan(host: &Host, attachments: &[&Attachment]) -> Vec<Outcome> {
+    let outcome = |attachment: &&Attachment| match attachment.examine(host, Depth::Delegates) {
+        Ok(found) => Outcome {
+            mended: found.into_iter().flatten().map(|(_, text)| text).collect(),
+            failures: Vec::new(),
+        },
+        Err(error) => Outcome::failed(error),
+    };
+    attachments.iter().map(outcome).collect()
+}
+
+/// One pass serves all. Only those that a call was at work on get another.
+fn mend(host: &Host, attachments: &[&Attachment]) -> Result<Vec<Outcome>> {
+    let orders: Vec<_> = attachments.iter().map(|one| one.repair_order()).collect();
+    let mut backoff = Backoff::new(deadline::for_locks());
+    let mut outcomes = Vec::new();
+    for (order, mut repair) in orders.iter().zip(host.repair(&orders, Depth::Delegates)?) {
+        while matches!(repair, Err(Error::Contended(_))) && backoff.pause() {
+            let again = host.repair(std::slice::from_ref(order), Depth::Delegates)?;
+            repair = again.into_iter().next().unwrap_or(repair);
+        }
+        outcomes.push(repair.map_or_else(Outcome::failed, |repair| Outcome {
+            mended: repair.mended,
+            failures: repair.remaining,
+        }));
+    }
+    Ok(outcomes)
+}

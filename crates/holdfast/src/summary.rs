@@ -1,0 +1,116 @@
+//! An attachment as `ls` and `show` print it. Scripts rely on this JSON, so it
+//! has types of its own, and the journal's format is free to change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use attachment::Record;
+use kernel::Family;
+use serde::Serialize;
+
+use crate::inventory::{Attachment, Standing};
+use crate::output;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub network: String,
+    pub container: String,
+    pub interface: String,
+    pub state: Standing,
+    /// Nomad's job or Kubernetes' pod.
+    pub workload: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub ports: Vec<Port>,
+    pub netns: String,
+    pub added: String,
+}
+
+#[derive(Serialize)]
+pub struct Port {
+    pub protocol: String,
+    pub host_ip: Option<IpAddr>,
+    pub host_port: u16,
+    pub container_port: u16,
+    /// Whether a newer attachment has taken it.
+    pub displaced: bool,
+}
+
+impl Summary {
+    pub fn of(attachment: &Attachment) -> Self {
+        let record = &attachment.record;
+        Self {
+            network: record.id.network.clone(),
+            container: record.id.container.clone(),
+            interface: record.id.ifname.clone(),
+            state: attachment.standing,
+            workload: workload(record),
+            addresses: record.addresses(),
+            ports: ports(record),
+            netns: record.placement.sandbox.clone(),
+            added: output::timestamp(record.placement.added.unix_seconds),
+        }
+    }
+}
+
+/// `namespace/name`, or just the name in the default namespace.
+pub fn workload(record: &Record) -> Option<String> {
+    let labels = &record.placement.workload;
+    let keys = [
+        ("NOMAD_NAMESPACE", "NOMAD_JOB_ID"),
+        ("K8S_POD_NAMESPACE", "K8S_POD_NAME"),
+    ];
+    keys.into_iter().find_map(|(namespace, name)| {
+        let name = labels.get(name)?;
+        let namespace = labels.get(namespace).filter(|&one| one != "default");
+        Some(namespace.map_or(name.clone(), |namespace| format!("{namespace}/{name}")))
+    })
+}
+
+fn ports(record: &Record) -> Vec<Port> {
+    let lost: BTreeSet<_> = record
+        .displaced
+        .iter()
+        .flat_map(|loss| &loss.ports)
+        .collect();
+    let mappings = record.ports.iter().flat_map(|ports| &ports.mappings);
+    mappings
+        .map(|mapping| Port {
+            protocol: mapping.protocol.to_string(),
+            host_ip: mapping.host_ip,
+            host_port: mapping.host_port,
+            container_port: mapping.container_port,
+            displaced: (Family::BOTH.into_iter())
+                .filter_map(|family| mapping.host_port_in(family))
+                .any(|port| lost.contains(&port)),
+        })
+        .collect()
+}
+
+/// Words such as `8080->80/tcp+udp`, in the order of the host's ports.
+pub fn port_words<'a>(ports: impl IntoIterator<Item = &'a Port>) -> Vec<String> {
+    let mut protocols: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for port in ports {
+        let route = (
+            port.host_port,
+            port.host_ip,
+            port.container_port,
+            port.displaced,
+        );
+        protocols.entry(route).or_default().insert(&*port.protocol);
+    }
+    let word = |((from, host_ip, to, displaced), protocols): ((u16, Option<IpAddr>, _, _), _)| {
+        let from = host_ip.map_or(from.to_string(), |ip| SocketAddr::new(ip, from).to_string());
+        let note = if displaced { " (displaced)" } else { "" };
+        format!("{from}->{to}/{}{note}", Vec::from_iter(protocols).join("+"))
+    };
+    protocols.into_iter().map(word).collect()
+}
+
+pub fn list(items: &[impl ToString]) -> String {
+    let words: Vec<_> = items.iter().map(ToString::to_string).collect();
+    if words.is_empty() {
+        "-".into()
+    } else {
+        words.join(", ")
+    }
+}

@@ -1,0 +1,168 @@
+//! One look at some attachments, and the repair of those that need it. Looking
+//! takes no lock, so a sound host's calls never wait for us.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use anyhow::Result;
+use attachment::{Depth, Error, Host, Repair, State};
+use cni::AttachmentId;
+
+use super::followup::Followup;
+use super::sentinels::Sentinels;
+use crate::inventory::{Attachment, Inventory, Standing};
+use crate::output::{self, at_most};
+
+/// What the sentinels make of the news that rules were deleted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Suspicion {
+    None,
+    /// No sentinel is left to ask.
+    Unknown,
+    Flush,
+}
+
+#[derive(Default)]
+pub struct Healer {
+    pub sentinels: Sentinels,
+    followups: BTreeMap<AttachmentId, Followup>,
+    docker_was_failing: bool,
+}
+
+impl Healer {
+    pub fn next_visit(&self) -> Option<Instant> {
+        self.followups.values().filter_map(|one| one.visit).min()
+    }
+
+    fn is_held(&self, id: &AttachmentId) -> bool {
+        self.followups
+            .get(id)
+            .is_some_and(|one| one.is_held(Instant::now()))
+    }
+
+    pub fn suspicion(&self, host: &Host) -> Result<Suspicion> {
+        let mut suspicion = Suspicion::Unknown;
+        for kind in self.sentinels.by_kind() {
+            for id in kind {
+                if self.is_held(id) {
+                    // We know that its rules keep going, and have chosen to wait.
+                    suspicion = Suspicion::None;
+                    continue;
+                }
+                let entry = host.entry(id.key())?;
+                if entry.is_some_and(|one| one.state == State::Live && !one.deleting)
+                    && !host.is_busy(id)?
+                {
+                    if !host.examine(id, Depth::Own)?.is_empty() {
+                        return Ok(Suspicion::Flush);
+                    }
+                    suspicion = Suspicion::None;
+                    break;
+                }
+            }
+        }
+        Ok(suspicion)
+    }
+
+    pub fn look_at_everything(&mut self, host: &Host, suspicion: Suspicion) -> Result<()> {
+        let inventory = Inventory::take(host)?;
+        let present: BTreeSet<_> = inventory.attachments.iter().map(Attachment::id).collect();
+        self.followups.retain(|id, _| present.contains(id));
+        let unsound = self.heal(host, &inventory, suspicion)?;
+        let sound = inventory
+            .running()
+            .filter(|one| !unsound.contains(one.id()));
+        self.sentinels.post(sound.map(|one| &one.record));
+        Ok(())
+    }
+
+    /// Looks at just those that are due for a visit.
+    pub fn follow_up(&mut self) -> Result<()> {
+        let now = Instant::now();
+        let is_due = |one: &Followup| one.visit.is_some_and(|visit| visit <= now);
+        if !self.followups.values().any(is_due) {
+            return Ok(());
+        }
+        let (host, mut entries) = (Host::open()?, Vec::new());
+        for (id, followup) in self.followups.iter_mut().filter(|(_, one)| is_due(one)) {
+            followup.visit = None;
+            entries.extend(host.entry(id.key())?);
+        }
+        self.heal(&host, &Inventory::of(&host, entries)?, Suspicion::None)
+            .map(drop)
+    }
+
+    /// Returns those that could not be mended.
+    fn heal(
+        &mut self,
+        host: &Host,
+        inventory: &Inventory,
+        suspicion: Suspicion,
+    ) -> Result<BTreeSet<AttachmentId>> {
+        if let Some(error) = inventory
+            .docker_failure
+            .as_ref()
+            .filter(|_| !self.docker_was_failing)
+        {
+            output::warn(format_args!("{error:#}"));
+        }
+        self.docker_was_failing = inventory.docker_failure.is_some();
+
+        let (now, mut orders, mut unsound) = (Instant::now(), Vec::new(), BTreeSet::new());
+        for attachment in &inventory.attachments {
+            let followup = self.followups.entry(attachment.id().clone()).or_default();
+            match attachment.standing {
+                _ if followup.is_held(now) => {
+                    unsound.extend(followup.is_failing().then(|| attachment.id().clone()))
+                }
+                Standing::Busy => followup.was_busy(now),
+                Standing::Dead if attachment.lost_allocation()?.is_some() => followup.was_lost(now),
+                Standing::Dead | Standing::Deleting => followup.was_sound(),
+                // Examining each one first would only double the outage.
+                _ if suspicion == Suspicion::Flush => orders.push(attachment.repair_order()),
+                Standing::Live | Standing::CutOff => match attachment.examine(host, Depth::Own) {
+                    Ok(None) => followup.was_busy(now),
+                    Ok(Some(differences)) if differences.is_empty() => followup.was_sound(),
+                    // The repair will meet the same error, and report it.
+                    Ok(Some(_)) | Err(_) => orders.push(attachment.repair_order()),
+                },
+            }
+        }
+        for ((id, _), outcome) in orders.iter().zip(host.repair(&orders, Depth::Own)?) {
+            if !self.note(id, outcome) {
+                unsound.insert(id.clone());
+            }
+        }
+        self.followups.retain(|_, one| one.matters(now));
+        Ok(unsound)
+    }
+
+    /// Returns false if the repair failed.
+    fn note(&mut self, id: &AttachmentId, outcome: attachment::Result<Repair>) -> bool {
+        let (now, followup) = (
+            Instant::now(),
+            self.followups.entry(id.clone()).or_default(),
+        );
+        let brief = |differences: &[String]| at_most(3, differences).join("; ");
+        let mut failure = None;
+        match outcome {
+            Err(Error::Contended(_)) => followup.was_busy(now),
+            Err(error) => failure = Some(error.to_string()),
+            Ok(repair) if !repair.remaining.is_empty() => failure = Some(brief(&repair.remaining)),
+            Ok(repair) if repair.mended.is_empty() => followup.was_sound(),
+            Ok(repair) => {
+                output::warn(format_args!("repaired {id}: {}", brief(&repair.mended)));
+                if let Some(hold) = followup.was_mended(now) {
+                    let seconds = hold.as_secs();
+                    output::warn(format_args!(
+                        "something keeps undoing the repairs of {id}: leaving it for {seconds} s"
+                    ));
+                }
+            }
+        }
+        if let Some(why) = failure.as_ref().filter(|why| followup.has_failed(now, why)) {
+            output::warn(format_args!("cannot repair {id}: {why}"));
+        }
+        failure.is_none()
+    }
+}

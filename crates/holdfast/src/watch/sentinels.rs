@@ -1,0 +1,89 @@
+//! Telling a flush from the everyday deletion of a rule, at a cost that does not
+//! grow with the host: a flush hits all attachments alike, so one of each kind is enough to look at.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use attachment::Record;
+use cni::{AttachmentId, Key};
+use kernel::Family;
+use netfilter::{Backend, Flavour};
+
+const LEGACY: Backend = Backend::Iptables(Flavour::Legacy);
+
+/// What decides which tables an attachment has rules in.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    network: String,
+    has_ports: bool,
+    uses_legacy: bool,
+}
+
+#[derive(Default)]
+pub struct Sentinels {
+    /// The attachments that were sound at the last look at everything, newest first.
+    kinds: BTreeMap<Kind, Vec<AttachmentId>>,
+    /// What iptables-legacy held at the last poll.
+    legacy: BTreeSet<(Family, &'static str, Sign)>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Sign {
+    RuleOf(Key),
+    ForwardRule,
+}
+
+impl Sentinels {
+    /// Chooses them afresh.
+    pub fn post<'a>(&mut self, sound: impl Iterator<Item = &'a Record>) {
+        self.kinds.clear();
+        for record in sound {
+            let masquerade = record.interface.as_ref().and_then(|one| one.masquerade);
+            let ports = record.ports.as_ref().map(|ports| ports.backend);
+            let mut passages = record.forwarding.iter().flat_map(|one| &one.passages);
+            if masquerade.or(ports).is_some() || record.forwarding.is_some() {
+                let kind = Kind {
+                    network: record.id.network.clone(),
+                    has_ports: ports.is_some(),
+                    uses_legacy: [masquerade, ports].contains(&Some(LEGACY))
+                        || passages.any(|passage| passage.flavour == Flavour::Legacy),
+                };
+                self.kinds.entry(kind).or_default().push(record.id.clone());
+            }
+        }
+    }
+
+    /// Those of each kind, any one of which can speak for the rest. The oldest come
+    /// first, as the least likely to have gone since.
+    pub fn by_kind(&self) -> impl Iterator<Item = impl Iterator<Item = &AttachmentId>> {
+        self.kinds.values().map(|ids| ids.iter().rev())
+    }
+
+    pub fn needs_polling(&self) -> bool {
+        self.kinds.keys().any(|kind| kind.uses_legacy)
+    }
+
+    /// Whether iptables-legacy has lost something of theirs since the last call. This runs no program.
+    pub fn legacy_rules_went(&mut self) -> Result<bool> {
+        let of_legacy = self.kinds.iter().filter(|(kind, _)| kind.uses_legacy);
+        let keys: Vec<_> = of_legacy
+            .filter_map(|(_, ids)| Some(ids.last()?.key()))
+            .collect();
+        let mut signs = BTreeSet::new();
+        for family in Family::BOTH.into_iter().filter(|_| !keys.is_empty()) {
+            for name in ["nat", "filter"] {
+                let Some(table) = kernel::legacy_table(family, name)? else {
+                    continue;
+                };
+                let named = keys.iter().filter(|key| table.mentions(key));
+                signs.extend(named.map(|key| (family, name, Sign::RuleOf(key.clone()))));
+                if name == "filter" && table.filters_forwarding(family) {
+                    signs.insert((family, name, Sign::ForwardRule));
+                }
+            }
+        }
+        let has_changed = signs != self.legacy;
+        self.legacy = signs;
+        Ok(has_changed)
+    }
+}
