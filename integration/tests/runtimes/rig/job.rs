@@ -70,7 +70,7 @@ impl Job {
                 "ReservedPorts": [{"Label": "http", "Value": self.port, "To": workload::PORT}],
             }],
             // A task that restarts before dockerd is back fails its allocation.
-            "RestartPolicy": {"Attempts": 10, "Delay": 15 * SECOND, "Mode": "delay"},
+            "RestartPolicy": {"Attempts": 10, "Delay": 30 * SECOND, "Mode": "delay"},
             // A replacement would bring the port back, and hide the failure.
             "ReschedulePolicy": {"Attempts": 0, "Unlimited": false},
             "Update": {"MaxParallel": 0},
