@@ -1,8 +1,8 @@
 //! SIGKILL before each change that a verb makes. Whatever the runtime does next ends right.
 
 use holdfast_integration::{
-    Backend, Call, CniError, Connection, HOST_V4, Host, Launcher, Leftovers, Network, Plugins,
-    Protocol, need,
+    Backend, Call, CniError, Connection, HOST_V4, Host, Launcher, Leftovers, Network, Protocol,
+    need,
 };
 
 use crate::scene::{
@@ -34,6 +34,8 @@ pub enum Sequel {
     /// The container dies, and its DEL comes only after its successor has started.
     Abandon,
 }
+
+pub const SEQUELS: [Sequel; 3] = [Sequel::Retry, Sequel::Reverse, Sequel::Abandon];
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -201,10 +203,11 @@ fn trial(case: &Case, axe: &mut Axe) {
     stage.assert_bystanders_have_traffic();
 }
 
-fn cases(work: Work, backend: Backend, chains: &[Chain], sequels: &[Sequel]) -> Vec<Case> {
+/// Every combination of chain, sequel and host. Nomad's list is of a version that has no GC.
+fn cases(work: Work, backend: Backend) -> Vec<Case> {
     let mut cases = Vec::new();
-    for &chain in chains {
-        for &sequel in sequels {
+    for chain in Chain::ALL {
+        for sequel in SEQUELS {
             cases.extend([false, true].map(|is_busy| Case {
                 work,
                 backend,
@@ -214,78 +217,67 @@ fn cases(work: Work, backend: Backend, chains: &[Chain], sequels: &[Sequel]) -> 
             }));
         }
     }
+    cases.retain(|case| (case.work, case.chain) != (Work::Gc, Chain::Nomad));
     cases
 }
 
-fn sweep_over(work: Work, backend: Backend, chains: &[Chain], sequels: &[Sequel], stride: usize) {
-    need!(Host::options().plugins(Plugins::None).start());
-    sweep(&cases(work, backend, chains, sequels), stride, trial);
+fn sweep_thinly(work: Work, backend: Backend, stride: usize) {
+    need!(Host::new());
+    sweep(&cases(work, backend), stride, trial);
 }
 
-const CHECKPOINTED: [Chain; 2] = [Chain::Last, Chain::Around];
-const ANSWERED: [Sequel; 2] = [Sequel::Retry, Sequel::Reverse];
-pub const SEQUELS: [Sequel; 3] = [Sequel::Retry, Sequel::Reverse, Sequel::Abandon];
-
-#[test]
-fn a_killed_add_can_be_retried_or_deleted() {
-    sweep_over(Work::Add, Backend::Nftables, &Chain::ALL, &ANSWERED, 1);
-}
-
-#[test]
-fn a_killed_del_can_be_retried_or_followed_by_add() {
-    sweep_over(Work::Del, Backend::Nftables, &Chain::ALL, &ANSWERED, 1);
-}
-
-#[test]
-fn a_killed_add_or_del_that_nobody_follows_up_blocks_no_one() {
-    for work in [Work::Add, Work::Del] {
-        sweep_over(work, Backend::Nftables, &Chain::ALL, &[Sequel::Abandon], 3);
+/// The plainest cases get every point. Those inside `checkpoint` share the points between them.
+fn sweep_closely(work: Work) {
+    need!(Host::new());
+    let mut cases = cases(work, Backend::Nftables);
+    for (chain, stride) in [(Chain::Last, 1), (Chain::Around, 2)] {
+        let is_plain = |case: &mut Case| {
+            case.chain == chain && !case.is_busy && case.sequel != Sequel::Abandon
+        };
+        let plain: Vec<_> = cases.extract_if(.., is_plain).collect();
+        sweep(&plain, stride, trial);
     }
+    sweep(&cases, cases.len(), trial);
+}
+
+#[test]
+fn a_killed_add_ends_right() {
+    sweep_closely(Work::Add);
+}
+
+#[test]
+fn a_killed_del_ends_right() {
+    sweep_closely(Work::Del);
 }
 
 #[test]
 fn a_killed_repair_after_a_flush_ends_right() {
-    sweep_over(
-        Work::RepairAfterFlush,
-        Backend::Nftables,
-        &Chain::ALL,
-        &SEQUELS,
-        7,
-    );
+    sweep_thinly(Work::RepairAfterFlush, Backend::Nftables, 18);
 }
 
 #[test]
 fn a_killed_repair_into_an_empty_namespace_ends_right() {
-    sweep_over(
-        Work::RepairIntoEmptyNamespace,
-        Backend::Nftables,
-        &Chain::ALL,
-        &SEQUELS,
-        11,
-    );
+    sweep_thinly(Work::RepairIntoEmptyNamespace, Backend::Nftables, 18);
 }
 
 #[test]
 fn a_killed_reclaim_ends_right() {
-    sweep_over(Work::Reclaim, Backend::Nftables, &Chain::ALL, &SEQUELS, 17);
+    sweep_thinly(Work::Reclaim, Backend::Nftables, 36);
 }
 
-/// Nomad's list is of a version that has no GC.
 #[test]
 fn a_killed_gc_ends_right() {
-    sweep_over(Work::Gc, Backend::Nftables, &CHECKPOINTED, &SEQUELS, 11);
+    sweep_thinly(Work::Gc, Backend::Nftables, 24);
 }
 
 #[test]
 fn a_killed_add_or_del_ends_right_on_iptables_nft() {
-    for work in [Work::Add, Work::Del] {
-        sweep_over(work, Backend::IptablesNft, &Chain::ALL, &SEQUELS, 17);
-    }
+    sweep_thinly(Work::Add, Backend::IptablesNft, 90);
+    sweep_thinly(Work::Del, Backend::IptablesNft, 36);
 }
 
 #[test]
 fn a_killed_add_or_del_ends_right_on_iptables_legacy() {
-    for work in [Work::Add, Work::Del] {
-        sweep_over(work, Backend::IptablesLegacy, &Chain::ALL, &SEQUELS, 17);
-    }
+    sweep_thinly(Work::Add, Backend::IptablesLegacy, 90);
+    sweep_thinly(Work::Del, Backend::IptablesLegacy, 36);
 }

@@ -1,6 +1,5 @@
 //! Random histories on the real kernel, checked against a small model of the promises.
 
-use std::env;
 use std::path::PathBuf;
 
 use holdfast_integration::{Host, Network, need};
@@ -10,7 +9,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::damage::Damage;
 use crate::scene::{Chain, Guest, Identity, Job, assert_no_address_twice, serve_outside};
-use crate::sweep::is_full;
+use crate::sweep::{is_full, seed};
 
 /// More jobs than addresses, so that the dead must give way and the living must not.
 const JOBS: usize = 5;
@@ -248,11 +247,10 @@ fn live_through(chain: Chain, history: &[Step]) {
 
 fn explore(chain: Chain) {
     need!(Host::new());
-    let seed = env::var("HOLDFAST_SEED").map_or(0, |seed| seed.parse().expect("HOLDFAST_SEED"));
     let mut runner = TestRunner::new(Config {
         cases: if is_full() { 150 } else { 8 },
-        rng_seed: RngSeed::Fixed(seed * Chain::ALL.len() as u64 + chain as u64),
-        max_shrink_iters: 150,
+        rng_seed: RngSeed::Fixed((seed() * Chain::ALL.len() + chain as usize) as u64),
+        max_shrink_iters: 100,
         failure_persistence: None,
         ..Config::default()
     });

@@ -128,7 +128,7 @@ fn sweep_over(filesystem: Filesystem, verb: Verb) {
             }));
         }
     }
-    sweep(&cases, cases.len() / Chain::ALL.len(), trial);
+    sweep(&cases, cases.len(), trial);
 }
 
 #[test]

@@ -22,6 +22,11 @@ pub fn is_full() -> bool {
     }
 }
 
+/// `HOLDFAST_SEED`, by which a thinned run tries other points and histories.
+pub fn seed() -> usize {
+    env::var("HOLDFAST_SEED").map_or(0, |seed| seed.parse().expect("a number in HOLDFAST_SEED"))
+}
+
 /// Kills a chain just before one of its changes, counted over all of its processes.
 pub struct Axe {
     changes_left: usize,
@@ -70,8 +75,9 @@ impl Axe {
     }
 }
 
-/// Runs `trial` on each case at every `stride`th point, and once with no kill. Neighbouring cases
-/// start at neighbouring points, so any `stride` of them in a row try every point between them.
+/// Runs `trial` on each case at every `stride`th point, and once with no kill. The cases start at
+/// different points, spread evenly, so `stride` of them try every point between them.
+/// `HOLDFAST_SEED` moves the starts along.
 pub fn sweep<C: Debug + Sync>(cases: &[C], stride: usize, trial: impl Fn(&C, &mut Axe) + Sync) {
     let stride = if is_full() { 1 } else { stride };
     let queue = Mutex::new(cases.iter().enumerate());
@@ -79,7 +85,8 @@ pub fn sweep<C: Debug + Sync>(cases: &[C], stride: usize, trial: impl Fn(&C, &mu
     let work = || {
         let mut failures = Vec::new();
         while let Some((index, case)) = next() {
-            let points = (index % stride..).step_by(stride);
+            let first = index * stride.div_ceil(cases.len()) + seed();
+            let points = (first % stride..).step_by(stride);
             failures.extend(sweep_case(case, points, &trial));
         }
         failures
@@ -107,7 +114,7 @@ fn sweep_case<C: Debug>(
             failures.push(format!("{case:?} at point {point} ({change}): {why}"));
         }
         if axe.struck.is_none() {
-            if axe.changes_left == point && kills == 0 {
+            if axe.changes_left == point && failures.is_empty() {
                 failures.push(format!("{case:?}: the tracer saw no change"));
             }
             println!("{case:?}: {kills} kills");

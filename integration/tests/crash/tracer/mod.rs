@@ -32,6 +32,9 @@ pub enum Verdict {
 
 /// The thread that makes a call stays stopped for as long as its observer takes.
 pub trait Observer {
+    /// Calls to stop at, besides those that may change something.
+    const ALSO_WATCHES: &[i64] = &[];
+
     fn before(&mut self, syscall: &Syscall) -> Verdict;
 
     fn after(&mut self, _syscall: &Syscall) {}
@@ -52,8 +55,8 @@ pub enum Syncs {
 
 /// Runs a plugin until it and all of its descendants have ended. Call it from inside the host.
 #[expect(clippy::zombie_processes, reason = "`Tree` reaps it")]
-pub fn trace(call: &Call, syncs: Syncs, observer: &mut impl Observer) -> Output {
-    let mut child = spawn(call, syncs);
+pub fn trace<O: Observer>(call: &Call, syncs: Syncs, observer: &mut O) -> Output {
+    let mut child = spawn(call, syncs, O::ALSO_WATCHES);
     let plugin = Pid::from_raw(child.id().cast_signed());
     let mut stdin = child.stdin.take().unwrap();
     let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
@@ -76,8 +79,9 @@ fn read_all(mut pipe: impl Read) -> Vec<u8> {
 }
 
 #[allow(unsafe_code)]
-fn spawn(call: &Call, syncs: Syncs) -> Child {
-    let mut filters = vec![filter(syscall::watched(), SeccompAction::Trace(0))];
+fn spawn(call: &Call, syncs: Syncs, also_watched: &[i64]) -> Child {
+    let watched = syscall::watched().chain(also_watched.iter().copied());
+    let mut filters = vec![filter(watched, SeccompAction::Trace(0))];
     if syncs == Syncs::Ignored {
         filters.push(filter(syscall::SYNCS, SeccompAction::Errno(0)));
     }

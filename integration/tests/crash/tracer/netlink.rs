@@ -94,6 +94,8 @@ pub struct DumpSpoiler {
 }
 
 impl Observer for DumpSpoiler {
+    const ALSO_WATCHES: &[i64] = &[libc::SYS_recvfrom];
+
     fn before(&mut self, syscall: &Syscall) -> Verdict {
         let socket = syscall.arguments[0];
         if let Some(datagram) = syscall.datagram() {

@@ -23,7 +23,6 @@ enum Subject {
     OpenedPath(usize),
     Datagram,
     SocketOption,
-    Nothing,
 }
 
 const WATCHED: &[(i64, &str, Subject)] = &[
@@ -38,7 +37,6 @@ const WATCHED: &[(i64, &str, Subject)] = &[
     (libc::SYS_openat, "create", Subject::OpenedPath(1)),
     (libc::SYS_pwrite64, "write", Subject::Descriptor),
     (libc::SYS_pwritev, "write", Subject::Descriptor),
-    (libc::SYS_recvfrom, "receive", Subject::Nothing),
     (libc::SYS_renameat, "rename", Subject::Path(1)),
     (libc::SYS_renameat2, "rename", Subject::Path(1)),
     (libc::SYS_sendmsg, "send", Subject::Datagram),
@@ -140,7 +138,6 @@ impl Syscall {
                 let is_ip = [libc::SOL_IP, libc::SOL_IPV6].contains(&(level as i32));
                 (is_ip && name == REPLACE_TABLE).then(|| "an iptables table".to_owned())?
             }
-            Subject::Nothing => return None,
         };
         Some(format!("{verb} {subject}"))
     }
