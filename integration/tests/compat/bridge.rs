@@ -156,6 +156,8 @@ fn a_disabled_interface_stays_down_until_its_owner_brings_it_up() {
         host.sh(&format!("ip link delete {}", vm.veth()));
     });
     assert!(!has_flag(&vm, "eth0", "UP"));
+    let accept_ra = format!("ipv6/conf/{}/accept_ra", vm.veth());
+    assert_eq!(host.sysctl(&accept_ra), "0");
 
     vm.sh("ip link set eth0 up");
     host.repair(&vm.attachment).unwrap();

@@ -1,6 +1,7 @@
 //! What made the reference slow or flaky on busy hosts. Work is counted, never timed.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::process::Command;
 use std::thread;
@@ -88,19 +89,22 @@ fn looking_for_the_references_leftovers_does_not_read_other_containers() {
 }
 
 on_each_backend!(
-    ten_thousand_ports_run_no_more_programs_than_one,
+    thousands_of_ports_run_no_more_programs_than_one,
     fifty_first_containers_at_once_make_each_shared_rule_once,
 );
 
-fn ten_thousand_ports_run_no_more_programs_than_one(host: Host) {
+fn thousands_of_ports_run_no_more_programs_than_one(host: Host) {
+    // In a debug build, reading back three iptables rules a port takes seconds.
+    let on_iptables = host.env().contains_key(OsStr::new("HOLDFAST_BACKEND"));
+    let end = if on_iptables { 12_000 } else { 20_000 };
     let with_ports = |id, ports: std::ops::Range<u16>| {
         let attachment = Attachment::new(&ipv4_network(), id);
         ports.fold(attachment, |a, port| a.mapping("tcp", "", port, 80))
     };
     let first = host.start(with_ports("first", 7000..7001));
     let one = need!(work_of(&host, with_ports("one", 8080..8081), || ()));
-    let many = need!(work_of(&host, with_ports("many", 10_000..20_000), || {
-        for port in [10_000, 19_999] {
+    let many = need!(work_of(&host, with_ports("many", 10_000..end), || {
+        for port in [10_000, end - 1] {
             assert_eq!(host.outside().tcp((HOST_V4, port)).unwrap().server, "many");
         }
     }));

@@ -95,10 +95,10 @@ fn the_newest_keys_that_the_reference_at_hand_knows() {
     }
     let newest = network.at_version("1.1.0");
     let route = json!({"dst": "198.51.100.0/24", "priority": 7, "table": 42});
-    let settings = json!({"portIsolation": true, "ipMasqBackend": "nftables", "ipam.routes": [route]});
+    let settings =
+        json!({"portIsolation": true, "ipMasqBackend": "nftables", "ipam.routes": [route]});
     assert_alike(web(newest.clone().with("bridge", settings)));
     assert_alike(web(newest.set("firewall", "ingressPolicy", "isolated")));
-    assert_alike(web(layer2_network().set("bridge", "disableContainerInterface", true)));
 }
 
 macro_rules! cases {

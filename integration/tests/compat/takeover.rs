@@ -144,13 +144,15 @@ fn check_notices_each_of_their_rules_gone(theirs: Theirs) {
             "iptables -t nat -F POSTROUTING",
         ],
     };
-    let web = theirs.container("web", 8080);
-    let (host, _) = theirs.swap();
+    // A repair makes the container ours, so each flush needs a host of its own.
     for flush in flushes.into_iter().chain(["iptables -F CNI-FORWARD"]) {
+        let theirs = need!(Theirs::start(theirs.backend));
+        let web = theirs.container("web", 8080);
+        let (host, _) = theirs.swap();
         host.assert_mends(&web, "", || drop(host.sh(flush)));
+        assert_works(&host, &web, 8080);
+        host.assert_removes(&[&web]);
     }
-    assert_works(&host, &web, 8080);
-    host.assert_removes(&[&web]);
 }
 
 fn a_repeated_add_adopts_their_container(theirs: Theirs) {
@@ -302,7 +304,10 @@ fn after_moving_back_our_rules_shadow_no_container_of_theirs() {
     need!(host.install_reference(&reference::REPLACED));
     host.outside().assert_reaches((HOST_V4, 8080), "web");
     // Their bridge removes the link and the lease, and may then trip over its absent chain.
-    (host.del(&old.attachment).or_else(|_| host.del(&old.attachment))).unwrap();
+    (host
+        .del(&old.attachment)
+        .or_else(|_| host.del(&old.attachment)))
+    .unwrap();
     assert!(host.leases().is_empty());
 
     let _new = host.start(Attachment::new(&ipv4_network(), "new").port(8080, 80));

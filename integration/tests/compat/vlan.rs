@@ -19,7 +19,10 @@ fn with_vlans(network: Network, test: impl FnOnce(Host, Network)) {
     if host.try_sh(probe).status.success() {
         return test(host, network);
     }
-    host.assert_refuses(Attachment::new(&network, "web"), &["CONFIG_BRIDGE_VLAN_FILTERING"]);
+    host.assert_refuses(
+        Attachment::new(&network, "web"),
+        &["CONFIG_BRIDGE_VLAN_FILTERING"],
+    );
     assert_eq!(host.link("net"), None);
     let notice = format!(
         "NOTICE {}: this kernel cannot filter VLANs, so only the refusal was tested: \

@@ -21,7 +21,39 @@ use kernel::Kernel;
 use suite::Suite;
 
 /// Test binaries, each with its filters. Emulation is too slow for everything.
-const SELECTION: &[(&str, &[&str])] = &[("compat", &["vlan::"])];
+const SELECTION: &[(&str, &[&str])] = &[
+    (
+        "compat",
+        &[
+            "vlan::",
+            "the_spoof_check_passes_only_the_containers_own_mac::nftables",
+            "their_containers_pass_check_and_del_leaves_nothing::nftables",
+        ],
+    ),
+    (
+        "chain",
+        &[
+            "the_port_answers_as_soon_as_add_returns",
+            "nomads_traffic_passes_a_drop_policy::nftables",
+            "every_address_is_masqueraded::nftables",
+            "hairpin_lets_containers_use_published_ports::nftables",
+            "only_the_host_reaches_its_loopback_addresses::nftables",
+            "nft_prints_our_tables_and_loads_them_again",
+            "names_and_address_can_be_used_again_as_soon_as_del_returns::nftables",
+        ],
+    ),
+    (
+        "restart",
+        &[
+            "a_steady_udp_sender_follows_the_port::nftables",
+            "changing_a_port_disturbs_no_other_flow::nftables",
+            "a_killed_container_does_not_shadow_its_successor::nftables",
+            "containers_keep_their_identity_over_reboots_in_any_order::nftables",
+            "repair_after_a_flush_keeps_the_link_and_open_connections",
+            "gc_frees_the_unlisted_whether_dead_or_alive::nftables",
+        ],
+    ),
+];
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
