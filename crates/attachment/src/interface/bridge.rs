@@ -49,8 +49,9 @@ impl Attachment<'_> {
         if made || pass.aim == Aim::Add {
             // A container must not be able to give the host a route.
             Setting::of_link(Family::V6, name, "accept_ra", false).apply_if_possible()?;
-            if bridge.mac == interface.bridge_mac {
-                // On a bridge that we made, detection only keeps the first IPv6 packets waiting.
+            let routes_ipv6 = interface.gateways().iter().any(IpNetwork::is_ipv6);
+            if made || (routes_ipv6 && !bridge.running) {
+                // Its link-local address comes with its first port, and detection would keep packets waiting.
                 Setting::of_link(Family::V6, name, "accept_dad", false).apply_if_possible()?;
             }
         }
