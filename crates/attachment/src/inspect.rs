@@ -12,6 +12,7 @@ use crate::attachment::Attachment;
 use crate::flows::StaleFlows;
 use crate::host::Flag;
 use crate::pass::{Aim, Pass};
+use crate::witness::Stranger;
 use crate::{Chain, Error, Host, Part, Record, Result, State};
 
 /// One journal.
@@ -86,7 +87,7 @@ impl Host {
     /// The veths that no attachment claims, such as the reference plugins', by the
     /// addresses behind them. `None` where the kernel cannot tell.
     pub fn unclaimed_links(&self) -> Result<Option<BTreeMap<IpAddr, Link>>> {
-        let by_address = |(link, addresses): (Link, Vec<IpAddr>)| {
+        let by_address = |Stranger { link, addresses }| {
             addresses.into_iter().map(move |one| (one, link.clone()))
         };
         Ok(self
