@@ -140,6 +140,7 @@ fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
         attachment.capabilities = many_mappings(count.into()).capabilities;
 
         let call = host.call("portmap", Verb::Add, &attachment);
+        axe.aim = "nftables";
         let output = host.enter(|| axe.launch(&call));
         if axe.spared(call.interpret(&output).map(drop)) {
             for port in [1, count / 2, count] {
@@ -148,7 +149,9 @@ fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
             host.check(&attachment).unwrap();
         }
         let table = host.sh("exec nft list table ip holdfast");
-        let made = table.matches(" . 80").count();
+        let made = table
+            .matches(&format!("{} . 80", attachment.added().ipv4()))
+            .count();
         assert!(
             made == usize::from(count) || made == 0 && !output.status.success(),
             "{made} made"

@@ -258,7 +258,8 @@ fn explore(chain: Chain) {
         live_through(chain, &history);
         Ok(())
     });
-    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+    // The debug form has the whole history on one line.
+    assert!(outcome.is_ok(), "{outcome:?}");
 }
 
 #[test]

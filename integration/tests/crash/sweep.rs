@@ -30,6 +30,8 @@ pub fn seed() -> usize {
 /// Kills a chain just before one of its changes, counted over all of its processes.
 pub struct Axe {
     changes_left: usize,
+    /// Only the changes whose description has this in it are counted.
+    pub aim: &'static str,
     syncs: Syncs,
     /// The change that was prevented.
     struck: Option<String>,
@@ -39,6 +41,7 @@ impl Axe {
     pub fn before_change(index: usize) -> Self {
         Self {
             changes_left: index,
+            aim: "",
             syncs: Syncs::Honoured,
             struck: None,
         }
@@ -53,7 +56,7 @@ impl Axe {
 
     pub fn launch(&mut self, call: &Call) -> Output {
         trace(call, self.syncs, &mut |syscall: &Syscall| {
-            let Some(change) = syscall.change() else {
+            let Some(change) = syscall.change().filter(|change| change.contains(self.aim)) else {
                 return Verdict::Run;
             };
             if self.changes_left > 0 {
