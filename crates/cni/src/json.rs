@@ -11,6 +11,7 @@ use kernel::Mac;
 use serde_json::Value;
 
 use crate::error::excerpt;
+use crate::last_wins::LastWins;
 use crate::{Code, Error, Result};
 
 /// The most that a plugin reads from a runtime or a delegate.
@@ -30,8 +31,8 @@ pub fn parse(what: &str, bytes: &[u8]) -> Result<Value> {
     }
     let text = String::from_utf8_lossy(bytes);
     match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-        Ok(object @ Value::Object(_)) => Ok(object),
-        Ok(other) => Err(refuse(&format_args!(
+        Ok(LastWins(object @ Value::Object(_))) => Ok(object),
+        Ok(LastWins(other)) => Err(refuse(&format_args!(
             "is {}: expected a JSON object",
             excerpt(&other.to_string())
         ))),

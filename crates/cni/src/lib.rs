@@ -6,6 +6,7 @@ mod delegate;
 mod error;
 mod identity;
 pub mod json;
+mod last_wins;
 mod outcome;
 mod serve;
 mod version;

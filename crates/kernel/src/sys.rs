@@ -53,23 +53,25 @@ pub(crate) fn send_from_child(
     message: &[u8],
     kept: &[BorrowedFd],
 ) -> nix::Result<Pid> {
-    // Far more than a plugin opens or is handed.
-    const DESCRIPTORS: i32 = 128;
+    let mut open: Vec<_> = kept
+        .iter()
+        .chain([&socket])
+        .map(|kept| kept.as_raw_fd().cast_unsigned())
+        .collect();
+    open.sort_unstable();
     // SAFETY: the child makes only system calls, so locks that other threads held do not matter.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(child);
     }
-    for descriptor in 0..DESCRIPTORS {
-        if !kept
-            .iter()
-            .chain([&socket])
-            .any(|kept| kept.as_raw_fd() == descriptor)
-        {
-            // SAFETY: the values that own these are never used or dropped in the child.
-            unsafe { libc::close(descriptor) };
-        }
+    let (mut first, mut closed) = (0, true);
+    for end in open.iter().copied().chain([u32::MAX]) {
+        // SAFETY: the values that own these descriptors are never used or dropped in the child.
+        closed &=
+            first >= end || unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) } == 0;
+        first = end.saturating_add(1);
     }
-    let failed = send(socket.as_raw_fd(), message, MsgFlags::empty()).is_err();
+    // Before Linux 5.9 it would keep the caller's pipes, so it leaves the work to the parent.
+    let failed = !closed || send(socket.as_raw_fd(), message, MsgFlags::empty()).is_err();
     // SAFETY: ends the child without running the parent's destructors or exit handlers.
     unsafe { libc::_exit(failed.into()) }
 }
@@ -92,6 +94,11 @@ const INFO_LENGTH: usize = 84;
 const ENTRIES_START: usize = (NAME_LENGTH + 4).next_multiple_of(align_of::<u64>());
 
 impl LegacyTable {
+    /// Bytes that change when a rule is added or removed, and not with traffic.
+    pub fn outline(&self) -> &[u8] {
+        &self.info
+    }
+
     /// Whether a chain's name or a comment holds `text`.
     pub fn mentions(&self, text: &str) -> bool {
         self.entries

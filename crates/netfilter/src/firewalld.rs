@@ -111,7 +111,17 @@ impl Source {
     }
 
     pub fn exists(&self) -> Result<bool> {
-        Ok(is_running()? && is_yes(self.call("querySource", "look up")?))
+        if !is_running()? {
+            return Ok(false);
+        }
+        match self.call("querySource", "look up") {
+            Err(Error::Firewalld { cause, .. })
+                if cause.to_string().starts_with("INVALID_ZONE") =>
+            {
+                Ok(false)
+            }
+            reply => reply.map(is_yes),
+        }
     }
 
     pub fn add(&self) -> Result<()> {

@@ -33,13 +33,13 @@ enum Site {
 }
 
 impl Plan<'_> {
-    /// The others that hold one of `ports`. With `narrower`, also those that
-    /// hold a wildcard's port on a single address.
+    /// The others that hold one of `ports`. With `overlapping`, also those that
+    /// hold the same port on more addresses or fewer, and could shadow it.
     pub fn rivals(
         &mut self,
         owner: &Owner,
         ports: &BTreeSet<HostPort>,
-        narrower: bool,
+        overlapping: bool,
     ) -> Result<Vec<Rival>> {
         let mut rivals = Vec::new();
         for family in Family::BOTH
@@ -56,7 +56,7 @@ impl Plan<'_> {
                         .map(|listed| (port, listed)),
                 );
             }
-            if narrower && ports.iter().any(HostPort::is_wildcard) {
+            if overlapping && ports.iter().any(HostPort::is_wildcard) {
                 let listed = self.nft.elements(table, layout::ADDRESS_PORTS)?.into_iter();
                 let placed = listed.filter_map(|listed| {
                     Some((
@@ -75,9 +75,15 @@ impl Plan<'_> {
             }));
             rivals.extend(self.holders_in_other_tables(family, Some(owner))?);
         }
-        let contested =
-            |port: HostPort| ports.contains(&port) || (narrower && ports.contains(&port.widened()));
-        rivals.retain(|rival| contested(rival.port) && rival.key.as_ref() != Some(&owner.key));
+        let widened: BTreeSet<_> = ports.iter().map(|port| port.widened()).collect();
+        let overlaps = |rival: &Rival| {
+            // In our own table, a port on one address comes before the same on all.
+            let is_wider = widened.contains(&rival.port) && !matches!(rival.site, Site::Element);
+            is_wider || ports.contains(&rival.port.widened())
+        };
+        let contests =
+            |rival: &Rival| ports.contains(&rival.port) || (overlapping && overlaps(rival));
+        rivals.retain(|rival| contests(rival) && rival.key.as_ref() != Some(&owner.key));
         Ok(rivals)
     }
 

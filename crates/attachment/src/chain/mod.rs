@@ -3,7 +3,7 @@
 mod delete;
 mod steps;
 
-use cni::{Invocation, Outcome, Target, Verb};
+use cni::{Invocation, IpConfig, Outcome, Target, Verb};
 use kernel::{LinkChange, Namespace};
 
 pub(crate) use steps::asking_for;
@@ -14,7 +14,7 @@ use crate::checkpoint::{addresses_of, refuse_other_addresses};
 use crate::error::{Failures, best_effort};
 use crate::host::{Flag, Guarded};
 use crate::pass::{Aim, Pass};
-use crate::{Action, Chain, Error, Host, Part, Result, settings};
+use crate::{Action, Chain, Error, Host, Part, Result, settings, witness};
 
 impl Host {
     /// ADD. A repeat returns the recorded result while that still holds, and otherwise runs the chain anew.
@@ -70,7 +70,10 @@ impl Host {
                     .checkpoint(&result, repair, &namespace)
                     .map(|()| result);
             }
-            wanted.former = old.result().or(old.former.as_ref()).cloned();
+            wanted.former = match old.result().or(old.former.as_ref()) {
+                Some(former) => Some(former.clone()),
+                None => Some(attachment.present_result(target, &namespace)?),
+            };
         }
         let result = attachment.run_chain(slot, wanted, 0, target, &namespace)?;
         let committed = attachment.checkpoint(&result, repair, &namespace);
@@ -138,6 +141,39 @@ impl Attachment<'_> {
             .iter()
             .position(|recorded| recorded.is_same_as(chain))
             .unwrap_or(self.record.chains.len())
+    }
+
+    /// The addresses and MAC that the attachment has, for a chain whose result is lost or never came.
+    fn present_result(&self, target: &Target, namespace: &Namespace) -> Result<Outcome> {
+        let (id, link) = (&target.id, self.link()?);
+        let addresses = link.as_ref().map_or(self.record.addresses(), |link| {
+            witness::addresses_on(link, &id.network)
+        });
+        let inside = link
+            .map(|link| namespace.stack().link_at(link.peer))
+            .transpose()?
+            .flatten();
+        let mac = inside.map(|inside| inside.mac).or(self
+            .record
+            .interface
+            .as_ref()
+            .map(|interface| interface.mac));
+        let inside = cni::Interface {
+            name: id.ifname.clone(),
+            mac: mac.map(String::from),
+            sandbox: Some(target.sandbox.clone()),
+            ..Default::default()
+        };
+        let ips = addresses.into_iter().map(|address| IpConfig {
+            address: address.into(),
+            gateway: None,
+            interface: None,
+        });
+        Ok(Outcome {
+            interfaces: vec![inside],
+            ips: ips.collect(),
+            ..Outcome::default()
+        })
     }
 
     fn keep_chain(&mut self, slot: usize, chain: &Chain) -> Result<()> {

@@ -155,11 +155,14 @@ impl Attachment<'_> {
         {
             stack.change(&inside, LinkChange::Mtu(mtu))?;
         }
+        if pass.mends() && !inside.up {
+            Setting::of_link(Family::V6, &port.name, "accept_ra", false).apply_if_possible()?;
+        }
         if !interface.settings.enabled {
             return Ok(());
         }
         if !inside.up && pass.mend(format!("the interface {} is down", id.ifname)) {
-            tune(interface, port, namespace, &inside)?;
+            tune(interface, namespace, &inside)?;
             stack.change(&inside, LinkChange::Up)?;
         }
         interface.reconcile_addressing(pass, namespace, &inside)?;
@@ -254,8 +257,7 @@ impl Attachment<'_> {
 }
 
 /// Sysctls that only count before the link comes up. Others may change them later.
-fn tune(interface: &Interface, port: &Link, namespace: &Namespace, inside: &Link) -> Result<()> {
-    Setting::of_link(Family::V6, &port.name, "accept_ra", false).apply_if_possible()?;
+fn tune(interface: &Interface, namespace: &Namespace, inside: &Link) -> Result<()> {
     if interface.ips.is_empty() && interface.ipam.is_none() {
         return Ok(());
     }

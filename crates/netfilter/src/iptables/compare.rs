@@ -4,109 +4,20 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
-use kernel::{Family, octets};
+use kernel::octets;
 
+use super::holdings::Holdings;
 use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
 use super::{Flavour, Rule, Table, Tool};
 use crate::nft::Outline;
-use crate::{HostPort, Owner, Plan, Purpose, Result, Stake};
-
-/// Tells an owner's rules from the others in a table.
-///
-/// The reference's names say nothing of the interface, and its forwarding rules
-/// name nobody at all. Stakes, which tie addresses to owners, settle both.
-struct Holdings {
-    family: Family,
-    entry: &'static str,
-    chain: Option<String>,
-    addresses: Vec<IpAddr>,
-    /// The addresses and ports of the container's other interfaces, which share its chain.
-    siblings: Vec<IpAddr>,
-    sibling_ports: BTreeSet<HostPort>,
-}
-
-pub(crate) fn stakes_in(table: &Table) -> impl Iterator<Item = (Stake, IpAddr)> {
-    table
-        .rules(STAKES)
-        .iter()
-        .filter_map(|rule| Stake::parse(rule.comment()).zip(rule.subject()))
-}
-
-impl Holdings {
-    fn new(
-        table: &Table,
-        family: Family,
-        owner: &Owner,
-        purpose: Purpose,
-        entry: &'static str,
-    ) -> Self {
-        let stakes = stakes_in(table).filter(|(stake, _)| stake.purpose == purpose);
-        let (ours, others): (Vec<_>, Vec<_>) =
-            stakes.partition(|(stake, _)| stake.key == owner.key);
-        let ours: Vec<_> = ours.into_iter().map(|(_, address)| address).collect();
-        let is_sibling =
-            |stake: &Stake| stake.key.reference_digest() == owner.key.reference_digest();
-        let siblings: Vec<_> = others
-            .iter()
-            .filter(|(stake, at)| is_sibling(stake) && !ours.contains(at))
-            .map(|&(_, at)| at)
-            .collect();
-        let mut addresses = [ours.as_slice(), &owner.addresses].concat();
-        addresses.retain(|address| !others.iter().any(|(_, staked)| staked == address));
-
-        let chain = layout::own_chain(purpose, &owner.key);
-        let rules = chain.iter().flat_map(|chain| table.rules(chain));
-        let to_siblings = rules.filter(|rule| {
-            rule.target() == "DNAT" && rule.subject().is_some_and(|to| siblings.contains(&to))
-        });
-        let sibling_ports = to_siblings
-            .filter_map(|rule| rule.host_port(family))
-            .collect();
-        Self {
-            family,
-            entry,
-            chain,
-            addresses,
-            siblings,
-            sibling_ports,
-        }
-    }
-
-    fn chains(&self) -> impl Iterator<Item = &str> {
-        [self.entry].into_iter().chain(self.chain.as_deref())
-    }
-
-    fn includes(&self, rule: &Rule) -> bool {
-        let Some(chain) = &self.chain else {
-            return rule.subject().is_some_and(|address| {
-                self.addresses.contains(&address) && layout::accepts_for(address).contains(rule)
-            });
-        };
-        if rule.chain == *chain {
-            // A masquerade chain serves all of the container's interfaces at once.
-            return rule
-                .host_port(self.family)
-                .map_or(self.siblings.is_empty(), |port| {
-                    !self.sibling_ports.contains(&port)
-                });
-        }
-        let serves_sibling = rule
-            .subject()
-            .is_some_and(|address| self.siblings.contains(&address))
-            || rule.listed_ports(self.family).any(|port| {
-                self.sibling_ports
-                    .iter()
-                    .any(|other| other.widened() == port)
-            });
-        rule.target() == chain && !serves_sibling
-    }
-}
+use crate::{Owner, Plan, Purpose, Result, Stake};
 
 /// What identifies a rule. iptables rewords conditions, so of a jump with any only our own words count.
 fn identity(rule: &Rule, conditional: bool) -> Rule {
     match rule.value("--dports").filter(|_| conditional) {
         Some(ports) => Rule::new(&rule.chain)
             .with(rule.value("-p").unwrap_or_default(), ports)
+            .commented(rule.comment())
             .to(rule.target()),
         None => rule.clone(),
     }
@@ -168,19 +79,19 @@ impl Plan<'_> {
         share: &Share,
         inherited: bool,
     ) -> Result<()> {
-        if share.own.is_empty() && self.has_all_shared(share)? {
+        if purpose == Purpose::Forward && share.own.is_empty() && self.has_all_shared(share)? {
             return Ok(());
         }
         let table = self.table(share.tool, share.table)?;
         let mut missing = add_shared(table, share);
-        // The reference has none of our additions, and its containers do without.
-        missing.retain(|rule| !(inherited && rule.comment().starts_with(OUR_COMMENT)));
         let mut deleted = Vec::new();
         if let Some((_, entry)) = layout::entry_of(purpose).filter(|_| !share.own.is_empty()) {
             let holdings = Holdings::new(table, share.tool.family, owner, purpose, entry);
             missing.extend(add_own(table, share, &holdings, &mut deleted));
             restake(table, owner, purpose, &share.addresses);
         }
+        // The reference has none of our additions, and its containers do without.
+        missing.retain(|rule| !(inherited && rule.comment().starts_with(OUR_COMMENT)));
         let (tool, name) = (share.tool, share.table);
         self.differences.extend(missing.iter().map(|rule| {
             format!(
@@ -342,6 +253,29 @@ fn add_shared(table: &mut Table, share: &Share) -> Vec<Rule> {
     missing
 }
 
+/// The overrides for those of the owner's ports that an earlier chain takes on every address.
+fn needed_overrides<'a>(table: &Table, share: &'a Share, holdings: &Holdings) -> Vec<&'a Rule> {
+    let jumps = table
+        .rules(holdings.entry)
+        .iter()
+        .filter(|jump| !share.overrides.is_empty() && !jump.comment().starts_with(OUR_COMMENT));
+    let earlier: BTreeSet<_> = jumps
+        .map(Rule::target)
+        .take_while(|&chain| Some(chain) != holdings.chain.as_deref())
+        .collect();
+    let taken: BTreeSet<_> = earlier
+        .into_iter()
+        .flat_map(|chain| table.rules(chain))
+        .filter_map(|rule| rule.host_port(holdings.family))
+        .collect();
+    share
+        .overrides
+        .iter()
+        .filter(|(port, _)| taken.contains(&port.widened()))
+        .map(|(_, jump)| jump)
+        .collect()
+}
+
 /// Makes the owner's rules exactly those of `share`, and returns the ones that were missing.
 fn add_own(
     table: &mut Table,
@@ -349,6 +283,11 @@ fn add_own(
     holdings: &Holdings,
     deleted: &mut Vec<Rule>,
 ) -> Vec<Rule> {
+    let own: Vec<_> = share
+        .own
+        .iter()
+        .chain(needed_overrides(table, share, holdings))
+        .collect();
     let identity = |rule: &Rule| identity(rule, share.conditional);
     let present = |table: &Table| {
         holdings
@@ -358,12 +297,12 @@ fn add_own(
             .collect::<HashSet<_>>()
     };
     let (wanted, before) = (
-        share.own.iter().map(identity).collect::<HashSet<_>>(),
+        own.iter().copied().map(identity).collect::<HashSet<_>>(),
         present(table),
     );
-    let missing: Vec<_> = share
-        .own
+    let missing: Vec<_> = own
         .iter()
+        .copied()
         .filter(|rule| !before.contains(&identity(rule)))
         .cloned()
         .collect();
@@ -375,16 +314,15 @@ fn add_own(
         }));
     }
     let kept = present(table);
-    for rule in share
-        .own
-        .iter()
+    for rule in own
+        .into_iter()
         .filter(|rule| !kept.contains(&identity(rule)))
     {
         // A sibling's MASQUERADE may be in the chain already, and our exemption must precede it.
         let exempts = rule.target() == "ACCEPT"
             && rule.chain != holdings.entry
             && !holdings.siblings.is_empty();
-        if exempts {
+        if exempts || rule.comment().starts_with(OUR_COMMENT) {
             table.insert(0, rule)
         } else {
             table.append(rule)

@@ -43,6 +43,8 @@ pub(crate) struct Share {
     pub shared: Vec<(Place, Rule)>,
     /// Those of the attachment's own chain come first.
     pub own: Vec<Rule>,
+    /// For each port on a single address, a jump that goes first where another's wildcard would take it.
+    pub overrides: Vec<(HostPort, Rule)>,
     /// The addresses that `own` is about.
     pub addresses: Vec<IpAddr>,
     /// Whether the jumps carry conditions, which iptables may reword.
@@ -57,6 +59,7 @@ impl Share {
             chains: Vec::new(),
             shared: Vec::new(),
             own: Vec::new(),
+            overrides: Vec::new(),
             addresses: Vec::new(),
             conditional: false,
         }
@@ -190,6 +193,15 @@ pub(crate) fn ports(
     }
 
     let (conditions, comment) = (publication.conditions(tool.family), comment("dnat ", id));
+    let jump = |start: Rule, protocol: Protocol, comment: &str, ports: String| {
+        let rule = start
+            .with("-p", protocol)
+            .commented(comment)
+            .says("-m multiport")
+            .with("--dports", ports);
+        rule.with_words(conditions.iter().map(String::as_str))
+            .to(&chain)
+    };
     for (_, protocol) in Protocol::NAMES {
         let mappings = publication
             .mappings
@@ -199,18 +211,24 @@ pub(crate) fn ports(
             .map(|mapping| mapping.host_port.to_string())
             .collect();
         // The multiport match holds fifteen.
-        for ports in ports.chunks(15) {
-            let rule = Rule::new(PORTS)
-                .with("-p", protocol)
-                .commented(&comment)
-                .says("-m multiport")
-                .with("--dports", ports.join(","));
-            nat.own.push(
-                rule.with_words(conditions.iter().map(String::as_str))
-                    .to(&chain),
-            );
-        }
+        nat.own.extend(
+            ports
+                .chunks(15)
+                .map(|ports| jump(Rule::new(PORTS), protocol, &comment, ports.join(","))),
+        );
     }
+    nat.overrides.extend(specific.iter().map(|&&(port, _)| {
+        let comment = format!("{OUR_COMMENT} {} before a wildcard", port.address);
+        (
+            port,
+            jump(
+                Rule::new(PORTS).matching("-d", port.address),
+                port.protocol,
+                &comment,
+                port.port.to_string(),
+            ),
+        )
+    }));
     nat.conditional = !conditions.is_empty();
     nat.addresses.push(target.ip());
     [nat]

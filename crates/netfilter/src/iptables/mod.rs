@@ -4,12 +4,13 @@
 //! Neither runs unless a look at the kernel shows that it has to.
 
 mod compare;
+mod holdings;
 pub(crate) mod layout;
 mod rule;
 mod table;
 mod tool;
 
-pub(crate) use compare::stakes_in;
+pub(crate) use holdings::stakes_in;
 pub(crate) use layout::Share;
 pub use rule::ChainName;
 pub(crate) use rule::Rule;
