@@ -10,8 +10,6 @@ use crate::cli::Repair;
 use crate::inventory::{Attachment, Inventory};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 
-const DIFFERENCES_SHOWN: usize = 10;
-
 /// What was mended, or would be, and what stays wrong.
 #[derive(Default)]
 struct Outcome {
@@ -60,7 +58,7 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
                 "{label} {}\n",
                 plain(inventory.names.title(attachment.id()))
             );
-            for line in output::at_most(DIFFERENCES_SHOWN, lines) {
+            for line in lines {
                 text += &format!("  {}\n", plain(line));
             }
         }

@@ -30,8 +30,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
             ),
             details: inventory.damage.clone(),
             cause: "a power cut or a failing disk damaged the file, or a newer release wrote it",
-            fix: "holdfast repair; if none of it can be read, the container's next ADD or DEL"
-                .into(),
+            fix: "holdfast repair, or the next ADD or DEL if none of it can be read".into(),
         });
     }
     findings.extend(inventory.docker_failure.iter().map(|error| Finding {

@@ -1,0 +1,12 @@
+//! The `holdfast` command, and the ways in which it and the plugins get onto a host.
+
+mod docker;
+mod doctor;
+mod doctor_configs;
+mod gc;
+mod listing;
+mod packaging;
+mod repair;
+mod support;
+mod terminal;
+mod watch;
