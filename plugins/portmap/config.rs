@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use attachment::{BackendKind, Host};
 use cni::json::Field;
@@ -145,7 +145,7 @@ fn read_mappings(list: &Field) -> Result<Vec<Mapping>> {
             list.path()
         )));
     }
-    let mut taken = BTreeSet::new();
+    let mut taken = HashSet::new();
     let mappings = list.each(|entry| {
         let mut mapping = read_mapping(&entry)?;
         // As in the reference, the first mapping of a host port wins. A later one keeps only a family that is still free.

@@ -1,6 +1,6 @@
 //! Finding the attachments that no DEL will come for: once a boot and a day, at GC, and for the operator.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -298,7 +298,7 @@ impl Host {
                     .and_then(|pool| pool.map_or(Ok(()), |mut pool| pool.survey())),
             );
         }
-        let listed: Option<BTreeSet<_>> = valid.map(|valid| {
+        let listed: Option<HashSet<_>> = valid.map(|valid| {
             valid
                 .iter()
                 .flat_map(|id| [id.key(), id.without_ifname().key()])

@@ -1,6 +1,5 @@
 //! The part that `checkpoint` sets up: the chain's final result, and a witness on a foreign plugin's link.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use cni::{Outcome, Target};
@@ -86,7 +85,7 @@ pub(crate) fn addresses_of(result: &Outcome, target: &Target) -> Vec<IpAddr> {
 
 /// A `prevResult` with other addresses is about some other life of the container, and cannot be restored.
 pub(crate) fn refuse_other_addresses(given: &[IpAddr], recorded: &[IpAddr]) -> Result<()> {
-    if BTreeSet::from_iter(given) == BTreeSet::from_iter(recorded) {
+    if given.len() == recorded.len() && recorded.iter().all(|address| given.contains(address)) {
         return Ok(());
     }
     Err(Error::Differences(vec![format!(

@@ -1,6 +1,6 @@
 //! Clearing the tracked UDP flows of ports that lead somewhere new.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use cni::Key;
@@ -19,7 +19,7 @@ const FLUSH_LIMIT: usize = 24;
 #[derive(Default)]
 pub(crate) struct StaleFlows {
     /// Each port, and where its flows may go on leading.
-    ports: BTreeMap<HostPort, Option<SocketAddr>>,
+    ports: HashMap<HostPort, Option<SocketAddr>>,
     /// Whether some flows may be right already, and must be spared.
     selective: bool,
     flagged: Vec<Key>,

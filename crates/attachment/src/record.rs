@@ -217,7 +217,7 @@ impl Record {
                 .iter()
                 .flat_map(|checkpoint| &checkpoint.addresses),
         );
-        addresses.sort();
+        addresses.sort_unstable();
         addresses.dedup();
         addresses
     }

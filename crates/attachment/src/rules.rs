@@ -1,6 +1,6 @@
 //! The parts of an attachment that are rules: forwarding and host ports.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use cni::Key;
@@ -40,8 +40,7 @@ impl Host {
                 break;
             }
             if !plan.rerouted.is_empty() {
-                let routes: BTreeMap<_, _> =
-                    ports.iter().flat_map(|ports| ports.routes()).collect();
+                let routes: HashMap<_, _> = ports.iter().flat_map(|ports| ports.routes()).collect();
                 let rerouted = take(&mut plan.rerouted)
                     .into_iter()
                     .map(|port| (port, routes.get(&port).copied()));
@@ -73,7 +72,7 @@ impl Host {
 
     /// Tells each loser's journal, before its rules go, so that no repair brings them back.
     fn displace(&self, losers: &[Rival], winner: &str) -> Result<()> {
-        let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut lost: HashMap<_, Vec<_>> = HashMap::new();
         for Rival { key, port, .. } in losers {
             lost.entry(key).or_default().push(*port);
         }
@@ -150,7 +149,7 @@ impl Attachment<'_> {
             return Ok(());
         };
         let (host, style, owner, aim) = (self.host, Style::of(pass), self.owner(), pass.aim);
-        let wanted: BTreeSet<_> = publication.routes().map(|(port, _)| port).collect();
+        let wanted: HashSet<_> = publication.routes().map(|(port, _)| port).collect();
         let displaced = self.displaced_ports(publication)?;
         if host.is_flagged(Flag::StaleFlows, &self.key)
             && pass.mend("tracked UDP flows may still lead where its ports used to".into())
@@ -205,6 +204,7 @@ impl Attachment<'_> {
         })?;
         self.reconcile_localnet(pass, publication)?;
 
+        winners.sort_unstable_by_key(|winner| winner.port);
         let mut losses: Vec<_> = self
             .record
             .displaced
@@ -224,8 +224,8 @@ impl Attachment<'_> {
     }
 
     /// A winner that was killed before it changed any rule has displaced nothing yet.
-    fn displaced_ports(&self, publication: &Publication) -> Result<BTreeSet<HostPort>> {
-        let mut ports: BTreeSet<_> = self
+    fn displaced_ports(&self, publication: &Publication) -> Result<HashSet<HostPort>> {
+        let mut ports: HashSet<_> = self
             .record
             .displaced
             .iter()
@@ -235,7 +235,7 @@ impl Attachment<'_> {
             let mut plan = self.host.netfilter()?.plan();
             plan.want(
                 &self.owner(),
-                &Ruleset::ports(&self.record.id, publication, &BTreeSet::new()),
+                &Ruleset::ports(&self.record.id, publication, &HashSet::new()),
                 false,
             )?;
             if plan.differences.is_empty() && plan.rivals(&self.owner(), &ports, false)?.is_empty()
@@ -247,7 +247,7 @@ impl Attachment<'_> {
     }
 
     fn lose(&mut self, mut ports: Vec<HostPort>, winner: &str) {
-        let known: BTreeSet<_> = self
+        let known: HashSet<_> = self
             .record
             .displaced
             .iter()
@@ -289,8 +289,8 @@ impl Attachment<'_> {
     }
 }
 
-fn group(rivals: Vec<Rival>) -> BTreeMap<String, Vec<HostPort>> {
-    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+fn group(rivals: Vec<Rival>) -> HashMap<String, Vec<HostPort>> {
+    let mut groups: HashMap<_, Vec<_>> = HashMap::new();
     for rival in rivals {
         groups.entry(rival.name).or_default().push(rival.port);
     }

@@ -114,7 +114,7 @@ impl Host {
                 .iter()
                 .map(|&address| address_name(&id.network, address)),
         );
-        wanted.sort();
+        wanted.sort_unstable();
         wanted.dedup();
         let mut stale = link.alternative_names.clone();
         stale.retain(|name| name.starts_with(PREFIX) && !wanted.contains(name));

@@ -42,16 +42,18 @@ pub fn within<T: Send + 'static>(
     limit: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().spawn(move || drop(sender.send(call())))?;
-    match receiver.recv_timeout(limit) {
-        Ok(result) => result,
-        Err(RecvTimeoutError::Timeout) => Err(io::Error::new(
-            io::ErrorKind::TimedOut,
-            format!("gave up after {} s", limit.as_secs()),
-        )),
-        Err(RecvTimeoutError::Disconnected) => Err(io::Error::other("the waiting thread died")),
+    let (running, ended) = mpsc::channel::<()>();
+    let worker = thread::Builder::new().spawn(move || {
+        let _running = running;
+        call()
+    })?;
+    if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+        let waited = format!("gave up after {} s", limit.as_secs());
+        return Err(io::Error::new(io::ErrorKind::TimedOut, waited));
     }
+    worker
+        .join()
+        .unwrap_or_else(|_| Err(io::Error::other("the waiting thread died")))
 }
 
 /// Paces the attempts at something that may take a while.

@@ -131,7 +131,7 @@ impl LeaseDirectory {
                         .and_then(|name| name.parse::<IpAddr>().ok()),
                 );
             }
-            addresses.sort();
+            addresses.sort_unstable();
             Ok(addresses)
         })
     }

@@ -134,7 +134,7 @@ impl RangeSet {
                 .map(|one| one.gateway)
                 .filter(|&one| range.contains(one))
                 .collect();
-            gateways.sort();
+            gateways.sort_unstable();
             gateways.dedup();
             let size = number(range.end)
                 .saturating_sub(number(range.start))

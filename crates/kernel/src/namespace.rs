@@ -1,3 +1,4 @@
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -9,6 +10,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use crate::netlink::{Attributes, Request, Socket};
+use crate::sysctl::{Procfs, Setting};
 use crate::{During, Result, sys};
 
 const CURRENT: &str = "/proc/thread-self/ns/net";
@@ -55,6 +57,7 @@ pub struct Namespace {
     file: File,
     home: File,
     stack: Stack,
+    procfs: OnceCell<Procfs>,
 }
 
 impl Namespace {
@@ -75,7 +78,12 @@ impl Namespace {
             let (file, home) = (File::open(path)?, File::open(CURRENT)?);
             // setns refuses the other kinds of namespace.
             let stack = visit(&file, &home, Stack::current).unless(&[libc::EINVAL])?;
-            Ok::<_, crate::Error>(stack.map(|stack| Self { file, home, stack }))
+            Ok::<_, crate::Error>(stack.map(|stack| Self {
+                file,
+                home,
+                stack,
+                procfs: OnceCell::new(),
+            }))
         };
         let opened = open()
             .unless(ABSENT)
@@ -101,9 +109,14 @@ impl Namespace {
         &self.stack
     }
 
-    /// Runs `work` inside. Only sysctls need this: a socket stays where it was opened.
-    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        visit(&self.file, &self.home, work)
+    /// Applies sysctls inside, as far as the kernel has them.
+    pub fn configure(&self, settings: &[Setting]) -> Result<()> {
+        let procfs = self.procfs.get_or_init(Procfs::private);
+        visit(&self.file, &self.home, || {
+            settings
+                .iter()
+                .try_for_each(|setting| setting.apply_if_possible_in(procfs))
+        })
     }
 
     pub(crate) fn descriptor(&self) -> RawFd {

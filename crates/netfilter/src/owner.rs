@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use cni::{AttachmentId, Key, digest};
 
 /// The kinds of rule that an attachment can have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Ports,
     Forward,
@@ -84,7 +84,7 @@ impl Owner {
 
 /// Says that an owner has rules of one purpose in one table. It is made and
 /// removed with them, so where there is no stake there is nothing to look for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stake {
     pub(crate) purpose: Purpose,
     pub key: Key,

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 
 use ipnetwork::IpNetwork;
 use kernel::Family;
@@ -20,7 +20,7 @@ pub struct Plan<'a> {
     /// What is missing or wrong. Mere untidiness is mended without a word.
     pub differences: Vec<String>,
     /// The host ports that will lead elsewhere afterwards.
-    pub rerouted: BTreeSet<HostPort>,
+    pub rerouted: HashSet<HostPort>,
 }
 
 fn sources(rules: Option<&Ruleset>) -> impl Iterator<Item = Source> {
@@ -42,7 +42,7 @@ impl<'a> Plan<'a> {
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             differences: Vec::new(),
-            rerouted: BTreeSet::new(),
+            rerouted: HashSet::new(),
         }
     }
 
@@ -174,8 +174,8 @@ impl<'a> Plan<'a> {
     }
 
     /// Every stake on the host. This reads all of them.
-    pub fn stakes(&mut self) -> Result<BTreeSet<Stake>> {
-        let mut stakes = BTreeSet::from_iter(self.nft_stakes()?);
+    pub fn stakes(&mut self) -> Result<HashSet<Stake>> {
+        let mut stakes = HashSet::from_iter(self.nft_stakes()?);
         for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
             if self.may_have(tool, name, STAKES, STAKES, |_| true)? {
                 stakes.extend(stakes_in(self.table(tool, name)?).map(|(stake, _)| stake));

@@ -1,7 +1,7 @@
 //! Who else holds a host port, wherever their rule is: a rule in iptables or in
 //! the reference's table would shadow ours, and ours would outlive theirs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use cni::Key;
@@ -38,7 +38,7 @@ impl Plan<'_> {
     pub fn rivals(
         &mut self,
         owner: &Owner,
-        ports: &BTreeSet<HostPort>,
+        ports: &HashSet<HostPort>,
         overlapping: bool,
     ) -> Result<Vec<Rival>> {
         let mut rivals = Vec::new();
@@ -75,7 +75,7 @@ impl Plan<'_> {
             }));
             rivals.extend(self.holders_in_other_tables(family, Some(owner))?);
         }
-        let widened: BTreeSet<_> = ports.iter().map(|port| port.widened()).collect();
+        let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
         let overlaps = |rival: &Rival| {
             // In our own table, a port on one address comes before the same on all.
             let is_wider = widened.contains(&rival.port) && !matches!(rival.site, Site::Element);
@@ -138,7 +138,7 @@ impl Plan<'_> {
     fn holders_in_iptables(&mut self, tool: Tool) -> Result<Vec<Rival>> {
         let table = self.table(tool, "nat")?;
         let stakes = stakes_in(table).filter(|(stake, _)| stake.purpose == Purpose::Ports);
-        let owners: BTreeMap<_, _> = stakes
+        let owners: HashMap<_, _> = stakes
             .map(|(stake, address)| ((own_chain(Purpose::Ports, &stake.key), address), stake.key))
             .collect();
         let jumps = table
@@ -148,7 +148,7 @@ impl Plan<'_> {
         let mut holders = Vec::new();
         for (chain, jump) in jumps
             .map(|jump| (jump.target(), jump))
-            .collect::<BTreeMap<_, _>>()
+            .collect::<HashMap<_, _>>()
         {
             for rule in table
                 .rules(chain)
@@ -173,7 +173,7 @@ impl Plan<'_> {
 
     /// Takes their ports from these rivals, and leaves them the rest.
     pub fn evict(&mut self, rivals: &[Rival]) -> Result<()> {
-        let mut chains: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        let mut chains: HashMap<_, HashSet<_>> = HashMap::new();
         for Rival { port, site, .. } in rivals {
             self.rerouted.insert(*port);
             match site {

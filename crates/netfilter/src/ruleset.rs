@@ -1,6 +1,6 @@
 //! From what is wanted to the rules that give it. Nothing here touches the host.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use cni::AttachmentId;
@@ -72,7 +72,7 @@ impl Ruleset {
     }
 
     /// Publishes every port but those that are `lost` to another attachment.
-    pub fn ports(id: &AttachmentId, publication: &Publication, lost: &BTreeSet<HostPort>) -> Self {
+    pub fn ports(id: &AttachmentId, publication: &Publication, lost: &HashSet<HostPort>) -> Self {
         let mut rules = Self::empty(Purpose::Ports);
         for &target in &publication.targets {
             let routes: Vec<_> = publication

@@ -30,7 +30,7 @@ impl Interface {
                     && pass.mend(format!("the address {address} is missing from {name}"))
                 {
                     if family == Family::V6 {
-                        namespace.enter(|| enable_ipv6(name))?;
+                        namespace.configure(&ipv6_settings(name))?;
                     }
                     stack.add_address(inside, address, self.settings.detect_duplicates)?;
                 }
@@ -89,14 +89,12 @@ impl Interface {
 }
 
 /// Docker turns IPv6 off in the namespaces that it makes.
-fn enable_ipv6(link: &str) -> kernel::Result<()> {
+fn ipv6_settings(link: &str) -> [Setting; 4] {
     let settings = [
         ("lo", "disable_ipv6", false),
         (link, "disable_ipv6", false),
         (link, "keep_addr_on_down", true),
         (link, "ndisc_notify", true),
     ];
-    settings.into_iter().try_for_each(|(link, name, on)| {
-        Setting::of_link(Family::V6, link, name, on).apply_if_possible()
-    })
+    settings.map(|(link, name, on)| Setting::of_link(Family::V6, link, name, on))
 }

@@ -87,7 +87,7 @@ impl Vlans {
                 native: true,
             }])
             .collect();
-        vlans.sort();
+        vlans.sort_unstable();
         vlans.dedup();
         vlans
     }

@@ -262,12 +262,11 @@ fn tune(interface: &Interface, namespace: &Namespace, inside: &Link) -> Result<(
         return Ok(());
     }
     let detect = interface.settings.detect_duplicates;
+    let setting = |family, name, on| Setting::of_link(family, &inside.name, name, on);
     let mut settings = vec![
-        (Family::V4, "arp_notify", true),
-        (Family::V6, "accept_dad", detect),
+        setting(Family::V4, "arp_notify", true),
+        setting(Family::V6, "accept_dad", detect),
     ];
-    settings.extend(detect.then_some((Family::V6, "enhanced_dad", true)));
-    let apply =
-        |&(family, name, on)| Setting::of_link(family, &inside.name, name, on).apply_if_possible();
-    Ok(namespace.enter(|| settings.iter().try_for_each(apply))?)
+    settings.extend(detect.then(|| setting(Family::V6, "enhanced_dad", true)));
+    Ok(namespace.configure(&settings)?)
 }

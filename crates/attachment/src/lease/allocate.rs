@@ -242,7 +242,7 @@ impl<'h> Attachment<'h> {
                 _ => {}
             }
         }
-        dead.sort();
+        dead.sort_unstable();
         for (_, holder) in dead {
             match self.seize_dead(&holder)? {
                 Some(victim) => return Ok(Search::Found(Box::new(victim))),

@@ -5,7 +5,7 @@
 //! them by holder in `/run`. It is repeated only when the directory has changed
 //! behind our back, so the usual call reads no other attachment's files.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -222,7 +222,7 @@ impl<'h> Pool<'h> {
             .collect();
         self.shortfall = self.restore(&in_use).err();
 
-        let mut holdings: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut holdings: HashMap<_, Vec<_>> = HashMap::new();
         let leases = self.leases.leases()?;
         for Lease { address, holder } in &leases {
             holdings
@@ -265,8 +265,8 @@ impl<'h> Pool<'h> {
             }
         }
         // Of two records that claim one address, the live one wins, then the newer.
-        claims.sort_by_key(|&(live, added, _)| (live, added));
-        let mut winners = BTreeMap::new();
+        claims.sort_unstable_by_key(|&(live, added, _)| (live, added));
+        let mut winners = HashMap::new();
         for (live, _, record) in &claims {
             for leases in record.leases.iter() {
                 winners.extend(

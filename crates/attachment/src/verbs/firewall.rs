@@ -191,7 +191,7 @@ impl Attachment<'_> {
             });
         }
         let mut addresses: Vec<_> = ips.iter().map(|ip| ip.ip()).collect();
-        addresses.sort();
+        addresses.sort_unstable();
         addresses.dedup();
         Ok(Admission {
             addresses,

@@ -48,7 +48,7 @@ impl Host {
                 (Some(recorded), Some(given)) => {
                     // Nomad sends the mappings in the same order each time, but nothing says that it must.
                     let sorted = |ports: &Publication| {
-                        ports.routes().collect::<std::collections::BTreeSet<_>>()
+                        ports.routes().collect::<std::collections::HashSet<_>>()
                     };
                     if sorted(recorded) != sorted(given) {
                         (recorded.targets, recorded.mappings) =

@@ -1,7 +1,7 @@
 //! Compares an attachment's share of a table with what `iptables-save` shows.
 
+use std::collections::HashSet;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use kernel::octets;
@@ -259,11 +259,11 @@ fn needed_overrides<'a>(table: &Table, share: &'a Share, holdings: &Holdings) ->
         .rules(holdings.entry)
         .iter()
         .filter(|jump| !share.overrides.is_empty() && !jump.comment().starts_with(OUR_COMMENT));
-    let earlier: BTreeSet<_> = jumps
+    let earlier: HashSet<_> = jumps
         .map(Rule::target)
         .take_while(|&chain| Some(chain) != holdings.chain.as_deref())
         .collect();
-    let taken: BTreeSet<_> = earlier
+    let taken: HashSet<_> = earlier
         .into_iter()
         .flat_map(|chain| table.rules(chain))
         .filter_map(|rule| rule.host_port(holdings.family))

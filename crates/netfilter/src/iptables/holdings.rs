@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use kernel::Family;
@@ -18,7 +18,7 @@ pub(super) struct Holdings {
     addresses: Vec<IpAddr>,
     /// The addresses and ports of the container's other interfaces, which share its chain.
     pub siblings: Vec<IpAddr>,
-    sibling_ports: BTreeSet<HostPort>,
+    sibling_ports: HashSet<HostPort>,
 }
 
 pub(crate) fn stakes_in(table: &Table) -> impl Iterator<Item = (Stake, IpAddr)> {

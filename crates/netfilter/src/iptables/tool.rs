@@ -10,7 +10,7 @@ use crate::nft::{self, Client};
 use crate::{Error, Result, program};
 
 /// The two implementations of iptables. Each has rules of its own, and a packet must pass both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flavour {
     Nft,
@@ -52,7 +52,7 @@ impl fmt::Display for Flavour {
 }
 
 /// One of `iptables-nft`, `ip6tables-legacy` and so on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Tool {
     pub flavour: Flavour,
     pub family: Family,

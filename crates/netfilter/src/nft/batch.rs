@@ -3,7 +3,7 @@
 //! A batch that fails or declares what exists costs a grace period of several
 //! milliseconds, so callers read first and ask only for what is missing.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use kernel::During;
 use kernel::netlink::{Request, Socket};
@@ -26,8 +26,8 @@ pub(crate) struct Batch {
     requests: Vec<Request>,
     /// For the `nft` program, which runs first.
     script: String,
-    deleted_elements: BTreeSet<(Table, &'static str, Vec<u8>)>,
-    deleted_rules: BTreeSet<(Table, u64)>,
+    deleted_elements: HashSet<(Table, &'static str, Vec<u8>)>,
+    deleted_rules: HashSet<(Table, u64)>,
 }
 
 impl Batch {

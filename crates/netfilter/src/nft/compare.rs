@@ -1,6 +1,6 @@
 //! Compares an attachment's share of a table with the kernel.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use cni::digest;
 
@@ -155,7 +155,7 @@ impl Plan<'_> {
         let key = stake_key(owner, purpose);
         if let Some(stake) = self.nft.element(table, STAKES, &key)? {
             if !recorded.is_some_and(|share| stake.comment.ends_with(&fingerprint(share))) {
-                self.search_and_delete(owner, purpose, table, &BTreeSet::new())?;
+                self.search_and_delete(owner, purpose, table, &HashSet::new())?;
             }
             self.batch.delete_element(table, STAKES, &key);
         }
@@ -167,7 +167,7 @@ impl Plan<'_> {
         owner: &Owner,
         purpose: Purpose,
         table: Table,
-        kept: &BTreeSet<(&str, &[u8])>,
+        kept: &HashSet<(&str, &[u8])>,
     ) -> Result<()> {
         for &set in layout::sets(purpose) {
             for listed in self.nft.elements(table, set)? {

@@ -7,7 +7,7 @@ use netlink_packet_netfilter::NetfilterProtoFamily;
 
 use super::expression::Rule;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Table {
     Ip(Family, &'static str),
     Inet(&'static str),
@@ -51,7 +51,7 @@ impl fmt::Display for Table {
 }
 
 /// A part of a set's key or value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Datatype {
     /// Of the table's family.
     Address,
@@ -90,14 +90,14 @@ pub(crate) fn concatenate(parts: &[&[u8]]) -> Vec<u8> {
     bytes
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Maps {
     Nothing,
     ToVerdict,
     To(&'static [Datatype]),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Set {
     pub name: &'static str,
     pub key: &'static [Datatype],

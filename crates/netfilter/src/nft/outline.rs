@@ -80,7 +80,7 @@ impl Outline {
             for value in &mut values {
                 while value.pop_if(|byte| *byte == 0).is_some() {}
             }
-            values.sort();
+            values.sort_unstable();
             values
         };
         significant(&self.operands) == significant(values)
