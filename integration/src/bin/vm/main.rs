@@ -39,7 +39,7 @@ const SELECTION: &[(&str, &[&str])] = &[
             "hairpin_lets_containers_use_published_ports::nftables",
             "only_the_host_reaches_its_loopback_addresses::nftables",
             "nft_prints_our_tables_and_loads_them_again",
-            "names_and_address_can_be_used_again_as_soon_as_del_returns::nftables",
+            "names_and_address_can_be_used_again_as_soon_as_del_returns",
         ],
     ),
     (
