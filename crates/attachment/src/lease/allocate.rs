@@ -1,33 +1,20 @@
-//! Choosing addresses, and taking them from the dead when there are no others.
+//! Choosing addresses.
 
 use std::net::IpAddr;
-use std::path::Path;
+
 use std::time::{Duration, Instant};
 
-use cni::{AttachmentId, Key};
 use deadline::Backoff;
-use ipam::{Lease, RangeSet};
+use ipam::Lease;
 
 use super::Pool;
+use super::graveyard::{Graveyard, Obstacle};
 use crate::attachment::{Attachment, Seized};
-use crate::error::best_effort;
-use crate::{Error, Leases, Result, State, witness};
+
+use crate::{Error, Leases, Result, witness};
 
 /// How long a holder gets to turn out dead: its namespace may be ending just now.
 const LAST_BREATH: Duration = Duration::from_secs(1);
-
-/// Why a range set yields no address as things stand.
-enum Obstacle<'a> {
-    Taken(IpAddr),
-    Full(&'a RangeSet),
-}
-
-enum Search<'h> {
-    Found(Box<Seized<'h>>),
-    /// Only attachments that a call is at work on. They may end dead, or free their address.
-    Busy,
-    Nobody,
-}
 
 impl<'h> Attachment<'h> {
     /// Leases an address from each of the sets of `wanted`, and records them.
@@ -60,51 +47,50 @@ impl<'h> Attachment<'h> {
             .as_ref()
             .map(|leases| leases.addresses.clone())
             .unwrap_or_default();
-        let (mut evicted, mut surveyed) = (Vec::new(), false);
+        let (mut graveyard, mut surveyed) = (
+            Graveyard::new(self.host, &wanted.directory, of_veths),
+            false,
+        );
         loop {
             let mut pool = Pool::open(self.host, &wanted.directory)?.whole()?;
             preferred.extend(pool.held_by(&self.record.id)?);
-            let (victim, reason) = match self.predecessor(&pool, &wanted, &preferred)? {
-                Some(predecessor) => {
-                    preferred.extend(predecessor.attachment.record.addresses());
-                    (predecessor, "succeeds it")
-                }
-                None => match self.choose(&pool, &wanted, &required, &preferred)? {
-                    Ok(chosen) => return self.take(&mut pool, wanted.clone(), &chosen),
-                    Err(obstacle) => match self.find_dead(&pool, &obstacle, of_veths, &evicted)? {
-                        Search::Found(victim) => (*victim, "needs its address"),
-                        // A lease that was garbled in place shows only in a survey.
-                        _ if !std::mem::replace(&mut surveyed, true) => {
-                            pool.survey()?;
-                            continue;
-                        }
-                        search => {
-                            let refusal = self.explain(&pool, &obstacle)?;
-                            drop(pool);
-                            let patient =
-                                matches!(search, Search::Busy) || start.elapsed() < LAST_BREATH;
-                            if patient && backoff.pause() {
-                                continue;
-                            }
-                            return Err(refusal);
-                        }
-                    },
-                },
+            if let Some(predecessor) = self.predecessor(&pool, &wanted, &preferred)? {
+                preferred.extend(predecessor.attachment.record.addresses());
+                drop(pool);
+                graveyard.evict(predecessor, &format!("{} succeeds it", self.record.id));
+                continue;
+            }
+            let obstacle = match self.choose(&pool, &wanted, &required, &preferred)? {
+                Ok(chosen) => return self.take(&mut pool, wanted.clone(), &chosen),
+                Err(obstacle) => obstacle,
             };
-            // Its removal takes the lock itself, and may run plugins that do.
+            if graveyard.is_barren() {
+                // A lease that was garbled in place shows only in a survey.
+                if !std::mem::replace(&mut surveyed, true) {
+                    pool.survey()?;
+                    continue;
+                }
+                // Only under the lock does a search see every lease at one moment.
+                if start.elapsed() >= LAST_BREATH
+                    && graveyard.search(&obstacle, &self.record.id)?.is_barren()
+                {
+                    return Err(self.explain(&pool, &obstacle)?);
+                }
+            }
+            // Searching reads every journal, and a removal takes the lock itself.
             drop(pool);
-            evicted.push(victim.attachment.key.clone());
-            self.evict(victim, &wanted.directory, reason);
+            match graveyard.oldest(&obstacle, &self.record.id)? {
+                Some(victim) => {
+                    graveyard.evict(victim, &format!("{} needs its address", self.record.id))
+                }
+                None if backoff.pause() || graveyard.is_barren() => {}
+                None => {
+                    return Err(Error::Contended(
+                        "the last address that could be reclaimed".into(),
+                    ));
+                }
+            }
         }
-    }
-
-    fn evict(&self, mut victim: Seized, directory: &Path, reason: &str) {
-        // What cannot be removed stays in its journal, and must not block the newcomer.
-        best_effort(victim.attachment.reclaim(
-            Some(directory),
-            None,
-            &format!("it is dead, and {} {reason}", self.record.id),
-        ));
     }
 
     /// An address of each set, and whether it is new to this attachment.
@@ -205,65 +191,9 @@ impl<'h> Attachment<'h> {
             return Ok(None);
         };
         Ok(self
+            .host
             .seize_dead(&record.id)?
             .filter(|seized| seized.attachment.record.leases.is_some()))
-    }
-
-    /// The oldest dead attachment that stands in the way.
-    fn find_dead(
-        &self,
-        pool: &Pool,
-        obstacle: &Obstacle,
-        of_veths: bool,
-        spared: &[Key],
-    ) -> Result<Search<'h>> {
-        let leases = match obstacle {
-            Obstacle::Taken(address) => Vec::from_iter(pool.leases.lease(*address)?),
-            Obstacle::Full(set) => pool
-                .leases
-                .leases()?
-                .into_iter()
-                .filter(|lease| set.offers(lease.address))
-                .collect(),
-        };
-        let (mut dead, mut search) = (Vec::new(), Search::Nobody);
-        for lease in leases
-            .into_iter()
-            .filter(|lease| !lease.is_held_by(&self.record.id))
-        {
-            match (
-                self.host.standing(&pool.leases, &lease, of_veths)?,
-                lease.holder,
-            ) {
-                ((State::Dead, added), Some(holder)) if !spared.contains(&holder.key()) => {
-                    dead.push((added, holder))
-                }
-                ((State::InFlight, _), _) => search = Search::Busy,
-                _ => {}
-            }
-        }
-        dead.sort_unstable();
-        for (_, holder) in dead {
-            match self.seize_dead(&holder)? {
-                Some(victim) => return Ok(Search::Found(Box::new(victim))),
-                None => search = Search::Busy,
-            }
-        }
-        Ok(search)
-    }
-
-    /// Locks an attachment that was seen dead, and looks again.
-    fn seize_dead(&self, id: &AttachmentId) -> Result<Option<Seized<'h>>> {
-        match self.host.seize(id)? {
-            Some(seized)
-                if self
-                    .host
-                    .is_gone(&seized.attachment.key, &seized.attachment.record)? =>
-            {
-                Ok(Some(seized))
-            }
-            _ => Ok(None),
-        }
     }
 
     fn explain(&self, pool: &Pool, obstacle: &Obstacle) -> Result<Error> {

@@ -1,6 +1,7 @@
 //! The part that `host-local` sets up: a lease on one address of each range set.
 
 mod allocate;
+mod graveyard;
 mod pool;
 
 use std::net::IpAddr;
