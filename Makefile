@@ -71,7 +71,7 @@ dist: build
 	rm -r $(STAGE)
 
 bench:
-	$(CARGO) run --release --package holdfast-integration --bin bench
+	$(CARGO) run --release --package holdfast-integration --bin bench -- $(ARGS)
 
 demo:
 	@$(CARGO) run --quiet --package holdfast-integration --bin demo

@@ -13,7 +13,7 @@ use crate::flows::StaleFlows;
 use crate::host::Flag;
 use crate::pass::{Aim, Pass};
 use crate::witness::Stranger;
-use crate::{Chain, Error, Host, Part, Record, Result, State};
+use crate::{Chain, Displacement, Error, Host, Part, Record, Result, State};
 
 /// One journal.
 pub struct Entry {
@@ -115,7 +115,9 @@ impl Host {
             differences.extend(pass.differences.drain(..).map(|text| (part, text)));
         }
         let losses = &attachment.record.displaced;
-        differences.retain(|(_, text)| !losses.iter().any(|loss| loss.describe() == *text));
+        // Several parts may miss the same shared table.
+        let mut known: BTreeSet<_> = losses.iter().map(Displacement::describe).collect();
+        differences.retain(|(_, text)| known.insert(text.clone()));
         // A `portmap` among the delegates would fail over the displaced ports.
         if depth == Depth::Delegates
             && differences.is_empty()

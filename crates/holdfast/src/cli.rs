@@ -140,7 +140,8 @@ pub struct Show {
 #[derive(Args)]
 pub struct Doctor {
     /// A network configuration to check, or a directory of them; may be repeated
-    #[arg(long, value_name = "PATH", default_values = ["/etc/cni/net.d", "/opt/cni/config"])]
+    /// [default: /etc/cni/net.d and /opt/cni/config]
+    #[arg(long, value_name = "PATH")]
     pub config: Vec<PathBuf>,
     /// Where the runtime looks for plugins
     #[arg(

@@ -79,3 +79,12 @@ fn a_reference_plugin_in_the_place_of_ours_is_a_warning() {
     let finding = Diagnosis::of(&host).only("warning foreign-plugin").clone();
     assert_eq!(finding["details"], json!([format!("{CNI_PATH}/portmap")]));
 }
+
+#[test]
+fn a_path_that_is_not_there_does_not_pass_for_sound() {
+    let host = need!(Host::new());
+    assert_mentions(
+        &refusal(&host, "doctor --config /run/misspelt"),
+        &["cannot check", "/run/misspelt"],
+    );
+}

@@ -8,7 +8,7 @@ use holdfast_integration::*;
 use serde_json::Value;
 
 /// Where `doctor` is told to look, so that it never reads the real machine's.
-pub const CONFIG_DIR: &str = "/run/host/net.d";
+pub const CONFIG_DIR: &str = SCRATCH;
 
 pub fn ipv4() -> Network {
     Network::bridged("net", &["10.1.0.0/24"])

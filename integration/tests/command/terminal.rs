@@ -33,7 +33,7 @@ fn a_callers_text_cannot_steer_the_terminal() {
 
     // With colour on, nothing strips escape sequences on the way out.
     host.set_env("CLICOLOR_FORCE", "1");
-    for command in ["ls", "show web", "doctor --config /run/none", "ls --json"] {
+    for command in ["ls", "show web", "doctor --config /run/host", "ls --json"] {
         let printed = String::from_utf8(try_holdfast(&host, command).stdout).unwrap();
         assert!(printed.contains("[2J"), "{printed}");
         assert!(
@@ -54,7 +54,7 @@ fn a_closed_pipe_ends_a_command_quietly_and_keeps_its_verdict() {
         ("log --follow", 0),
         ("man", 0),
         ("completions bash", 0),
-        ("doctor", 1),
+        ("doctor --config /run/host", 1),
     ] {
         let (_, writer) = pipe().unwrap();
         let mut command = host.command(format!("{BIN_DIR}/holdfast"));

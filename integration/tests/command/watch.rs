@@ -9,6 +9,7 @@ use crate::support::*;
 
 on_each_backend!(
     each_flush_heals_by_itself,
+    a_single_deleted_rule_comes_back,
     a_del_that_races_a_repair_leaves_nothing
 );
 
@@ -25,6 +26,13 @@ fn each_flush_heals_by_itself(host: Host) {
         &watch.output(),
         &["repaired net/before/eth0", "repaired nomad/after/eth0"],
     );
+}
+
+fn a_single_deleted_rule_comes_back(host: Host) {
+    let web = launch(&host, "web", 8080);
+    let _watch = Background::watch(&host);
+    host.sh("iptables -D FORWARD 1");
+    wait_to_heal(&host, &web);
 }
 
 #[test]

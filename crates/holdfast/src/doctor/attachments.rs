@@ -8,6 +8,8 @@ use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::count;
 use crate::summary::workload;
 
+pub(super) const BROKEN: &str = "broken";
+
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for attachment in &inventory.attachments {
@@ -76,7 +78,7 @@ impl<'a> Patient<'a> {
         };
         Some(Finding {
             severity: Severity::Error,
-            kind: "broken",
+            kind: BROKEN,
             summary: format!("{} is broken", self.title),
             details,
             cause,

@@ -24,6 +24,8 @@ const OUR_PLUGINS: [&str; 6] = [
     "loopback",
     "portmap",
 ];
+/// containerd's and Nomad's.
+const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];
 const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
 
 pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
@@ -34,7 +36,16 @@ pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
         starved: Vec::new(),
     };
     let mut findings = Vec::new();
-    for path in &options.config {
+    let mut paths = options.config.clone();
+    if paths.is_empty() {
+        paths.extend(
+            USUAL_DIRECTORIES
+                .map(PathBuf::from)
+                .into_iter()
+                .filter(|path| path.exists()),
+        );
+    }
+    for path in &paths {
         for file in files(path).with_context(|| format!("cannot list {path:?}"))? {
             if let Err(error) = reader.read(&file) {
                 reader.problems.push(error.to_string());
@@ -71,8 +82,8 @@ pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
 }
 
 fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(Vec::from_iter(path.try_exists()?.then(|| path.to_owned())));
+    if !fs::metadata(path)?.is_dir() {
+        return Ok(vec![path.to_owned()]);
     }
     let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
     let mut files = entries.collect::<std::io::Result<Vec<_>>>()?;

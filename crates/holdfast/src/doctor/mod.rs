@@ -16,7 +16,8 @@ use crate::cli::Doctor;
 use crate::inventory::Inventory;
 use crate::output::{self, BAD, DOUBTFUL, FAINT, GOOD, STRONG, count, plain, styled};
 
-const DETAILS_SHOWN: usize = 10;
+/// The JSON has them all.
+const DETAILS_SHOWN: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,20 +61,27 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
     let text = if options.json {
         output::json(&findings)?
     } else {
-        let tally = match (errors, findings.len() - errors) {
-            (0, 0) => styled(GOOD, "no problems"),
-            (errors, warnings) => {
-                format!("{}, {}", count(errors, "error"), count(warnings, "warning"))
-            }
-        };
-        let paragraphs: String = findings.iter().map(Finding::paragraph).collect();
-        format!(
-            "{paragraphs}{} checked: {tally}\n",
-            count(inventory.attachments.len(), "attachment")
-        )
+        report(&findings, errors, inventory.attachments.len())
     };
     output::print(&text)?;
     Ok(output::exit_code(errors == 0))
+}
+
+fn report(findings: &[Finding], errors: usize, attachments: usize) -> String {
+    let tally = match (errors, findings.len() - errors) {
+        (0, 0) => styled(GOOD, "no problems"),
+        (errors, warnings) => format!("{}, {}", count(errors, "error"), count(warnings, "warning")),
+    };
+    let mut text: String = findings.iter().map(Finding::paragraph).collect();
+    text += &format!("{} checked: {tally}\n", count(attachments, "attachment"));
+    let broken = findings
+        .iter()
+        .filter(|one| one.kind == attachments::BROKEN)
+        .count();
+    if broken > 1 {
+        text += &format!("`holdfast repair` mends all {broken} broken attachments at once\n");
+    }
+    text
 }
 
 /// A check that cannot run must neither hide the others nor pass for a clean one.

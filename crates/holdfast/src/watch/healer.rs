@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use anyhow::Result;
-use attachment::{Depth, Error, Host, Repair, State};
+use attachment::{Depth, Error, Host, Repair, Stamp, State};
 use cni::AttachmentId;
 
 use super::followup::Followup;
@@ -26,6 +26,7 @@ pub enum Suspicion {
 pub struct Healer {
     pub sentinels: Sentinels,
     followups: BTreeMap<AttachmentId, Followup>,
+    newest: Option<Stamp>,
     docker_was_failing: bool,
 }
 
@@ -49,22 +50,24 @@ impl Healer {
                     suspicion = Suspicion::None;
                     continue;
                 }
-                let entry = host.entry(id.key())?;
-                if entry.is_some_and(|one| one.state == State::Live && !one.deleting)
-                    && !host.is_busy(id)?
-                {
-                    if !host.examine(id, Depth::Own)?.is_empty() {
-                        return Ok(Suspicion::Flush);
-                    }
+                if !is_undisturbed(host, id)? {
+                    continue;
+                }
+                if host.examine(id, Depth::Own)?.is_empty() {
                     suspicion = Suspicion::None;
                     break;
+                }
+                // Its own DEL may have begun meanwhile.
+                if is_undisturbed(host, id)? {
+                    return Ok(Suspicion::Flush);
                 }
             }
         }
         Ok(suspicion)
     }
 
-    pub fn look_at_everything(&mut self, host: &Host, suspicion: Suspicion) -> Result<()> {
+    /// Returns whether there was a newcomer, whose chain of plugins may not have ended yet.
+    pub fn look_at_everything(&mut self, host: &Host, suspicion: Suspicion) -> Result<bool> {
         let inventory = Inventory::take(host)?;
         let present: BTreeSet<_> = inventory.attachments.iter().map(Attachment::id).collect();
         self.followups.retain(|id, _| present.contains(id));
@@ -73,7 +76,11 @@ impl Healer {
             .running()
             .filter(|one| !unsound.contains(one.id()));
         self.sentinels.post(sound.map(|one| &one.record));
-        Ok(())
+        let newest = inventory
+            .attachments
+            .first()
+            .map(|one| one.record.placement.added);
+        Ok(std::mem::replace(&mut self.newest, newest) < newest)
     }
 
     /// Looks at just those that are due for a visit.
@@ -129,6 +136,7 @@ impl Healer {
             }
         }
         for ((id, _), outcome) in orders.iter().zip(host.repair(&orders, Depth::Own)?) {
+            self.sentinels.forget_legacy();
             if !self.note(id, outcome) {
                 unsound.insert(id.clone());
             }
@@ -165,4 +173,9 @@ impl Healer {
         }
         failure.is_none()
     }
+}
+
+fn is_undisturbed(host: &Host, id: &AttachmentId) -> Result<bool> {
+    let entry = host.entry(id.key())?;
+    Ok(entry.is_some_and(|one| one.state == State::Live && !one.deleting) && !host.is_busy(id)?)
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use attachment::Host;
-use kernel::netlink::Events;
+use kernel::netlink::{Changes, Events};
 
 use self::healer::{Healer, Suspicion};
 use crate::cli::Watch;
@@ -38,20 +38,10 @@ pub fn run(options: &Watch) -> Result<()> {
         output::count(known, "attachment")
     ));
 
-    let now = Instant::now();
-    let mut watcher = Watcher {
-        healer: Healer::default(),
-        interval: Duration::from_secs(options.interval.into()),
-        next_round: now,
-        rested: now,
-        has_changed: false,
-    };
-    let (mut rules_went, mut last_error) = (false, None);
+    let mut watcher = Watcher::new(Duration::from_secs(options.interval.into()));
+    let mut last_error = None;
     loop {
-        let error = watcher
-            .work(rules_went)
-            .err()
-            .map(|error| format!("{error:#}"));
+        let error = watcher.work().err().map(|error| format!("{error:#}"));
         if let Some(error) = &error {
             if last_error.as_ref() != Some(error) {
                 output::warn(error);
@@ -61,18 +51,16 @@ pub fn run(options: &Watch) -> Result<()> {
         }
         last_error = error;
 
-        let first = events.wait(
+        let changes = events.wait(
             watcher
                 .next_wake()
                 .saturating_duration_since(Instant::now()),
         )?;
-        let mut changes = vec![first];
-        if first != Default::default() {
+        if changes != Changes::default() {
+            watcher.note(changes);
             thread::sleep(SETTLE);
-            changes.push(events.wait(Duration::ZERO)?);
-            watcher.has_changed = true;
+            watcher.note(events.wait(Duration::ZERO)?);
         }
-        rules_went = changes.iter().any(|changes| changes.rules);
     }
 }
 
@@ -83,10 +71,34 @@ struct Watcher {
     next_round: Instant,
     /// When the rest after the last look at everything ends.
     rested: Instant,
+    /// Whether there is reason to look at everything once rested.
     has_changed: bool,
+    /// Whether attachments may have come that have no sentinel.
+    may_have_newcomers: bool,
+    /// Whether the sentinels are to be asked.
+    rules_went: bool,
 }
 
 impl Watcher {
+    fn new(interval: Duration) -> Self {
+        let now = Instant::now();
+        Self {
+            healer: Healer::default(),
+            interval,
+            next_round: now,
+            rested: now,
+            has_changed: false,
+            may_have_newcomers: false,
+            rules_went: false,
+        }
+    }
+
+    fn note(&mut self, changes: Changes) {
+        self.has_changed |= changes != Changes::default();
+        self.may_have_newcomers |= changes.links;
+        self.rules_went |= changes.rules;
+    }
+
     fn next_wake(&self) -> Instant {
         let everything = if self.has_changed {
             self.rested
@@ -105,24 +117,24 @@ impl Watcher {
     }
 
     /// A [`Host`] remembers things that may change, so each look opens its own.
-    fn work(&mut self, rules_went: bool) -> Result<()> {
+    fn work(&mut self) -> Result<()> {
         let start = Instant::now();
-        let rules_went = self.healer.sentinels.legacy_rules_went()? || rules_went;
-        self.has_changed |= rules_went;
+        let mut suspicion = Suspicion::None;
+        if self.healer.sentinels.legacy_has_changed()? | std::mem::take(&mut self.rules_went) {
+            self.has_changed = true;
+            suspicion = self.healer.suspicion(&Host::open()?)?;
+        }
+        let is_urgent = suspicion == Suspicion::Flush
+            || (suspicion == Suspicion::Unknown && self.may_have_newcomers);
         let is_round = start >= self.next_round;
         let is_due = start >= self.rested && (is_round || self.has_changed);
-        let suspicion = if rules_went {
-            self.healer.suspicion(&Host::open()?)?
-        } else {
-            Suspicion::None
-        };
-        if !is_due && suspicion == Suspicion::None {
+        if !is_urgent && !is_due {
             return self.healer.follow_up();
         }
 
         let host = Host::open()?;
-        self.healer.look_at_everything(&host, suspicion)?;
-        self.has_changed = false;
+        self.may_have_newcomers = self.healer.look_at_everything(&host, suspicion)?;
+        self.has_changed = self.may_have_newcomers;
         self.rested =
             Instant::now() + (start.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
         if is_round {

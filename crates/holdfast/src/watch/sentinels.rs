@@ -1,11 +1,11 @@
 //! Telling a flush from the everyday deletion of a rule, at a cost that does not
 //! grow with the host: a flush hits all attachments alike, so one of each kind is enough to look at.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use attachment::Record;
-use cni::{AttachmentId, Key};
+use cni::AttachmentId;
 use kernel::Family;
 use netfilter::{Backend, Flavour};
 
@@ -23,14 +23,8 @@ struct Kind {
 pub struct Sentinels {
     /// The attachments that were sound at the last look at everything, newest first.
     kinds: BTreeMap<Kind, Vec<AttachmentId>>,
-    /// What iptables-legacy held at the last poll.
-    legacy: BTreeSet<(Family, &'static str, Sign)>,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Sign {
-    RuleOf(Key),
-    ForwardRule,
+    /// The outlines of iptables-legacy's tables at the last poll.
+    legacy: Vec<Vec<u8>>,
 }
 
 impl Sentinels {
@@ -63,27 +57,20 @@ impl Sentinels {
         self.kinds.keys().any(|kind| kind.uses_legacy)
     }
 
-    /// Whether iptables-legacy has lost something of theirs since the last call. This runs no program.
-    pub fn legacy_rules_went(&mut self) -> Result<bool> {
-        let of_legacy = self.kinds.iter().filter(|(kind, _)| kind.uses_legacy);
-        let keys: Vec<_> = of_legacy
-            .filter_map(|(_, ids)| Some(ids.last()?.key()))
-            .collect();
-        let mut signs = BTreeSet::new();
-        for family in Family::BOTH.into_iter().filter(|_| !keys.is_empty()) {
-            for name in ["nat", "filter"] {
-                let Some(table) = kernel::legacy_table(family, name)? else {
-                    continue;
-                };
-                let named = keys.iter().filter(|key| table.mentions(key));
-                signs.extend(named.map(|key| (family, name, Sign::RuleOf(key.clone()))));
-                if name == "filter" && table.filters_forwarding(family) {
-                    signs.insert((family, name, Sign::ForwardRule));
-                }
+    /// Whether iptables-legacy has gained or lost a rule since the last call. This runs no program.
+    pub fn legacy_has_changed(&mut self) -> Result<bool> {
+        let mut outlines = Vec::new();
+        for family in Family::BOTH.into_iter().filter(|_| self.needs_polling()) {
+            for name in ["filter", "nat", "raw"] {
+                let table = kernel::legacy_table(family, name)?;
+                outlines.extend(table.map(|table| table.outline().to_vec()));
             }
         }
-        let has_changed = signs != self.legacy;
-        self.legacy = signs;
-        Ok(has_changed)
+        Ok(std::mem::replace(&mut self.legacy, outlines) != self.legacy)
+    }
+
+    /// For after a repair: a second flush would look just like the first, and so like no change.
+    pub fn forget_legacy(&mut self) {
+        self.legacy.clear();
     }
 }
