@@ -40,7 +40,10 @@ fn read(config: &Config, args: &Args) {
     let settings = accepted(checkpoint::Settings::read(config));
     for plugin in settings.into_iter().flat_map(|settings| settings.plugins) {
         let inner = plugin.config().expect("a delegate's input is valid");
-        assert_eq!((inner.version, &inner.network), (config.version, &config.network));
+        assert_eq!(
+            (inner.version, &inner.network),
+            (config.version, &config.network)
+        );
     }
 }
 

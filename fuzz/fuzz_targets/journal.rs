@@ -41,7 +41,9 @@ fn open(bytes: &[u8]) {
     let opened = store.open::<Record>("it");
     assert_eq!(disk.read(file).unwrap().unwrap(), bytes, "reading wrote");
     let (mut journal, record) = match opened {
-        Err(Error::NewerFormat { format, .. }) => return assert!(format > holdfast_journal::FORMAT),
+        Err(Error::NewerFormat { format, .. }) => {
+            return assert!(format > holdfast_journal::FORMAT);
+        }
         other => other.unwrap(),
     };
     if let Some(record) = record {

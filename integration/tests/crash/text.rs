@@ -130,7 +130,8 @@ on_each_backend!(odd_text_is_refused_or_means_nothing);
 fn the_command_prints_no_control_character_from_a_caller() {
     let host = need!(Host::new());
     let mut job = Job::new(&Chain::Last.network(1), "web", 8080);
-    job.attachment.args = "K8S_POD_NAMESPACE=\u{9b}2J;K8S_POD_NAME=marker\u{1b}]0;x\u{7}\r".into();
+    job.attachment.args =
+        "IgnoreUnknown=1;K8S_POD_NAMESPACE=\u{9b}2J;K8S_POD_NAME=marker\u{1b}]0;x\u{7}\r".into();
     let web = job.start(&host);
     host.flush_firewall();
     web.container.sh("exec ip -4 address flush scope global");
