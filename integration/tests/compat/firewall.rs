@@ -43,7 +43,9 @@ fn same_bridge_keeps_other_bridges_out(host: Host) {
     stranger.assert_unreachable((web.ipv6(), 80));
 
     for stage in ["CNI-ISOLATION-STAGE-1", "CNI-ISOLATION-STAGE-2"] {
-        host.assert_mends(&web, "", || drop(host.sh(&format!("iptables -F {stage}"))));
+        host.assert_mends(&web, "missing", || {
+            drop(host.sh(&format!("iptables -F {stage}")))
+        });
         host.repair(&stranger.attachment).unwrap();
     }
     stranger.assert_unreachable((web.ipv4(), 80));
@@ -61,7 +63,7 @@ fn isolated_also_keeps_neighbours_apart(host: Host) {
     host.outside().serve(80);
     let [a, b] = ["a", "b"].map(|id| start_with_policy(&host, "isolated", 1, id));
     a.assert_unreachable((b.ipv6(), 80));
-    host.assert_mends(&a, "", || host.flush_firewall());
+    host.assert_mends(&a, "missing", || host.flush_firewall());
     a.assert_unreachable((b.ipv4(), 80));
     a.assert_reaches((OUTSIDE_V4, 80), "outside");
 }

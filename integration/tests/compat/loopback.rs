@@ -30,7 +30,10 @@ fn alone_it_reports_lo_as_the_reference_does() {
 fn lo_is_brought_up_checked_and_taken_down_whatever_the_interface_name() {
     let host = need!(Host::new());
     let web = host.start(Attachment::new(&network(), "web").ifname("other"));
-    host.assert_mends(&web, "lo", || drop(web.sh("ip link set lo down")));
+    host.check(&web.attachment).unwrap();
+    web.sh("ip link set lo down");
+    host.check(&web.attachment).unwrap_err();
+    host.repair(&web.attachment).unwrap();
     web.assert_reaches((LOCALHOST, 80), "web");
     host.del(&web.attachment).unwrap();
     assert!(!has_flag(&web, "lo", "UP"));

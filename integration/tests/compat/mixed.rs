@@ -62,7 +62,7 @@ fn ours_work_under_their_ptp() {
 fn our_rules_are_repaired_under_their_bridge() {
     let host = need!(host_with(&["bridge"]));
     let web = host.start_web(&ipv4_network().set("bridge", "ipMasq", false));
-    host.assert_mends(&web, "", || host.flush_firewall());
+    host.assert_mends(&web, "missing", || host.flush_firewall());
     host.outside().assert_reaches((HOST_V4, 8080), "web");
 }
 
@@ -96,7 +96,7 @@ fn their_bandwidth_shapes_our_veth() {
     let bandwidth = json!({"type": "bandwidth", "capabilities": {"bandwidth": true}});
     let web = Attachment::new(&ipv4_network().then(bandwidth).with_checkpoint(), "web");
     let web = host.start(web.port(8080, 80).capability("bandwidth", limits));
-    host.assert_mends(&web, "", || host.flush_firewall());
+    host.assert_mends(&web, "missing", || host.flush_firewall());
     let qdiscs = host.sh(&format!("tc qdisc show dev {}", web.veth()));
     assert!(qdiscs.contains("rate 8Mbit"), "{qdiscs}");
     host.outside().assert_reaches((HOST_V4, 8080), "web");
@@ -115,7 +115,7 @@ fn what_their_tuning_changes_passes_check_and_outlasts_a_repair() {
     });
     let network = ipv4_network().set("bridge", "mtu", 1400).then(tuning);
     let web = host.start_web(&network.with_checkpoint());
-    host.assert_mends(&web, "", || host.flush_firewall());
+    host.assert_mends(&web, "missing", || host.flush_firewall());
     let eth0 = web.link("eth0").unwrap();
     assert_eq!(eth0["address"], "02:00:00:00:aa:01");
     assert_eq!(eth0["mtu"], 1300);

@@ -13,7 +13,7 @@ fn network(settings: Value) -> Network {
 #[track_caller]
 fn assert_lasts(host: &Host, web: &Running, holds: impl Fn()) {
     holds();
-    host.assert_mends(web, "", || host.flush_firewall());
+    host.assert_mends(web, "missing", || host.flush_firewall());
     holds();
     host.assert_removes(&[web]);
 }
@@ -95,7 +95,7 @@ fn conditions_that_were_lost_are_noticed_and_put_back() {
     let host = need!(Host::new());
     let conditions = json!({"conditionsV4": ["ip", "saddr", "!=", "192.0.2.2"]});
     let web = host.start_web(&network(conditions));
-    host.assert_mends(&web, "", || {
+    host.assert_mends(&web, "missing", || {
         host.sh("nft flush chain ip holdfast $(nft list chains ip | grep -o 'ports_if_[^ ]*')");
         host.outside().assert_reaches((HOST_V4, 8080), "web");
     });
@@ -130,7 +130,7 @@ fn an_external_chain_sets_the_mark(host: Host) {
 
     install_kube_proxys_chains();
     let web = host.start_web(&network);
-    host.assert_mends(&web, "", || {
+    host.assert_mends(&web, "missing", || {
         host.flush_firewall();
         install_kube_proxys_chains();
     });

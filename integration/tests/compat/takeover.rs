@@ -124,7 +124,7 @@ fn del_needs_only_the_identity_of_their_container(theirs: Theirs) {
 fn their_container_is_repaired_after_a_flush(theirs: Theirs) {
     let web = theirs.container("web", 8080);
     let (host, _) = theirs.swap();
-    host.assert_mends(&web, "", || host.flush_firewall());
+    host.assert_mends(&web, "missing", || host.flush_firewall());
     assert_works(&host, &web, 8080);
     host.assert_mends(&web, "10.1.0.2", || {
         drop(web.sh("ip -4 address flush eth0"))
@@ -149,7 +149,7 @@ fn check_notices_each_of_their_rules_gone(theirs: Theirs) {
         let theirs = need!(Theirs::start(theirs.backend));
         let web = theirs.container("web", 8080);
         let (host, _) = theirs.swap();
-        host.assert_mends(&web, "", || drop(host.sh(flush)));
+        host.assert_mends(&web, "missing", || drop(host.sh(flush)));
         assert_works(&host, &web, 8080);
         host.assert_removes(&[&web]);
     }

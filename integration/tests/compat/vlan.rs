@@ -86,6 +86,8 @@ fn a_port_moved_to_another_vlan_is_noticed_and_moved_back() {
 fn a_vlans_gateway_is_on_a_link_of_its_own() {
     let network = dual_network().set("bridge", "vlan", 10);
     with_vlans(network, |host, network| {
+        // With br_netfilter, NAT is decided as a packet crosses the bridge, before it is routed.
+        host.try_sh("echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables");
         host.outside().serve(80);
         let web = host.start_web(&network);
         assert_eq!(web.attachment.added().0["interfaces"][3]["name"], "net.10");

@@ -100,7 +100,7 @@ pub trait Scenario {
     fn repair(&self, attachment: &Attachment) -> Result<(), CniError>;
 
     /// Asserts that CHECK passes, fails after `damage` and mentions `word`, and passes again
-    /// after a repair.
+    /// after a repair: first by CHECK, then by `holdfast`, which has only the journal.
     fn assert_mends(&self, running: &Running, word: &str, damage: impl Fn());
 
     /// Asserts that ADD fails and mentions `words`, and that the runtime's DEL then succeeds.
@@ -136,6 +136,10 @@ impl Scenario for Host {
         complaint.assert_mentions(&[word]);
         self.repair(attachment).expect("CHECK with repair");
         self.check(attachment).expect("CHECK after the repair");
+        damage();
+        self.sh(&format!("exec holdfast repair {}", attachment.id));
+        self.check(attachment)
+            .expect("CHECK after `holdfast repair`");
     }
 
     #[track_caller]
