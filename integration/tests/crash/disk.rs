@@ -25,6 +25,8 @@ pub enum Filesystem {
 }
 
 impl Filesystem {
+    pub const ALL: [Self; 2] = [Self::Ext4, Self::Xfs];
+
     /// Whether this machine can make and mount one.
     pub fn probe(self) -> Result<(), Missing> {
         Disk::install(self, &mut Host::new()?).map(drop)

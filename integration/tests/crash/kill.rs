@@ -257,12 +257,12 @@ fn a_killed_repair_after_a_flush_ends_right() {
 
 #[test]
 fn a_killed_repair_into_an_empty_namespace_ends_right() {
-    sweep_thinly(Work::RepairIntoEmptyNamespace, Backend::Nftables, 18);
+    sweep_thinly(Work::RepairIntoEmptyNamespace, Backend::Nftables, 36);
 }
 
 #[test]
 fn a_killed_reclaim_ends_right() {
-    sweep_thinly(Work::Reclaim, Backend::Nftables, 36);
+    sweep_thinly(Work::Reclaim, Backend::Nftables, 54);
 }
 
 #[test]

@@ -114,47 +114,39 @@ fn trial(case: &Case, axe: &mut Axe) {
     host.assert_clean();
 }
 
-fn sweep_over(filesystem: Filesystem, verb: Verb) {
-    need!(filesystem.probe());
+fn sweep_over(verb: Verb) {
     let mut cases = Vec::new();
-    for chain in Chain::ALL {
-        for sequel in SEQUELS {
-            cases.extend([false, true].map(|commits_metadata| Case {
-                filesystem,
-                verb,
-                chain,
-                commits_metadata,
-                sequel,
-            }));
+    for filesystem in Filesystem::ALL {
+        need!(filesystem.probe());
+        for chain in Chain::ALL {
+            for sequel in SEQUELS {
+                cases.extend([false, true].map(|commits_metadata| Case {
+                    filesystem,
+                    verb,
+                    chain,
+                    commits_metadata,
+                    sequel,
+                }));
+            }
         }
     }
     sweep(&cases, cases.len(), trial);
 }
 
 #[test]
-fn a_power_cut_during_add_loses_nothing_acknowledged_on_ext4() {
-    sweep_over(Filesystem::Ext4, Verb::Add);
+fn a_power_cut_during_add_loses_nothing_acknowledged() {
+    sweep_over(Verb::Add);
 }
 
 #[test]
-fn a_power_cut_during_add_loses_nothing_acknowledged_on_xfs() {
-    sweep_over(Filesystem::Xfs, Verb::Add);
-}
-
-#[test]
-fn a_power_cut_during_del_strands_nothing_on_ext4() {
-    sweep_over(Filesystem::Ext4, Verb::Del);
-}
-
-#[test]
-fn a_power_cut_during_del_strands_nothing_on_xfs() {
-    sweep_over(Filesystem::Xfs, Verb::Del);
+fn a_power_cut_during_del_strands_nothing() {
+    sweep_over(Verb::Del);
 }
 
 /// The control: the same binaries, with and without their syncs.
 #[test]
 fn the_rig_notices_when_syncs_are_taken_out() {
-    for filesystem in [Filesystem::Ext4, Filesystem::Xfs] {
+    for filesystem in Filesystem::ALL {
         need!(filesystem.probe());
         for (syncs, expected) in [(Syncs::Honoured, None), (Syncs::Ignored, Some("web"))] {
             let mut stage = Stage::set(filesystem, Chain::Last);
