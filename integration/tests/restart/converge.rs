@@ -239,3 +239,45 @@ fn del_after_a_reboot_forgets_the_attachment() {
     host.del(&web.attachment.bare()).unwrap();
     host.assert_clean();
 }
+
+#[test]
+fn add_follows_a_configuration_that_has_changed() {
+    for reboots in [false, true] {
+        let mut host = need!(Host::new());
+        let mut web = host.launch(Attachment::new(&dual_stack(), "web").port(8080, 80));
+        web.attachment.network =
+            Network::bridged("net", &["10.2.0.0/24"]).set("bridge", "bridge", "moved");
+        if reboots {
+            host.reboot();
+            web = host.launch(web.attachment);
+        } else {
+            host.add(&mut web.attachment).unwrap();
+        }
+
+        assert_eq!(web.result().ipv4().to_string(), "10.2.0.2");
+        assert_eq!(web.container.addresses("eth0"), web.result().addresses());
+        assert_eq!(host.leases().len(), 1);
+        host.assert_works(&web);
+        host.del(&web.attachment).unwrap();
+        host.assert_clean();
+    }
+}
+
+#[test]
+fn a_late_del_spares_the_container_that_now_has_its_namespace_path() {
+    let host = need!(Host::new());
+    let old = host.launch(Attachment::nomad("old").port(8080, 80)).kill();
+    let container = host.container("old");
+    container.serve(SERVED_PORT);
+    let attachment = host.attach(Attachment::nomad("new").in_netns(&old.netns).port(8080, 80));
+    let new = Workload {
+        container,
+        attachment,
+    };
+
+    host.del(&old).unwrap();
+
+    host.set_env("HOLDFAST_REPAIR", "never");
+    host.check(&new.attachment).unwrap();
+    host.assert_works(&new);
+}

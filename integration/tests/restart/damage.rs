@@ -11,6 +11,7 @@ on_each_backend!(
     del_frees_everything_whatever_state_is_lost,
     del_succeeds_after_the_firewall_was_flushed,
     lost_state_takes_nothing_from_the_living,
+    repair_mends_a_flush_whatever_state_is_lost,
 );
 
 fn losses() -> [String; 7] {
@@ -58,6 +59,22 @@ fn lost_state_takes_nothing_from_the_living(host: Host) {
 
         host.assert_works(&web);
         host.del(&web.kill()).unwrap();
+    }
+}
+
+fn repair_mends_a_flush_whatever_state_is_lost(host: Host) {
+    for loss in losses() {
+        println!("{loss}");
+        let network = dual_stack().with_checkpoint();
+        let web = host.launch(Attachment::nomad_on(&network, "web").port(8080, 80));
+        host.sh(&loss);
+        host.flush_firewall();
+
+        host.check(&web.attachment).unwrap();
+
+        host.assert_works(&web);
+        host.del(&web.kill().bare()).unwrap();
+        host.assert_clean();
     }
 }
 

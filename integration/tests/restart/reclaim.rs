@@ -272,3 +272,15 @@ fn nothing_is_inherited_without_sticky_by_or_without_its_keys() {
         assert_ne!(host.launch(new).result().ipv4(), old.added().ipv4());
     }
 }
+
+#[test]
+fn a_reclaim_for_one_family_frees_the_other_too() {
+    let host = need!(Host::new());
+    let network = Network::bridged("net", &["fd00:1::/64", "10.1.0.0/30"]);
+    host.launch(Attachment::new(&network, "old").port(8080, 80))
+        .kill();
+    let new = host.launch(Attachment::new(&network, "new"));
+    host.assert_works(&new);
+    host.del(&new.attachment).unwrap();
+    host.assert_clean();
+}

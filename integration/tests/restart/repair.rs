@@ -11,6 +11,7 @@ on_each_backend!(
     each_container_finds_its_way_back_to_a_deleted_bridge,
     repair_rebuilds_the_attachment_in_an_empty_namespace_at_a_new_path,
     repair_redirects_udp_flows_that_began_while_the_rules_were_gone,
+    repair_masquerades_udp_flows_that_began_while_the_rules_were_gone,
     repair_leaves_a_foreign_plugins_rules_alone,
 );
 
@@ -122,6 +123,21 @@ fn repair_redirects_udp_flows_that_began_while_the_rules_were_gone(host: Host) {
     host.check(&web.attachment).unwrap();
 
     assert_eq!(flow.ask().unwrap().server, "web");
+}
+
+fn repair_masquerades_udp_flows_that_began_while_the_rules_were_gone(host: Host) {
+    let web = host.launch(Attachment::nomad("web"));
+    host.flush_firewall();
+    host.sh("iptables -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT");
+    let flow = web
+        .container
+        .connect(Protocol::Udp, host.outside_server(HOST_V4))
+        .unwrap();
+    assert_eq!(flow.ask().unwrap().peer, web.result().ipv4());
+
+    host.check(&web.attachment).unwrap();
+
+    assert_eq!(flow.ask().unwrap().peer, HOST_V4);
 }
 
 /// Stands in for Consul's plugin: it is last, takes JSON in `CNI_ARGS`, writes rules inside
