@@ -9,11 +9,11 @@ use ipam::{LeaseDirectory, RangeSet};
 use kernel::{Family, Link, LinkChange, Namespace};
 
 use crate::attachment::Attachment;
-use crate::flows::StaleFlows;
+
 use crate::host::Flag;
 use crate::pass::{Aim, Pass};
 use crate::witness::Stranger;
-use crate::{Chain, Displacement, Error, Host, Part, Record, Result, State};
+use crate::{Chain, Displacement, Host, Part, Record, Result, State};
 
 /// One journal.
 pub struct Entry {
@@ -34,14 +34,6 @@ pub enum Depth {
     Own,
     /// Also the CHECK of each plugin that a `checkpoint` ran.
     Delegates,
-}
-
-/// The outcome of a repair.
-#[derive(Debug, Default)]
-pub struct Repair {
-    pub mended: Vec<String>,
-    /// What is still wrong afterwards.
-    pub remaining: Vec<String>,
 }
 
 pub struct RangeUse {
@@ -131,82 +123,6 @@ impl Host {
         Ok(differences)
     }
 
-    /// Repairs attachments in the order given, which should be newest first, since the newest has the right to a port.
-    /// A path beside one is a new, empty namespace to rebuild it in.
-    ///
-    /// An attachment that a call is at work on gets [`Error::Contended`]. One that is dead, or that a DEL has begun on, is left alone.
-    pub fn repair(
-        &self,
-        attachments: &[(AttachmentId, Option<String>)],
-        depth: Depth,
-    ) -> Result<Vec<Result<Repair>>> {
-        let mut flows = StaleFlows::default();
-        let outcomes = attachments
-            .iter()
-            .map(|(id, sandbox)| self.repair_one(id, sandbox.as_deref(), depth, &mut flows))
-            .collect();
-        // One walk over the tracked flows serves them all.
-        flows.clear(self).map(|()| outcomes)
-    }
-
-    fn repair_one(
-        &self,
-        id: &AttachmentId,
-        new_sandbox: Option<&str>,
-        depth: Depth,
-        flows: &mut StaleFlows,
-    ) -> Result<Repair> {
-        let mut seized = self
-            .seize(id)?
-            .ok_or_else(|| Error::Contended(id.to_string()))?;
-        let attachment = &mut seized.attachment;
-        let namespace =
-            match new_sandbox.map(Path::new) {
-                Some(path) if Namespace::is_current(path) => {
-                    return Err(Error::Refused(format!(
-                        "{path:?} is the host's own network namespace"
-                    )));
-                }
-                Some(path) => Some(Namespace::open(path)?.ok_or_else(|| {
-                    Error::Refused(format!("{path:?} is not a network namespace"))
-                })?),
-                None => self.namespace_of(&attachment.record)?,
-            };
-        if attachment.record.is_empty()
-            || attachment.is_deleted()
-            || (namespace.is_none() && self.is_gone(&attachment.key, &attachment.record)?)
-        {
-            return Ok(Repair::default());
-        }
-        let origin = &attachment.record.placement.origin;
-        if origin.boot_id == self.boot_id && origin.host != self.cookie {
-            return Err(Error::Refused(format!(
-                "{id} was attached from another host namespace: repair it from there"
-            )));
-        }
-        let sandbox = new_sandbox.map_or(attachment.record.placement.sandbox.clone(), String::from);
-        let mut pass = Pass::new(Aim::Repair, namespace.as_ref());
-        reconcile_loopback(&mut pass)?;
-        pass.stale_flows = std::mem::take(flows);
-        let outcome =
-            attachment.repair_leaving_flows(&attachment.target(&sandbox), &mut pass, &Part::ALL);
-        *flows = std::mem::take(&mut pass.stale_flows);
-        outcome?;
-
-        let mut mended = std::mem::take(&mut pass.differences);
-        if let Some(namespace) = namespace
-            .as_ref()
-            .filter(|_| depth == Depth::Delegates || new_sandbox.is_some())
-            .filter(|_| attachment.record.displaced.is_empty())
-        {
-            mended.extend(attachment.verify_chains(&sandbox, namespace, true)?);
-        }
-        // A pass that mends either succeeds or fails, except over this part.
-        let remaining = attachment.observe(&pass, &[Part::Checkpoint])?;
-        mended.retain(|difference| !remaining.contains(difference));
-        Ok(Repair { mended, remaining })
-    }
-
     /// How full each range set is that one of `records` has an address from.
     pub fn range_use<'a>(
         &self,
@@ -248,7 +164,7 @@ impl Host {
 }
 
 /// `loopback` keeps no record, but `lo` has an IPv4 address only if it has once been up.
-fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
+pub(crate) fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
     const INDEX: u32 = 1;
     if let Some(stack) = pass.namespace.map(Namespace::stack)
         && let Some(link) = stack.link_at(INDEX)?.filter(|link| !link.up)
@@ -261,7 +177,7 @@ fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
 }
 
 impl Attachment<'_> {
-    fn verify_chains(
+    pub fn verify_chains(
         &mut self,
         sandbox: &str,
         namespace: &Namespace,

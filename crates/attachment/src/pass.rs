@@ -2,6 +2,7 @@
 
 use kernel::sysctl::Setting;
 use kernel::{Link, Namespace};
+use netfilter::Plan;
 
 use crate::attachment::Attachment;
 use crate::flows::StaleFlows;
@@ -16,8 +17,18 @@ pub(crate) enum Aim {
     Add,
 }
 
+/// When a pass changes the rules that it finds wrong.
+pub(crate) enum Rules<'a> {
+    Now,
+    /// Another pass will see to them.
+    Later,
+    /// It adds to this plan, whose owner holds the lock and applies it.
+    Into(Box<Plan<'a>>),
+}
+
 pub(crate) struct Pass<'a> {
     pub aim: Aim,
+    pub rules: Rules<'a>,
     /// The container's namespace. Without it, only the host's side is compared.
     pub namespace: Option<&'a Namespace>,
     /// The journal knew nothing of this: the reference plugins may have made it.
@@ -32,6 +43,7 @@ impl<'a> Pass<'a> {
     pub fn new(aim: Aim, namespace: Option<&'a Namespace>) -> Self {
         Self {
             aim,
+            rules: Rules::Now,
             namespace,
             inherited: false,
             inherited_link: None,

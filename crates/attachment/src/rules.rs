@@ -10,7 +10,7 @@ use netfilter::{HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
 use crate::attachment::Attachment;
 use crate::error::{best_effort, summarise};
 use crate::host::{Flag, Guarded};
-use crate::pass::{Aim, Pass};
+use crate::pass::{Aim, Pass, Rules};
 use crate::{Action, Displacement, Error, Host, Result, State};
 
 impl Host {
@@ -25,6 +25,17 @@ impl Host {
     ) -> Result<()> {
         // Programs that do not take our lock, such as Nomad and Docker, may get in a plan's way.
         const ATTEMPTS: u32 = 3;
+        match std::mem::replace(&mut pass.rules, Rules::Later) {
+            Rules::Later => return Ok(()),
+            Rules::Into(mut plan) => {
+                let drawn = draw_up(&mut plan)
+                    .and_then(|()| self.expect_flows(pass, &mut plan, key, ports));
+                pass.differences.append(&mut plan.differences);
+                pass.rules = Rules::Into(plan);
+                return drawn;
+            }
+            Rules::Now => pass.rules = Rules::Now,
+        }
         let netfilter = self.netfilter()?;
         let _lock = pass
             .mends()
@@ -39,20 +50,31 @@ impl Host {
             if !pass.mends() {
                 break;
             }
-            if !plan.rerouted.is_empty() {
-                let routes: HashMap<_, _> = ports.iter().flat_map(|ports| ports.routes()).collect();
-                let rerouted = take(&mut plan.rerouted)
-                    .into_iter()
-                    .map(|port| (port, routes.get(&port).copied()));
-                pass.stale_flows
-                    .expect(self, key, rerouted, pass.aim == Aim::Repair)?;
-            }
+            self.expect_flows(pass, &mut plan, key, ports)?;
             match plan.apply() {
                 Err(error) if error.may_be_a_race() && attempt < ATTEMPTS => {}
                 outcome => return Ok(outcome?),
             }
         }
         Ok(())
+    }
+
+    fn expect_flows(
+        &self,
+        pass: &mut Pass,
+        plan: &mut Plan,
+        key: &Key,
+        ports: Option<&Publication>,
+    ) -> Result<()> {
+        if plan.rerouted.is_empty() {
+            return Ok(());
+        }
+        let routes: HashMap<_, _> = ports.iter().flat_map(|ports| ports.routes()).collect();
+        let rerouted = take(&mut plan.rerouted)
+            .into_iter()
+            .map(|port| (port, routes.get(&port).copied()));
+        pass.stale_flows
+            .expect(self, key, rerouted, pass.aim == Aim::Repair)
     }
 
     fn has_died(&self, rival: &Rival) -> Result<bool> {

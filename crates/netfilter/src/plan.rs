@@ -15,6 +15,7 @@ pub struct Plan<'a> {
     pub(crate) nft: Client<'a>,
     pub(crate) batch: Batch,
     pub(crate) tables: BTreeMap<(Tool, &'static str), iptables::Table>,
+    pub(crate) seen: HashSet<String>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
@@ -39,6 +40,7 @@ impl<'a> Plan<'a> {
             nft,
             batch: Batch::default(),
             tables: BTreeMap::new(),
+            seen: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             differences: Vec::new(),

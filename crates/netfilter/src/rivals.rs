@@ -123,9 +123,12 @@ impl Plan<'_> {
         }
         let own = except.and_then(|owner| own_chain(Purpose::Ports, &owner.key));
         for tool in Flavour::BOTH.map(|flavour| Tool { flavour, family }) {
-            if self.may_have(tool, "nat", PORTS, PORTS_PREFIX, |jump| {
-                jump.target.starts_with(PORTS_PREFIX)
-            })? {
+            // This plan may have added some that the kernel does not have yet.
+            if self.tables.contains_key(&(tool, "nat"))
+                || self.may_have(tool, "nat", PORTS, PORTS_PREFIX, |jump| {
+                    jump.target.starts_with(PORTS_PREFIX)
+                })?
+            {
                 let found = self.holders_in_iptables(tool)?.into_iter();
                 holders.extend(found.filter(|holder| {
                     holder.key.is_some() || !matches!(&holder.site, Site::Chain(_, chain) if Some(chain) == own.as_ref())

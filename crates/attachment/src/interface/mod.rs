@@ -7,7 +7,7 @@ mod veth;
 use std::net::IpAddr;
 
 use cni::{Dns, Invocation, IpConfig, LinkName};
-use kernel::{Family, Mac, PortFlags, Route, Vlan};
+use kernel::{Family, Link, Mac, PortFlags, Route, Vlan};
 use netfilter::{Backend, Purpose, Ruleset};
 use serde::{Deserialize, Serialize};
 
@@ -134,9 +134,17 @@ impl Attachment<'_> {
         let port = self.reconcile_port(pass, interface, bridge.as_ref())?;
         let links_changed = pass.differences.len() > known;
 
-        let name = port
-            .as_ref()
-            .map_or(&interface.host_name, |port| &port.name);
+        self.reconcile_interface_rules(pass, port.as_ref())?;
+        port.map_or(Ok(()), |port| {
+            self.reconcile_inside(pass, interface, &port, links_changed)
+        })
+    }
+
+    pub fn reconcile_interface_rules(&self, pass: &mut Pass, port: Option<&Link>) -> Result<()> {
+        let Some(interface) = &self.record.interface else {
+            return Ok(());
+        };
+        let name = port.map_or(&interface.host_name, |port| &port.name);
         let (style, owner) = (Style::of(pass), self.owner());
         let wanted = [Purpose::Masquerade, Purpose::SourceFilter]
             .map(|purpose| (purpose, interface.rules(&self.record, purpose, name)));
@@ -144,9 +152,6 @@ impl Attachment<'_> {
             wanted.iter().try_for_each(|(purpose, rules)| {
                 want(plan, &style, &owner, *purpose, rules.as_ref())
             })
-        })?;
-        port.map_or(Ok(()), |port| {
-            self.reconcile_inside(pass, interface, &port, links_changed)
         })
     }
 }

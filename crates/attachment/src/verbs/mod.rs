@@ -17,7 +17,7 @@ use crate::attachment::{Attachment, NOMAD_ALLOCATION, addresses_inside};
 use crate::error::{Failures, despite_the_disk, summarise};
 use crate::host::Flag;
 use crate::pass::{Aim, Pass};
-use crate::{Action, Clues, Error, Host, Part, Record, Result, settings};
+use crate::{Action, Clues, Displacement, Error, Host, Part, Record, Result, settings};
 
 /// The parts that one plugin's call covers: `bridge` does host-local's work too.
 fn span(part: Part) -> Vec<Part> {
@@ -163,35 +163,34 @@ impl Attachment<'_> {
     }
 
     /// Mends `parts` in the namespace of `target`, and logs what was wrong.
-    pub fn repair(&mut self, target: &Target, pass: &mut Pass, parts: &[Part]) -> Result<()> {
-        self.repair_leaving_flows(target, pass, parts)
-            .and(std::mem::take(&mut pass.stale_flows).clear(self.host))
+    fn repair(&mut self, target: &Target, pass: &mut Pass, parts: &[Part]) -> Result<()> {
+        self.prepare_repair(target, pass.namespace)?;
+        self.converge(pass, parts)?;
+        self.log_repair(&mut pass.differences);
+        Ok(())
     }
 
-    pub fn repair_leaving_flows(
-        &mut self,
-        target: &Target,
-        pass: &mut Pass,
-        parts: &[Part],
-    ) -> Result<()> {
-        if pass.namespace.is_some() {
-            self.place(target, pass.namespace)?;
+    pub fn prepare_repair(&mut self, target: &Target, namespace: Option<&Namespace>) -> Result<()> {
+        if namespace.is_some() {
+            self.place(target, namespace)?;
         }
         // A failing disk is no reason to leave a container cut off. Its rules name their owner regardless.
-        despite_the_disk(self.commit_changes())?;
-        let outcome = self.reconcile(pass, parts);
-        let is_loss = |difference: &String| {
-            self.record
-                .displaced
-                .iter()
-                .any(|loss| loss.describe() == *difference)
-        };
-        pass.differences.retain(|difference| !is_loss(difference));
-        if outcome.is_ok() && !pass.differences.is_empty() {
+        despite_the_disk(self.commit_changes())
+    }
+
+    /// Logs the differences that a repair met, less the lost ports, which it leaves.
+    pub fn log_repair(&self, differences: &mut Vec<String>) {
+        let losses: Vec<_> = self
+            .record
+            .displaced
+            .iter()
+            .map(Displacement::describe)
+            .collect();
+        differences.retain(|difference| !losses.contains(difference));
+        if !differences.is_empty() {
             self.host
-                .log(Action::Repair, &target.id, &summarise(&pass.differences));
+                .log(Action::Repair, &self.record.id, &summarise(differences));
         }
-        outcome
     }
 
     /// Removes the rules that lead to the attachment's addresses, which are about to change or lapse.

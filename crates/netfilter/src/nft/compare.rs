@@ -105,20 +105,28 @@ impl Plan<'_> {
         self.batch.add_element(table, set, key, value, comment);
     }
 
+    /// A plan may serve many attachments, and looks at what they share once.
+    fn is_unseen(&mut self, table: Table, kind: &str, name: &str) -> bool {
+        self.seen.insert(format!("{table} {kind} {name}"))
+    }
+
     fn want_chains(&mut self, purpose: Purpose, share: &Share) -> Result<()> {
         let table = share.table;
-        let active = self.nft.is_active(table)?;
+        let active = !self.is_unseen(table, "table", "") || self.nft.is_active(table)?;
         if !active {
             self.differences
                 .push(format!("the nftables table {table} is missing or dormant"));
             self.batch.activate(table);
         }
         for &set in layout::sets(purpose).iter().chain([&STAKES]) {
-            if !self.nft.has_set(table, set)? {
+            if self.is_unseen(table, "set", set.name) && !self.nft.has_set(table, set)? {
                 self.batch.add_set(table, set);
             }
         }
         for chain in &share.chains {
+            if !self.is_unseen(table, "chain", &chain.name) {
+                continue;
+            }
             let actual = self.nft.rules(table, &chain.name)?;
             if actual
                 .iter()
