@@ -17,10 +17,19 @@ impl Code {
     pub const UNAVAILABLE: Self = Self(50);
     pub const OTHER: Self = Self(999);
 
-    pub fn because(self, message: impl fmt::Display) -> Error {
+    /// Messages quote callers and end up on terminals, so control characters are spelt out.
+    pub fn because(self, reason: impl fmt::Display) -> Error {
+        let mut message = String::new();
+        for character in reason.to_string().chars() {
+            if character.is_control() {
+                message.extend(character.escape_default())
+            } else {
+                message.push(character)
+            }
+        }
         Error {
             code: self,
-            message: message.to_string(),
+            message,
         }
     }
 }
