@@ -17,7 +17,7 @@ use crate::{Code, Error, Result};
 /// The most that a plugin reads from a runtime or a delegate.
 pub const SIZE_LIMIT: usize = 16 << 20;
 
-/// Parses a JSON object, nested at most 128 deep. `what` names it in errors.
+/// Parses a JSON object, nested at most 127 deep. `what` names it in errors.
 pub fn parse(what: &str, bytes: &[u8]) -> Result<Value> {
     let refuse = |why: &dyn Display| Code::UNDECODABLE.because(format_args!("{what} {why}"));
     if bytes.len() > SIZE_LIMIT {

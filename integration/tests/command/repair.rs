@@ -9,6 +9,7 @@ on_each_backend!(
     doctor_names_each_broken_link_and_repair_mends_it,
     doctor_names_each_lost_rule_and_repair_mends_it,
     repair_after_a_flush_serves_all_and_keeps_open_connections,
+    repair_gives_a_port_that_two_journals_claim_to_the_newer,
 );
 
 fn assert_named_and_mended(host: &Host, web: &Workload, breakages: Vec<Breakage>) {
@@ -62,6 +63,19 @@ fn repair_after_a_flush_serves_all_and_keeps_open_connections(host: Host) {
     workloads.iter().for_each(|one| host.assert_works(one));
     assert!(!format!("{:?}", host.leftovers()).contains("9090"));
     assert_eq!(holdfast(&host, "repair"), "repaired 0 of 2 attachments\n");
+}
+
+fn repair_gives_a_port_that_two_journals_claim_to_the_newer(host: Host) {
+    let (_old, other) = (launch(&host, "old", 8080), launch(&host, "other", 8081));
+    // With the rules gone, the newer ADD cannot see that it displaces anyone.
+    host.flush_firewall();
+    let new = launch(&host, "new", 8080);
+    host.flush_firewall();
+
+    holdfast(&host, "repair");
+    host.assert_works(&new);
+    host.assert_works(&other);
+    assert_mentions(&holdfast(&host, "log"), &["displace", "8080"]);
 }
 
 #[test]
