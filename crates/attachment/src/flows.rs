@@ -1,9 +1,10 @@
-//! Clearing the tracked UDP flows of ports that lead somewhere new.
+//! Clearing the tracked UDP flows that began under other NAT rules than those in force.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use cni::Key;
+use ipnetwork::IpNetwork;
 use kernel::conntrack::{self, UdpFlow};
 use kernel::netlink::Socket;
 use kernel::{During, Family};
@@ -20,6 +21,8 @@ const FLUSH_LIMIT: usize = 24;
 pub(crate) struct StaleFlows {
     /// Each port, and where its flows may go on leading.
     ports: HashMap<HostPort, Option<SocketAddr>>,
+    /// Addresses, with their subnets, that have sent unmasqueraded for a while.
+    exposed: HashMap<IpAddr, IpNetwork>,
     /// Whether some flows may be right already, and must be spared.
     selective: bool,
     flagged: Vec<Key>,
@@ -47,10 +50,27 @@ impl StaleFlows {
         Ok(())
     }
 
+    /// Call when masquerading comes back for a container that has been running without.
+    pub fn expect_from(&mut self, addresses: impl IntoIterator<Item = IpNetwork>) {
+        for address in addresses {
+            self.exposed.insert(address.ip(), address);
+            self.selective = true;
+        }
+    }
+
+    fn concerns(&self, family: Family) -> bool {
+        let mut addresses = self
+            .ports
+            .keys()
+            .map(|port| &port.address)
+            .chain(self.exposed.keys());
+        addresses.any(|&address| family.has(address))
+    }
+
     pub fn clear(self, host: &Host) -> Result<()> {
         for family in Family::BOTH
             .into_iter()
-            .filter(|&family| self.ports.keys().any(|port| port.family() == family))
+            .filter(|&family| self.concerns(family))
         {
             if let Some(socket) = host.netfilter()?.socket() {
                 let local: Vec<_> = host
@@ -115,7 +135,13 @@ impl StaleFlows {
                 .ports
                 .get(&port)
                 .or_else(|| self.ports.get(&port.widened()).filter(|_| is_local));
-            wanted.is_some_and(|&wanted| wanted != Some(flow.leads_to))
+            let subnet = self
+                .exposed
+                .get(&flow.sent_from.ip())
+                .filter(|_| flow.appears_from == flow.sent_from);
+            let escapes =
+                subnet.is_some_and(|subnet| !is_local && !subnet.contains(flow.leads_to.ip()));
+            escapes || wanted.is_some_and(|&wanted| wanted != Some(flow.leads_to))
         };
         conntrack::udp_flows(socket, family, is_stale)?
             .iter()

@@ -185,7 +185,7 @@ impl Job<'_> {
         pass.stale_flows = take(flows);
         let outcome = attachment
             .link()
-            .and_then(|port| attachment.reconcile_interface_rules(pass, port.as_ref()));
+            .and_then(|port| attachment.reconcile_interface_rules(pass, port.as_ref(), true));
         let outcome =
             outcome.and_then(|()| attachment.reconcile(pass, &[Part::Forwarding, Part::Ports]));
         *flows = take(&mut pass.stale_flows);

@@ -34,6 +34,9 @@ pub struct UdpFlow {
     pub sent_to: SocketAddr,
     /// Where NAT delivers it.
     pub leads_to: SocketAddr,
+    pub sent_from: SocketAddr,
+    /// The source that NAT gives it.
+    pub appears_from: SocketAddr,
     identity: Vec<DefaultNla>,
 }
 
@@ -88,11 +91,12 @@ pub fn udp_flows(
                 .bytes(CTA_ZONE)
                 .map(|zone| DefaultNla::new(CTA_ZONE, zone.into())),
         );
-        let sent_to = endpoint(original, family, 1)?;
-        let leads_to = endpoint(attributes.nested(CTA_TUPLE_REPLY), family, 0)?;
+        let reply = attributes.nested(CTA_TUPLE_REPLY);
         let flow = UdpFlow {
-            sent_to,
-            leads_to,
+            sent_to: endpoint(original, family, 1)?,
+            leads_to: endpoint(reply, family, 0)?,
+            sent_from: endpoint(original, family, 0)?,
+            appears_from: endpoint(reply, family, 1)?,
             identity,
         };
         (i32::from(protocol) == libc::IPPROTO_UDP && wanted(&flow)).then_some(flow)

@@ -12,7 +12,7 @@ use netfilter::{Backend, Purpose, Ruleset};
 use serde::{Deserialize, Serialize};
 
 use crate::attachment::Attachment;
-use crate::pass::Pass;
+use crate::pass::{Aim, Pass};
 use crate::rules::{Style, want};
 use crate::{Record, Result};
 
@@ -134,13 +134,23 @@ impl Attachment<'_> {
         let port = self.reconcile_port(pass, interface, bridge.as_ref())?;
         let links_changed = pass.differences.len() > known;
 
-        self.reconcile_interface_rules(pass, port.as_ref())?;
+        self.reconcile_interface_rules(
+            pass,
+            port.as_ref(),
+            pass.aim == Aim::Repair || !links_changed,
+        )?;
         port.map_or(Ok(()), |port| {
             self.reconcile_inside(pass, interface, &port, links_changed)
         })
     }
 
-    pub fn reconcile_interface_rules(&self, pass: &mut Pass, port: Option<&Link>) -> Result<()> {
+    /// `was_running` says that the container may have sent while its rules were gone.
+    pub fn reconcile_interface_rules(
+        &self,
+        pass: &mut Pass,
+        port: Option<&Link>,
+        was_running: bool,
+    ) -> Result<()> {
         let Some(interface) = &self.record.interface else {
             return Ok(());
         };
@@ -148,10 +158,20 @@ impl Attachment<'_> {
         let (style, owner) = (Style::of(pass), self.owner());
         let wanted = [Purpose::Masquerade, Purpose::SourceFilter]
             .map(|purpose| (purpose, interface.rules(&self.record, purpose, name)));
+        let known = pass.differences.len();
         self.host.settle(pass, &self.key, None, |plan| {
             wanted.iter().try_for_each(|(purpose, rules)| {
                 want(plan, &style, &owner, *purpose, rules.as_ref())
             })
-        })
+        })?;
+        if was_running
+            && pass.mends()
+            && pass.differences.len() > known
+            && interface.masquerade.is_some()
+        {
+            pass.stale_flows
+                .expect_from(interface.ips.iter().map(|ip| ip.address));
+        }
+        Ok(())
     }
 }
