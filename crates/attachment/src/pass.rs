@@ -72,8 +72,8 @@ impl<'a> Pass<'a> {
         self.mends()
     }
 
-    pub fn require(&mut self, setting: &Setting) -> Result<()> {
-        if !setting.holds()? && self.mend(format!("{setting} is off")) {
+    pub fn require(&mut self, setting: &Setting, is_on: bool) -> Result<()> {
+        if !is_on && self.mend(format!("{setting} is off")) {
             setting.apply()?;
         }
         Ok(())

@@ -45,6 +45,7 @@ impl Clues {
 
 impl Host {
     /// DEL of one part, and of those that would be left hanging without it.
+    /// It is for a plugin about to exit, and leaves the kernel's waits to short-lived children.
     pub fn delete(&self, target: &Target, part: Part, clues: Clues) -> Result<()> {
         let parts: &[Part] = match part {
             Part::Interface => &Part::ALL,
@@ -67,6 +68,9 @@ impl Host {
         )?;
         if let Some(summary) = summary {
             self.log(Action::Del, &target.id, &summary);
+            self.netfilter()?
+                .socket()
+                .inspect(|socket| socket.close_later());
         }
         Ok(())
     }
@@ -367,16 +371,9 @@ impl Attachment<'_> {
         if !exiting {
             return Ok(self.host.stack.delete_link(link)?);
         }
-        // With the lock, the child keeps a retry waiting should we be killed before it has
-        // acted; we unlock for both. With the socket, it also sits out nftables' grace period.
-        let kept = [
-            self.held_lock().map(AsFd::as_fd),
-            self.host.netfilter()?.socket().map(AsFd::as_fd),
-        ];
-        Ok(self
-            .host
-            .stack
-            .delete_link_without_waiting(link, &kept.into_iter().flatten().collect::<Vec<_>>())?)
+        // With the lock, the child keeps a retry waiting should we be killed before it has acted. We unlock for both.
+        let lock = self.held_lock().map(AsFd::as_fd);
+        Ok(self.host.stack.delete_link_without_waiting(link, lock)?)
     }
 }
 

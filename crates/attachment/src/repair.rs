@@ -121,7 +121,12 @@ impl Host {
         let mut pass = Pass::new(Aim::Repair, namespace.as_ref());
         pass.rules = Rules::Later;
         reconcile_loopback(&mut pass)?;
-        attachment.prepare_repair(&target, pass.namespace)?;
+        if new_sandbox.is_some()
+            || attachment.record.dead_since.is_some()
+            || attachment.is_damaged()
+        {
+            attachment.prepare_repair(&target, pass.namespace)?;
+        }
         attachment.reconcile(
             &mut pass,
             &[Part::Leases, Part::Interface, Part::Checkpoint],

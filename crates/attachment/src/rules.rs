@@ -5,6 +5,7 @@ use std::mem::take;
 
 use cni::Key;
 use kernel::Family;
+use kernel::sysctl::Setting;
 use netfilter::{HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
 
 use crate::attachment::Attachment;
@@ -300,12 +301,8 @@ impl Attachment<'_> {
             return Ok(());
         };
         if let Some(link) = self.host.stack.link_towards(target)? {
-            pass.require(&kernel::sysctl::Setting::of_link(
-                Family::V4,
-                &link.name,
-                "route_localnet",
-                true,
-            ))?;
+            let setting = Setting::of_link(Family::V4, &link.name, "route_localnet", true);
+            pass.require(&setting, link.route_localnet)?;
         }
         Ok(())
     }

@@ -9,11 +9,15 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use crate::bridge::{self, PortFlags};
 use crate::netlink::{Attributes, Request, number_at};
+use crate::sys::Errand;
 use crate::{During, Mac, Namespace, Result, Stack, sys};
 
 pub(crate) const LINK_HEADER_LENGTH: usize = 16;
 const RTM_NEWLINKPROP: u16 = 108;
 const RTM_DELLINKPROP: u16 = 109;
+// IFLA_INET_CONF or IFLA_INET6_CONF, and a place in it, from linux/ip.h and linux/ipv6.h.
+const ROUTE_LOCALNET: (u16, usize) = (1, 25);
+const ACCEPT_RA: (u16, usize) = (2, 3);
 
 /// A network interface, as the kernel described it.
 #[derive(Clone, Debug)]
@@ -38,6 +42,9 @@ pub struct Link {
     /// Whether the bridge that it is on passes its frames.
     pub forwarding: bool,
     pub filters_vlans: bool,
+    /// Two of its sysctls, which cost less to read here than through procfs.
+    pub route_localnet: bool,
+    pub accept_ra: bool,
 }
 
 impl Link {
@@ -51,6 +58,15 @@ impl Link {
             .nested(libc::IFLA_PROP_LIST)
             .all(libc::IFLA_ALT_IFNAME);
         let port = info.nested(libc::IFLA_INFO_SLAVE_DATA);
+        let sysctl = |family: i32, (table, place): (u16, usize)| {
+            let values = attributes
+                .nested(libc::IFLA_AF_SPEC)
+                .nested(family as u16)
+                .bytes(table);
+            values
+                .and_then(|values| number_at(values, place * 4))
+                .is_some_and(|value| value != 0)
+        };
         Some(Self {
             index,
             name: attributes.text(libc::IFLA_IFNAME)?,
@@ -70,6 +86,8 @@ impl Link {
                 .map(u32::cast_signed),
             alternative_names: names.map(Attributes::c_string).collect(),
             port: PortFlags::read(port),
+            route_localnet: sysctl(libc::AF_INET, ROUTE_LOCALNET),
+            accept_ra: sysctl(libc::AF_INET6, ACCEPT_RA),
             forwarding: bridge::is_forwarding(port),
             filters_vlans: kind == "bridge"
                 && bridge::filters_vlans(info.nested(libc::IFLA_INFO_DATA)),
@@ -273,11 +291,15 @@ impl Stack {
     ///
     /// The kernel unlists a link within a millisecond or two, then keeps the
     /// caller for tens more before it frees the memory. A child process is that
-    /// caller. It closes every descriptor but those in `kept`.
-    pub fn delete_link_without_waiting(&self, link: &Link, kept: &[BorrowedFd]) -> Result<()> {
+    /// caller. Of the caller's descriptors it holds only `kept`.
+    pub fn delete_link_without_waiting(&self, link: &Link, kept: Option<BorrowedFd>) -> Result<()> {
         let message = deletion(link).frame(0, 0);
         // Without a child, or if it fails, the plain way either works or names the error.
-        if let Ok(child) = sys::send_from_child(self.socket.as_fd(), &message, kept) {
+        let socket = self.socket.as_fd();
+        if let Ok(child) = sys::leave_behind(
+            Errand::Send(socket, &message),
+            &[socket, kept.unwrap_or(socket)],
+        ) {
             deadline::poll(deadline::for_locks(), || {
                 let running =
                     waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);

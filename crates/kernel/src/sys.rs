@@ -4,7 +4,8 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{fs, io};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -46,16 +47,16 @@ pub(crate) fn die_with_parent(command: &mut Command) {
     unsafe { command.pre_exec(arrange) };
 }
 
-/// Forks a child that closes every descriptor but `socket` and `kept`, sends
-/// `message` and exits.
-pub(crate) fn send_from_child(
-    socket: BorrowedFd,
-    message: &[u8],
-    kept: &[BorrowedFd],
-) -> nix::Result<Pid> {
+/// What a child that outlives its parent does. Each is one system call.
+pub(crate) enum Errand<'a> {
+    Send(BorrowedFd<'a>, &'a [u8]),
+    Sleep(Duration),
+}
+
+/// Forks a child that closes every descriptor but those in `kept`, runs its errand and exits.
+pub(crate) fn leave_behind(errand: Errand, kept: &[BorrowedFd]) -> nix::Result<Pid> {
     let mut open: Vec<_> = kept
         .iter()
-        .chain([&socket])
         .map(|kept| kept.as_raw_fd().cast_unsigned())
         .collect();
     open.sort_unstable();
@@ -71,9 +72,18 @@ pub(crate) fn send_from_child(
         first = end.saturating_add(1);
     }
     // Before Linux 5.9 it would keep the caller's pipes, so it leaves the work to the parent.
-    let failed = !closed || send(socket.as_raw_fd(), message, MsgFlags::empty()).is_err();
+    let done = closed
+        && match errand {
+            Errand::Send(socket, message) => {
+                send(socket.as_raw_fd(), message, MsgFlags::empty()).is_ok()
+            }
+            Errand::Sleep(time) => {
+                thread::sleep(time);
+                true
+            }
+        };
     // SAFETY: ends the child without running the parent's destructors or exit handlers.
-    unsafe { libc::_exit(failed.into()) }
+    unsafe { libc::_exit((!done).into()) }
 }
 
 /// A table of iptables-legacy, in the kernel's own encoding.

@@ -5,10 +5,12 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
+use netlink_packet_core::DefaultNla;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
-use crate::{During, Family, Result};
+use crate::netlink::{Attributes, Request};
+use crate::{During, Family, Result, Stack};
 
 /// A sysctl and the value that it should have.
 pub struct Setting {
@@ -34,15 +36,6 @@ impl Setting {
         }
     }
 
-    /// Whether it has its value. Some sysctls have more than one value for "on".
-    pub fn holds(&self) -> Result<bool> {
-        let value = Procfs::Shared
-            .open(&self.path, OFlags::RDONLY)
-            .and_then(io::read_to_string)
-            .during(|| format!("read {self}"))?;
-        Ok((value.trim() == "0") == (self.value == "0"))
-    }
-
     pub fn apply(&self) -> Result<()> {
         self.apply_in(&Procfs::Shared)
     }
@@ -59,9 +52,28 @@ impl Setting {
 
     fn apply_in(&self, procfs: &Procfs) -> Result<()> {
         procfs
-            .open(&self.path, OFlags::WRONLY)
+            .open(&self.path)
             .and_then(|mut file| file.write_all(self.value.as_bytes()))
             .during(|| format!("set {self} to {}", self.value))
+    }
+}
+
+impl Stack {
+    /// Whether [`Setting::forwarding`] is on.
+    pub fn forwards(&self, family: Family) -> Result<bool> {
+        // From linux/netconf.h.
+        const NETCONFA_IFINDEX: u16 = 1;
+        const NETCONFA_FORWARDING: u16 = 2;
+        const ALL_LINKS: i32 = -1;
+        let links = DefaultNla::new(NETCONFA_IFINDEX, ALL_LINKS.to_ne_bytes().into());
+        let request = Request::of_family(libc::RTM_GETNETCONF, family.on_wire().into(), &links);
+        let reply = self
+            .socket
+            .get(&request)
+            .during(|| format!("read {}", Setting::forwarding(family)))?;
+        Ok(Attributes::after(4, &reply)
+            .number(NETCONFA_FORWARDING)
+            .is_some_and(|value| value != 0))
     }
 }
 
@@ -89,12 +101,12 @@ impl Procfs {
         mount().map_or(Self::Shared, Self::Private)
     }
 
-    fn open(&self, sysctl: &str, access: OFlags) -> io::Result<File> {
+    fn open(&self, sysctl: &str) -> io::Result<File> {
         let (root, path) = match self {
             Self::Shared => (CWD, format!("/proc/sys/net/{sysctl}")),
             Self::Private(root) => (root.as_fd(), format!("sys/net/{sysctl}")),
         };
-        Ok(openat(root, path, access | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(openat(root, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 }
 

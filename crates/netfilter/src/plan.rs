@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ipnetwork::IpNetwork;
 use kernel::Family;
@@ -6,7 +6,7 @@ use kernel::Family;
 use crate::firewalld::Source;
 use crate::iptables::layout::{STAKES, admin_accept};
 use crate::iptables::{self, Tool, stakes_in};
-use crate::nft::{self, Batch, Client};
+use crate::nft::{self, Batch, Client, Listed};
 use crate::{Flavour, HostPort, Owner, Purpose, Result, Ruleset, Stake};
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -15,7 +15,10 @@ pub struct Plan<'a> {
     pub(crate) nft: Client<'a>,
     pub(crate) batch: Batch,
     pub(crate) tables: BTreeMap<(Tool, &'static str), iptables::Table>,
+    /// The shared objects that have been looked at.
     pub(crate) seen: HashSet<String>,
+    /// Elements that the search for rivals has read, so that the comparison need not.
+    pub(crate) read_ahead: HashMap<nft::Place, Option<Listed>>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
@@ -41,6 +44,7 @@ impl<'a> Plan<'a> {
             batch: Batch::default(),
             tables: BTreeMap::new(),
             seen: HashSet::new(),
+            read_ahead: HashMap::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             differences: Vec::new(),

@@ -50,11 +50,9 @@ impl Plan<'_> {
             let mut elements = Vec::new();
             for &port in ports.iter().filter(|port| port.family() == family) {
                 let (set, _, key) = layout::place_of(port);
-                elements.extend(
-                    self.nft
-                        .element(table, set, &key)?
-                        .map(|listed| (port, listed)),
-                );
+                let listed = self.nft.element(table, set, &key)?;
+                elements.extend(listed.clone().map(|listed| (port, listed)));
+                self.read_ahead.insert((table, set.name, key), listed);
             }
             if overlapping && ports.iter().any(HostPort::is_wildcard) {
                 let listed = self.nft.elements(table, layout::ADDRESS_PORTS)?.into_iter();

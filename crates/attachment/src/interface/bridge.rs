@@ -48,7 +48,9 @@ impl Attachment<'_> {
         }
         if made || pass.aim == Aim::Add {
             // A container must not be able to give the host a route.
-            Setting::of_link(Family::V6, name, "accept_ra", false).apply_if_possible()?;
+            if bridge.accept_ra {
+                Setting::of_link(Family::V6, name, "accept_ra", false).apply_if_possible()?;
+            }
             let routes_ipv6 = interface.gateways().iter().any(IpNetwork::is_ipv6);
             if made || (routes_ipv6 && !bridge.running) {
                 // Its link-local address comes with its first port, and detection would keep packets waiting.
@@ -83,7 +85,7 @@ impl Attachment<'_> {
             return Ok(());
         }
         for family in interface.families() {
-            pass.require(&Setting::forwarding(family))?;
+            pass.require(&Setting::forwarding(family), stack.forwards(family)?)?;
         }
         let holder = match interface.settings.vlan_gateway() {
             Some(name) => self.reconcile_vlan_gateway(pass, interface, bridge, &name)?,

@@ -155,7 +155,7 @@ impl Attachment<'_> {
         {
             stack.change(&inside, LinkChange::Mtu(mtu))?;
         }
-        if pass.mends() && !inside.up {
+        if pass.mends() && !inside.up && port.accept_ra {
             Setting::of_link(Family::V6, &port.name, "accept_ra", false).apply_if_possible()?;
         }
         if !interface.settings.enabled {

@@ -29,7 +29,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         if records.is_empty() {
             continue;
         }
-        findings.extend(forwarding_off(family, &records)?);
+        findings.extend(forwarding_off(host, family, &records)?);
         for flavour in Flavour::BOTH {
             if let Some(rules) = Saved::read(flavour, family)? {
                 findings.extend(rules.unheeded_exemptions(&records));
@@ -61,7 +61,7 @@ fn mixed_flavours(host: &Host, family: Family) -> Result<Option<Finding>> {
 }
 
 /// Where `bridge` is the gateway, this is a difference of the attachment's own.
-fn forwarding_off(family: Family, records: &[&Record]) -> Result<Option<Finding>> {
+fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Option<Finding>> {
     let is_gateway = |record: &Record| {
         record
             .interface
@@ -72,17 +72,19 @@ fn forwarding_off(family: Family, records: &[&Record]) -> Result<Option<Finding>
         .iter()
         .any(|record| record.ports.is_some() && !is_gateway(record));
     let setting = Setting::forwarding(family);
-    Ok((is_needed && !setting.holds()?).then(|| Finding {
-        severity: Severity::Error,
-        kind: "forwarding",
-        summary: format!("published {family} ports cannot be reached from other hosts"),
-        details: vec![format!("{setting} is off")],
-        cause: "a sysctl was reset, as by `sysctl --system` or a network manager",
-        fix: format!(
-            "sysctl -w net.{}=1",
-            family.pick("ipv4.ip_forward", "ipv6.conf.all.forwarding")
-        ),
-    }))
+    Ok(
+        (is_needed && !host.stack().forwards(family)?).then(|| Finding {
+            severity: Severity::Error,
+            kind: "forwarding",
+            summary: format!("published {family} ports cannot be reached from other hosts"),
+            details: vec![format!("{setting} is off")],
+            cause: "a sysctl was reset, as by `sysctl --system` or a network manager",
+            fix: format!(
+                "sysctl -w net.{}=1",
+                family.pick("ipv4.ip_forward", "ipv6.conf.all.forwarding")
+            ),
+        }),
+    )
 }
 
 fn command(flavour: Flavour, family: Family) -> String {

@@ -1,6 +1,7 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use deadline::Backoff;
 use netlink_packet_core::{
@@ -11,11 +12,11 @@ use netlink_packet_netfilter::NetfilterMessage;
 use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 
 use super::{Attributes, number_at};
-use crate::{During, Error, Result};
+use crate::{During, Error, Result, sys};
 
 const HEADER_LENGTH: usize = 16;
 /// The kernel fills no datagram of a dump beyond 32 KiB, unless one message needs it.
-const DATAGRAM_LIMIT: usize = 128 * 1024;
+const DATAGRAM_LIMIT: usize = 96 * 1024;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 
 /// One encoded request, still without its netlink header.
@@ -34,6 +35,13 @@ impl Request {
             flags,
             payload,
         }
+    }
+
+    /// For a request that the packet crates have no type for: a family, and attributes.
+    pub(crate) fn of_family(kind: u16, family: u8, attribute: &impl Emitable) -> Self {
+        let mut request = Self::new(kind, 0, attribute);
+        request.payload.splice(0..0, [family, 0, 0, 0]);
+        request
     }
 
     pub fn netfilter(flags: u16, message: &NetfilterMessage) -> Self {
@@ -158,6 +166,16 @@ impl Socket {
                 Err(_) => return outcome,
             }
         }
+    }
+
+    /// For a process about to exit that has deleted nftables objects.
+    ///
+    /// Until the kernel has freed those, some 10 ms on, closing any netfilter socket
+    /// waits for it. A child keeps this one open until that has passed, also for the
+    /// plugins that come next. Without a child, the close merely waits.
+    pub fn close_later(&self) {
+        const UNTIL_FREED: Duration = Duration::from_millis(40);
+        let _ = sys::leave_behind(sys::Errand::Sleep(UNTIL_FREED), &[self.as_fd()]);
     }
 
     /// Tries to make room for a datagram of `size` bytes, and returns the size that fits.

@@ -17,7 +17,7 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProto
 
 use super::client::{chain_named, element_of, request, rules_of, set_named};
 use super::expression::jump_to;
-use super::model::{Chain, Datatype, Maps, Rules, Set, Table, Value};
+use super::model::{Chain, Datatype, Maps, Place, Rules, Set, Table, Value};
 use super::outline::comment_as_user_data;
 use crate::{Error, Result, program};
 
@@ -26,7 +26,7 @@ pub(crate) struct Batch {
     requests: Vec<Request>,
     /// For the `nft` program, which runs first.
     script: String,
-    deleted_elements: HashSet<(Table, &'static str, Vec<u8>)>,
+    deleted_elements: HashSet<Place>,
     deleted_rules: HashSet<(Table, u64)>,
 }
 

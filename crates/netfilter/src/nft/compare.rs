@@ -67,7 +67,14 @@ impl Plan<'_> {
 
         let comment = owner.comment();
         for element in &share.elements {
-            let actual = self.nft.element(table, element.set, &element.key)?;
+            let actual =
+                match self
+                    .read_ahead
+                    .remove(&(table, element.set.name, element.key.clone()))
+                {
+                    Some(actual) => actual,
+                    None => self.nft.element(table, element.set, &element.key)?,
+                };
             let problem = match &actual {
                 None => "is missing".into(),
                 Some(actual) if !is_owned(actual, owner) => {

@@ -11,5 +11,5 @@ mod outline;
 
 pub(crate) use batch::Batch;
 pub(crate) use client::Client;
-pub(crate) use model::{Share, Table};
+pub(crate) use model::{Listed, Place, Share, Table};
 pub(crate) use outline::Outline;

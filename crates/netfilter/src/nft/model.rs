@@ -120,7 +120,11 @@ pub(crate) struct Element {
     pub meaning: String,
 }
 
+/// Where an element is: its table, the name of its set, and its key.
+pub(crate) type Place = (Table, &'static str, Vec<u8>);
+
 /// An element in the kernel.
+#[derive(Clone)]
 pub(crate) struct Listed {
     pub key: Vec<u8>,
     pub value: Value,
