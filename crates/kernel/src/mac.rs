@@ -1,9 +1,8 @@
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
-use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
-
-use crate::{During, Result};
 
 /// An Ethernet address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,13 +11,11 @@ pub struct Mac(pub [u8; 6]);
 
 impl Mac {
     /// A random, locally administered unicast address.
-    pub fn random() -> Result<Self> {
-        let mut octets = [0; 6];
-        getrandom::fill(&mut octets)
-            .map_err(|error| io::Error::other(error.to_string()))
-            .during(|| "draw a random MAC address".into())?;
+    pub fn random() -> Self {
+        // The standard library's seed never waits for entropy, which is scarce early in a boot.
+        let [_, _, mut octets @ ..] = RandomState::new().hash_one(()).to_be_bytes();
         octets[0] = octets[0] & 0xfc | 0x02;
-        Ok(Self(octets))
+        Self(octets)
     }
 
     /// Whether a link may have this address: it is neither zero nor multicast.
@@ -31,7 +28,7 @@ impl FromStr for Mac {
     type Err = &'static str;
 
     /// Reads the forms that Go does: `02:00:5e:10:00:01`, the same with dashes, and `0200.5e10.0001`.
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         let digits = [(':', 2), ('-', 2), ('.', 4)]
             .into_iter()
             .find(|&(mark, width)| text.split(mark).all(|group| group.len() == width))
@@ -59,7 +56,7 @@ impl From<Mac> for String {
 impl TryFrom<String> for Mac {
     type Error = &'static str;
 
-    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         text.parse()
     }
 }

@@ -151,11 +151,11 @@ impl Attachment<'_> {
             let (port, end) = (
                 VethEnd {
                     name: &port_name,
-                    mac: Mac::random()?,
+                    mac: Mac::random(),
                 },
                 VethEnd {
                     name,
-                    mac: Mac::random()?,
+                    mac: Mac::random(),
                 },
             );
             stack

@@ -310,13 +310,13 @@ impl Attachment<'_> {
                 .transpose()?,
             bridge_mac: bridge
                 .or(same_bridge.map(|old| old.bridge_mac))
-                .map_or_else(Mac::random, Ok)?,
+                .unwrap_or_else(Mac::random),
             host_name: link.map_or_else(|| self.free_host_name(), |link| Ok(link.name.clone()))?,
             host_mac: link
                 .map(|link| link.mac)
                 .or(old.map(|old| old.host_mac))
                 .unwrap_or(witness::host_mac(&self.key)),
-            mac: mac.map_or_else(Mac::random, Ok)?,
+            mac: mac.unwrap_or_else(Mac::random),
             mac_is_final: false,
             ips: Vec::new(),
             routes: Vec::new(),
