@@ -123,7 +123,8 @@ pub fn is_real_root() -> Result<(), Missing> {
 /// threads before any test runs. So this runs ahead of `main`.
 #[allow(unsafe_code)]
 #[used]
-// SAFETY: the section holds pointers to C functions, and this one needs nothing that `main` sets up.
+// SAFETY: the section holds pointers to C functions, and this one needs nothing that `main` sets
+// up.
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = become_root_of_a_user_namespace;
 

@@ -23,7 +23,8 @@ impl Plugin for Checkpoint {
         } = Settings::read(config)?;
         for capability in starved {
             cni::warn(format_args!(
-                "a plugin inside checkpoint has the capability {capability:?}, which the runtime fills only if checkpoint has it too"
+                "a plugin inside checkpoint has the capability {capability:?}, which the runtime \
+                 fills only if checkpoint has it too"
             ));
         }
         if plugins.is_empty() {

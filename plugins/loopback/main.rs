@@ -64,7 +64,8 @@ impl Plugin for Loopback {
         }
     }
 
-    /// Another network may still serve the container, or the path may by now be another container's.
+    /// Another network may still serve the container, or the path may by now be another
+    /// container's.
     fn del(_: &Config, target: &Target) -> Result<()> {
         let Some(namespace) = target.find_namespace()? else {
             return Ok(());

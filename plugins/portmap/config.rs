@@ -75,7 +75,8 @@ impl Settings {
         })
     }
 
-    /// The ports lead to the container's first address of each family. `None` if there is nothing to publish.
+    /// The ports lead to the container's first address of each family. `None` if there is nothing
+    /// to publish.
     pub fn publish(
         self,
         host: &Host,
@@ -148,7 +149,8 @@ fn read_mappings(list: &Field) -> Result<Vec<Mapping>> {
     let mut taken = HashSet::new();
     let mappings = list.each(|entry| {
         let mut mapping = read_mapping(&entry)?;
-        // As in the reference, the first mapping of a host port wins. A later one keeps only a family that is still free.
+        // As in the reference, the first mapping of a host port wins. A later one keeps only a
+        // family that is still free.
         let free: Vec<_> = Family::BOTH
             .into_iter()
             .filter_map(|family| mapping.host_port_in(family))

@@ -223,7 +223,8 @@ impl Attachment<'_> {
                 format!(" through the link {:?}", link.name)
             });
             return Err(Error::Refused(format!(
-                "{id} is still attached to another network namespace (last at {old:?}){link}: send its DEL, or end that namespace"
+                "{id} is still attached to another network namespace (last at {old:?}){link}: send \
+                 its DEL, or end that namespace"
             )));
         }
         let moved = !self.is_placed_in(&target.sandbox, namespace)?;

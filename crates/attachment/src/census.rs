@@ -1,4 +1,5 @@
-//! Finding the attachments that no DEL will come for: once a boot and a day, at GC, and for the operator.
+//! Finding the attachments that no DEL will come for: once a boot and a day, at GC, and for the
+//! operator.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};

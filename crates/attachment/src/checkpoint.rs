@@ -1,4 +1,5 @@
-//! The part that `checkpoint` sets up: the chain's final result, and a witness on a foreign plugin's link.
+//! The part that `checkpoint` sets up: the chain's final result, and a witness on a foreign
+//! plugin's link.
 
 use std::net::IpAddr;
 
@@ -83,7 +84,8 @@ pub(crate) fn addresses_of(result: &Outcome, target: &Target) -> Vec<IpAddr> {
         .collect()
 }
 
-/// A `prevResult` with other addresses is about some other life of the container, and cannot be restored.
+/// A `prevResult` with other addresses is about some other life of the container, and cannot be
+/// restored.
 pub(crate) fn refuse_other_addresses(given: &[IpAddr], recorded: &[IpAddr]) -> Result<()> {
     if given.len() == recorded.len() && recorded.iter().all(|address| given.contains(address)) {
         return Ok(());
@@ -129,7 +131,8 @@ impl Attachment<'_> {
             && let Some(link) = self.host.peer_of(namespace, &id.ifname)?
             && witness::key_on(&link).is_none_or(|key| key == self.key)
         {
-            // Recorded after the fact, unlike all else: a witness that was only meant would read as death.
+            // Recorded after the fact, unlike all else: a witness that was only meant would read as
+            // death.
             self.record.placement.origin.witnessed = self.host.witness(&link, id, &addresses)?;
         }
         Ok(addresses)

@@ -95,7 +95,8 @@ impl StaleFlows {
             .try_for_each(|key| host.set_flag(Flag::StaleFlows, key, false))
     }
 
-    /// Only flows to the host's own addresses count: others merely pass through to the same port number.
+    /// Only flows to the host's own addresses count: others merely pass through to the same port
+    /// number.
     fn clear_family(
         &self,
         socket: &Socket,

@@ -99,7 +99,8 @@ impl Host {
         }
     }
 
-    /// Where NAT rules go: as configured, or else as the environment says, or else wherever they can.
+    /// Where NAT rules go: as configured, or else as the environment says, or else wherever they
+    /// can.
     pub fn backend(&self, configured: Option<BackendKind>) -> Result<Backend> {
         let kind = match configured.or(settings::backend()?) {
             Some(kind) => kind,

@@ -75,7 +75,8 @@ impl Host {
         Ok(())
     }
 
-    /// Removes all of an owner's rules of these purposes, in one plan. With nothing to remove, it takes no lock.
+    /// Removes all of an owner's rules of these purposes, in one plan. With nothing to remove, it
+    /// takes no lock.
     pub(crate) fn release_rules(
         &self,
         owner: &Owner,
@@ -97,8 +98,8 @@ impl Host {
         self.settle(pass, &owner.key, None, draw_up)
     }
 
-    /// The link of an attachment that the reference plugins made, which bears no witness.
-    /// Its name alone proves nothing: it must be on our bridge, and match the result or hold our lease.
+    /// The link of an attachment that the reference plugins made, which bears no witness. Its name
+    /// alone proves nothing: it must be on our bridge, and match the result or hold our lease.
     pub(crate) fn inherited_link(
         &self,
         ifname: &str,
@@ -192,7 +193,8 @@ impl Attachment<'_> {
         failures.into_result()
     }
 
-    /// Rules go first and leases last, so that an address is never free while anything still uses it.
+    /// Rules go first and leases last, so that an address is never free while anything still uses
+    /// it.
     pub fn remove(&mut self, parts: &[Part], clues: &Clues) -> Result<()> {
         let mut failures = Failures::default();
         let recorded = self
@@ -321,7 +323,8 @@ impl Attachment<'_> {
             .and_then(|()| pass.stale_flows.clear(self.host))
     }
 
-    /// Fails if the link may still be there. Otherwise returns how a foreign IPAM plugin's DEL went.
+    /// Fails if the link may still be there. Otherwise returns how a foreign IPAM plugin's DEL
+    /// went.
     pub fn remove_interface(&mut self, clues: &Clues, leased: &[IpAddr]) -> Result<Result<()>> {
         let ipam = self
             .record
@@ -348,7 +351,8 @@ impl Attachment<'_> {
                 .map_or(Ok(()), |link| self.delete_link(&link, clues.exiting))
                 .map(Ok);
         };
-        // DHCP gives its lease back through the link, so that stays for now and only loses its addresses.
+        // DHCP gives its lease back through the link, so that stays for now and only loses its
+        // addresses.
         match (&link, &namespace) {
             (Some(link), Some(namespace)) if self.host.leads_into(link, namespace)? => {
                 strip(namespace, link)?
@@ -371,7 +375,8 @@ impl Attachment<'_> {
         if !exiting {
             return Ok(self.host.stack.delete_link(link)?);
         }
-        // With the lock, the child keeps a retry waiting should we be killed before it has acted. We unlock for both.
+        // With the lock, the child keeps a retry waiting should we be killed before it has acted.
+        // We unlock for both.
         let lock = self.held_lock().map(AsFd::as_fd);
         Ok(self.host.stack.delete_link_without_waiting(link, lock)?)
     }

@@ -32,10 +32,11 @@ struct Job<'h> {
 }
 
 impl Host {
-    /// Repairs attachments in the order given, which should be newest first, since the newest has the right to a port.
-    /// A path beside one is a new, empty namespace to rebuild it in.
+    /// Repairs attachments in the order given, which should be newest first, since the newest has
+    /// the right to a port. A path beside one is a new, empty namespace to rebuild it in.
     ///
-    /// An attachment that a call is at work on gets [`Error::Contended`]. One that is dead, or that a DEL has begun on, is left alone.
+    /// An attachment that a call is at work on gets [`Error::Contended`]. One that is dead, or that
+    /// a DEL has begun on, is left alone.
     pub fn repair(
         &self,
         attachments: &[(AttachmentId, Option<String>)],
@@ -52,7 +53,8 @@ impl Host {
                     })
             };
             let mut jobs: Vec<_> = group.iter().map(start).collect();
-            // Together they fail if two want one port, or if any one fails. Alone, each has its own outcome.
+            // Together they fail if two want one port, or if any one fails. Alone, each has its own
+            // outcome.
             if self.repair_rules(&mut jobs, &mut flows).is_err() {
                 jobs.iter_mut()
                     .for_each(|job| job.repair_rules_alone(&mut flows));

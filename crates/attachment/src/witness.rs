@@ -101,7 +101,8 @@ impl Host {
         Ok(link.filter(|link| key.is_none() || key_on(link).as_ref() != key))
     }
 
-    /// Gives `link` the names of `id` and of exactly `addresses`. Returns false on a kernel that has no such names.
+    /// Gives `link` the names of `id` and of exactly `addresses`. Returns false on a kernel that
+    /// has no such names.
     pub(crate) fn witness(
         &self,
         link: &Link,

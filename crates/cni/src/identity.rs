@@ -8,7 +8,8 @@ use sha2::{Digest, Sha512};
 pub(crate) const NETWORK_NAME_LIMIT: usize = 255;
 pub(crate) const CONTAINER_ID_LIMIT: usize = 1024;
 
-/// The first `digits` of the SHA-512 of `text` in hex, which is how the reference plugins make names.
+/// The first `digits` of the SHA-512 of `text` in hex, which is how the reference plugins make
+/// names.
 pub fn digest(text: impl AsRef<[u8]>, digits: usize) -> String {
     let mut hex = String::new();
     for byte in Sha512::digest(text).iter().take(digits.div_ceil(2)) {

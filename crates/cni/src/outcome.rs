@@ -156,7 +156,8 @@ impl Interface {
             ("mac", json!(self.mac)),
             ("sandbox", json!(self.sandbox)),
         ];
-        if version >= Version::NEWEST {
+        // They are 1.1's, but Go passes them on from 1.0.
+        if version >= Version::STABLE {
             members.extend([
                 ("mtu", json!(self.mtu)),
                 ("socketPath", json!(self.socket_path)),

@@ -56,7 +56,8 @@ impl Selector {
             && self.ifname.as_ref().is_none_or(|name| *name == id.ifname)
     }
 
-    /// Keeps the items of the one container that is meant. A whole ID beats the start of a longer one.
+    /// Keeps the items of the one container that is meant. A whole ID beats the start of a longer
+    /// one.
     pub fn narrow<T>(
         &self,
         items: &mut Vec<T>,

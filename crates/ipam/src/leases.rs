@@ -224,7 +224,8 @@ impl LockedDirectory {
                 .create_new(true)
                 .mode(0o600)
                 .open(path)?;
-            // The note only hastens reclaim once a journal is lost, and not every file system has room for one.
+            // The note only hastens reclaim once a journal is lost, and not every file system has
+            // room for one.
             let _ = file.set_xattr(NOTE, note.as_bytes());
             let contents = format!("{}\r\n{}", holder.container, holder.ifname);
             file.write_all(contents.as_bytes())

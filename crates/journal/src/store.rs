@@ -254,7 +254,8 @@ impl<D: Disk + Clone> Journal<D> {
             self.append(Entry::Linked)?;
         }
         if let Err(error) = self.store.disk.sync_file(&self.path) {
-            // Linux now takes the unwritten pages for clean, and a second sync would succeed in vain.
+            // Linux now takes the unwritten pages for clean, and a second sync would succeed in
+            // vain.
             return self.rewrite(self.replay.members.clone()).and(Err(error));
         }
         self.uncommitted = false;

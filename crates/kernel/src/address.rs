@@ -77,7 +77,8 @@ impl Stack {
                 .push(AddressAttribute::TargetNetNsId(namespace));
             let listed = self
                 .list_addresses(family, filter)
-                // It may have ended since, or lie outside our user namespace and so hold no container of ours.
+                // It may have ended since, or lie outside our user namespace and so hold no
+                // container of ours.
                 .unless(&[libc::EINVAL, libc::EACCES])
                 .during(|| format!("list the addresses behind {:?}", veth.name))?;
             found.extend(listed.iter().flatten().map(|address| address.network.ip()));

@@ -27,7 +27,8 @@ impl Mac {
 impl FromStr for Mac {
     type Err = &'static str;
 
-    /// Reads the forms that Go does: `02:00:5e:10:00:01`, the same with dashes, and `0200.5e10.0001`.
+    /// Reads the forms that Go does: `02:00:5e:10:00:01`, the same with dashes, and
+    /// `0200.5e10.0001`.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let digits = [(':', 2), ('-', 2), ('.', 4)]
             .into_iter()

@@ -5,7 +5,8 @@ pub enum Error {
     #[error(transparent)]
     Kernel(#[from] kernel::Error),
     #[error(
-        "{0}; the kernel may lack an nftables module: see the requirements, or set HOLDFAST_BACKEND=iptables"
+        "{0}; the kernel may lack an nftables module: see the requirements, or set \
+         HOLDFAST_BACKEND=iptables"
     )]
     Unsupported(kernel::Error),
     #[error("this kernel has no nf_tables, which {0} needs")]
@@ -30,7 +31,8 @@ impl Error {
         }
     }
 
-    /// Whether another writer may have changed the rules under a plan, so that a new plan could work.
+    /// Whether another writer may have changed the rules under a plan, so that a new plan could
+    /// work.
     pub fn may_be_a_race(&self) -> bool {
         match self {
             Self::Unsupported(_) | Self::Program { .. } => true,

@@ -101,7 +101,8 @@ fn a_del_that_has_begun_is_not_undone() {
     assert!(!format!("{:?}", host.leftovers().nftables).contains("leaving"));
 }
 
-/// Each DEL meets a fresh `watch` that has its attachment to repair, at another point of that repair.
+/// Each DEL meets a fresh `watch` that has its attachment to repair, at another point of that
+/// repair.
 fn a_del_that_races_a_repair_leaves_nothing(host: Host) {
     let bystander = launch(&host, "bystander", 8080);
     let held = host.leftovers();

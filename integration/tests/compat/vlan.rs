@@ -166,3 +166,11 @@ fn a_vlan_container_of_the_reference_is_taken_over() {
         host.assert_removes(&[&new]);
     });
 }
+
+#[test]
+fn filtering_is_not_turned_on_under_an_operators_uplink() {
+    let host = need!(Host::new());
+    host.sh("ip link add net type bridge; ip link add uplink link eth0 master net type macvlan");
+    let web = Attachment::new(&layer2(json!({"vlan": 10})), "web");
+    host.assert_refuses(web, &["uplink", "vlan_filtering"]);
+}

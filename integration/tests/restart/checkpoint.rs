@@ -120,7 +120,8 @@ fn our_own_plugins_work_inside_checkpoint() {
     host.assert_clean();
 }
 
-/// Three delegates that log each call, keep its input, and fail while `/run/fail-<name>-<verb>` exists.
+/// Three delegates that log each call, keep its input, and fail while `/run/fail-<name>-<verb>`
+/// exists.
 fn recording_chain(host: &Host) -> Attachment {
     let plugins = ["one", "two", "three"].map(|name| {
         let script = format!(

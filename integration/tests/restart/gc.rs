@@ -117,3 +117,23 @@ fn status_passes_when_the_ranges_are_left_to_the_runtime() {
         .set("bridge", "capabilities.ipRanges", true);
     host.status(&network).unwrap();
 }
+
+#[test]
+fn a_full_bridge_refuses_add_and_gives_status_code_50() {
+    let host = need!(Host::new());
+    let (network, ports) = (ipv4(), 1023);
+    host.launch(Attachment::new(&network, "web"));
+    let add = |number| format!("link add a{number} master net type veth peer name b{number}\n");
+    host.write("/run/ports", (2..ports).map(add).collect::<String>());
+    host.sh("ip -batch /run/ports");
+    host.status(&network).unwrap();
+
+    host.sh(&format!("ip {}", add(ports)));
+    assert_eq!(host.status(&network).unwrap_err().code, 50);
+    let (held, _container) = (host.leftovers(), host.container("late"));
+    let error = host
+        .add(&mut Attachment::new(&network, "late"))
+        .unwrap_err();
+    error.assert_mentions(&["full", "1023"]);
+    assert_eq!(host.leftovers(), held);
+}

@@ -17,7 +17,8 @@ use crate::pass::{Aim, Pass};
 use crate::{Action, Chain, Error, Host, Part, Result, settings, witness};
 
 impl Host {
-    /// ADD. A repeat returns the recorded result while that still holds, and otherwise runs the chain anew.
+    /// ADD. A repeat returns the recorded result while that still holds, and otherwise runs the
+    /// chain anew.
     pub fn add_chain(
         &self,
         target: &Target,
@@ -115,7 +116,8 @@ impl Host {
         if !recorded.iter().all(|address| given.contains(address)) {
             refuse_other_addresses(&given, &recorded)?;
         }
-        // Later plugins may have added to the result. After a repair, only ours names the links as they are.
+        // Later plugins may have added to the result. After a repair, only ours names the links as
+        // they are.
         let is_current = result.interfaces.iter().all(|ours| {
             previous.interfaces.iter().any(|theirs| {
                 theirs.name == ours.name && (ours.sandbox.is_some() || theirs.mac == ours.mac)
@@ -143,7 +145,8 @@ impl Attachment<'_> {
             .unwrap_or(self.record.chains.len())
     }
 
-    /// The addresses and MAC that the attachment has, for a chain whose result is lost or never came.
+    /// The addresses and MAC that the attachment has, for a chain whose result is lost or never
+    /// came.
     fn present_result(&self, target: &Target, namespace: &Namespace) -> Result<Outcome> {
         let (id, link) = (&target.id, self.link()?);
         let addresses = link.as_ref().map_or(self.record.addresses(), |link| {
@@ -194,7 +197,8 @@ impl Attachment<'_> {
         namespace: &Namespace,
     ) -> Result<Outcome> {
         if let Some(mut old) = self.record.chains.get(slot).cloned() {
-            // Until it is through, the old chain must not pass for a whole one, nor forget its addresses.
+            // Until it is through, the old chain must not pass for a whole one, nor forget its
+            // addresses.
             let undone = old.clone();
             old.former.clone_from(&chain.former);
             old.steps

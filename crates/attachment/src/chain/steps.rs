@@ -50,7 +50,8 @@ impl Chain {
             .or(self.input.as_ref())
     }
 
-    /// A list may have several `checkpoint`s. Each is known by its first plugin, or by being first itself.
+    /// A list may have several `checkpoint`s. Each is known by its first plugin, or by being first
+    /// itself.
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
         let first = |chain: &Self| {
             chain

@@ -17,7 +17,8 @@ impl Interface {
         inside: &Link,
     ) -> Result<()> {
         let (stack, name) = (namespace.stack(), &inside.name);
-        // A route of one family may lead through a gateway of the other, so all addresses come first.
+        // A route of one family may lead through a gateway of the other, so all addresses come
+        // first.
         for family in self.families() {
             let present = stack.addresses_on(inside, family)?;
             for address in self
@@ -42,7 +43,8 @@ impl Interface {
                 continue;
             }
             let present = stack.routes(inside, family)?;
-            // The kernel adds these with the address. Plugins such as sbr move them to another table.
+            // The kernel adds these with the address. Plugins such as sbr move them to another
+            // table.
             let subnets = self
                 .ips
                 .iter()
@@ -66,7 +68,8 @@ impl Interface {
         Ok(())
     }
 
-    /// A route without a gateway goes through the family's first, unless its scope says that it needs none.
+    /// A route without a gateway goes through the family's first, unless its scope says that it
+    /// needs none.
     fn routes_in(&self, family: Family) -> Vec<Route> {
         let first = self
             .ips

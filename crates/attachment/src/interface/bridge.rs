@@ -5,9 +5,9 @@ use kernel::sysctl::Setting;
 use kernel::{During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
 
 use super::{Interface, Vlans};
-use crate::Result;
 use crate::attachment::Attachment;
 use crate::pass::{Aim, Pass};
+use crate::{Error, Result};
 
 impl Interface {
     pub(super) fn gateways(&self) -> Vec<IpNetwork> {
@@ -53,7 +53,8 @@ impl Attachment<'_> {
             }
             let routes_ipv6 = interface.gateways().iter().any(IpNetwork::is_ipv6);
             if made || (routes_ipv6 && !bridge.running) {
-                // Its link-local address comes with its first port, and detection would keep packets waiting.
+                // Its link-local address comes with its first port, and detection would keep
+                // packets waiting.
                 Setting::of_link(Family::V6, name, "accept_dad", false).apply_if_possible()?;
             }
         }
@@ -69,6 +70,20 @@ impl Attachment<'_> {
         // The reference leaves an existing bridge as it is, and its containers do without.
         let lacks_vlans = settings.vlans.is_some() && !bridge.filters_vlans && !pass.inherited;
         if lacks_vlans && pass.mend(format!("the bridge {name} does not filter VLANs")) {
+            // Filtering would stop the tagged frames of an uplink, and perhaps the host's own.
+            let is_uplink = |link: &Link| link.master == Some(bridge.index) && !link.is_veth();
+            if let Some(uplink) = stack
+                .links()?
+                .into_iter()
+                .find(is_uplink)
+                .filter(|_| pass.aim == Aim::Add)
+            {
+                return Err(Error::Refused(format!(
+                    "the bridge {name:?} does not filter VLANs, and has the port {:?}: give that \
+                     its VLANs, then run `ip link set {name} type bridge vlan_filtering 1`",
+                    uplink.name
+                )));
+            }
             stack.filter_vlans(&bridge)?;
         }
         Ok(Some(bridge))
@@ -109,7 +124,8 @@ impl Attachment<'_> {
             for other in in_the_way.collect::<Vec<_>>() {
                 if !interface.settings.force_address {
                     return pass.refuse(format!(
-                        "{:?} already has an IP address different from {gateway}, namely {other}: set forceAddress, or remove that address",
+                        "{:?} already has an IP address different from {gateway}, namely {other}: \
+                         set forceAddress, or remove that address",
                         holder.name
                     ));
                 }

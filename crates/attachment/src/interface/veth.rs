@@ -20,7 +20,8 @@ impl Attachment<'_> {
         match namespace.stack().link_named(&id.ifname)? {
             None => Ok(()),
             Some(_) => Err(Error::Refused(format!(
-                "the container's interface {:?} already exists and does not belong to {id}: remove it, or use another CNI_IFNAME",
+                "the container's interface {:?} already exists and does not belong to {id}: remove \
+                 it, or use another CNI_IFNAME",
                 id.ifname
             ))),
         }
@@ -56,7 +57,8 @@ impl Attachment<'_> {
         {
             stack.change(&port, LinkChange::Mtu(mtu))?;
         }
-        // A bridge that someone else made borrows a port's MAC, and would change it when that port leaves.
+        // A bridge that someone else made borrows a port's MAC, and would change it when that port
+        // leaves.
         if let Some(bridge) = bridge.filter(|bridge| {
             pass.mends() && (bridge.mac == port.mac || !bridge.mac.is_assignable())
         }) {
@@ -95,7 +97,8 @@ impl Attachment<'_> {
             interface.settings.mtu,
         ) {
             Err(error) if error.is(&[libc::EXFULL]) => Err(Error::Refused(format!(
-                "the bridge {:?} is full: it holds at most {BRIDGE_PORT_LIMIT} ports, so put further containers on another",
+                "the bridge {:?} is full: it holds at most {BRIDGE_PORT_LIMIT} ports, so put \
+                 further containers on another",
                 bridge.name
             ))),
             outcome => Ok(outcome?),
@@ -202,7 +205,8 @@ impl Attachment<'_> {
         self.host.witness(port, &self.record.id, &wanted).map(drop)
     }
 
-    /// Returns once the first packet will get through, and tells the neighbours who has the address now.
+    /// Returns once the first packet will get through, and tells the neighbours who has the address
+    /// now.
     fn await_traffic(
         &self,
         interface: &Interface,

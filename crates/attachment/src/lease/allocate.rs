@@ -114,7 +114,8 @@ impl<'h> Attachment<'h> {
                     .rival_link(&id.network, address, Some(&self.key))?
                     .is_none(),
                 Some(Lease { holder, .. }) if holder.is_some() || !claimed => false,
-                // The stranger's link that has it may be this attachment's own, from the reference plugins.
+                // The stranger's link that has it may be this attachment's own, from the reference
+                // plugins.
                 _ if claimed && required.contains(&address) => self
                     .host
                     .rival_link(&id.network, address, Some(&self.key))?
@@ -174,7 +175,8 @@ impl<'h> Attachment<'h> {
         Ok(addresses)
     }
 
-    /// The dead attachment of the same workload, for one that has no address of its own to return to.
+    /// The dead attachment of the same workload, for one that has no address of its own to return
+    /// to.
     fn predecessor(
         &self,
         pool: &Pool,
@@ -200,7 +202,8 @@ impl<'h> Attachment<'h> {
         let network = &self.record.id.network;
         Ok(Error::Refused(match *obstacle {
             Obstacle::Full(set) => format!(
-                "no IP addresses available in range set {set} of the network {network:?}: live containers hold them all, so widen the range"
+                "no IP addresses available in range set {set} of the network {network:?}: live \
+                 containers hold them all, so widen the range"
             ),
             Obstacle::Taken(address) => {
                 let link = self

@@ -248,7 +248,8 @@ impl<'h> Pool<'h> {
         self.close()
     }
 
-    /// Gives each journal's addresses their leases, and removes the garbled leases that no link needs.
+    /// Gives each journal's addresses their leases, and removes the garbled leases that no link
+    /// needs.
     fn restore(&self, in_use: &[IpAddr]) -> Result<()> {
         let mut claims = Vec::new();
         for (key, record) in self.host.records()? {

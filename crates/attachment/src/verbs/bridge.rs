@@ -66,7 +66,8 @@ impl BridgeRequest {
         }
     }
 
-    /// Gives the interface what IPAM granted, with the gateways and default routes that the settings add.
+    /// Gives the interface what IPAM granted, with the gateways and default routes that the
+    /// settings add.
     fn address(&self, interface: &mut Interface, granted: Outcome) {
         let complete = |ip: IpConfig| {
             let gateway = ip
@@ -279,7 +280,8 @@ impl Host {
 }
 
 impl Attachment<'_> {
-    /// The interface, still without addresses. Names and MACs are those that it had, wherever that can be known.
+    /// The interface, still without addresses. Names and MACs are those that it had, wherever that
+    /// can be known.
     fn design(
         &self,
         request: &BridgeRequest,

@@ -46,7 +46,8 @@ impl Attachment<'_> {
         self.converge(pass, &[Part::Interface])?;
         let asking = former.and_then(|former| asking_for(plugin, &former, &target.id.ifname));
         let granted = self.unlocked(|| {
-            // An earlier ADD may have got further than its journal says, and a repeat would be refused.
+            // An earlier ADD may have got further than its journal says, and a repeat would be
+            // refused.
             old_plugin.map_or(Ok(()), |old| old.call(Verb::Del, Some(target), None))?;
             match asking.and_then(|asking| best_effort(asking.add(target, None))) {
                 Some(granted) => Ok(granted),

@@ -32,7 +32,8 @@ impl FirewallRequest {
 }
 
 impl Host {
-    /// The record is not synced: after a power cut the rules are gone, and an ADD or a repair says it all again.
+    /// The record is not synced: after a power cut the rules are gone, and an ADD or a repair says
+    /// it all again.
     pub fn add_forwarding(
         &self,
         target: &Target,
@@ -103,7 +104,8 @@ impl Host {
             .map_err(unavailable)
     }
 
-    /// The host's flavour of iptables, and the other one if that filters too: a packet must pass both.
+    /// The host's flavour of iptables, and the other one if that filters too: a packet must pass
+    /// both.
     fn flavours(&self, policy: IngressPolicy, families: &[Family]) -> Result<Vec<Flavour>> {
         let (netfilter, usual) = (self.netfilter()?, Flavour::of_host()?);
         if usual.is_none() && policy != IngressPolicy::Open {
@@ -160,7 +162,8 @@ impl Attachment<'_> {
             .into_iter()
             .filter(|_| zone.is_none() || request.policy != IngressPolicy::Open)
         {
-            // iptables-legacy would go on dropping after a flush of nftables had taken our set away.
+            // iptables-legacy would go on dropping after a flush of nftables had taken our set
+            // away.
             let by_mark = zone.is_none()
                 && flavour == Flavour::Nft
                 && host.backend(None)? == Backend::Nftables;

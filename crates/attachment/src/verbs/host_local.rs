@@ -50,7 +50,8 @@ impl Host {
         )
     }
 
-    /// Fails with code 50 unless an ADD could be journaled, and given its addresses if `request` is set.
+    /// Fails with code 50 unless an ADD could be journaled, and given its addresses if `request` is
+    /// set.
     pub fn status(&self, request: Option<&Request>, of_veths: bool) -> Result<()> {
         let probe = || {
             settings::validate()?;
@@ -64,7 +65,8 @@ impl Host {
             for set in &request.sets {
                 if !self.has_room(&directory, set, of_veths)? {
                     return Err(Error::Refused(format!(
-                        "no IP addresses available in range set {set}: live containers hold them all"
+                        "no IP addresses available in range set {set}: live containers hold them \
+                         all"
                     )));
                 }
             }
@@ -138,7 +140,8 @@ impl Attachment<'_> {
             .try_for_each(|directory| self.trim_leases(directory, &[]))
     }
 
-    /// Without a record, the leases are those of `prevResult`, or else whichever name this attachment.
+    /// Without a record, the leases are those of `prevResult`, or else whichever name this
+    /// attachment.
     pub(super) fn presume_leases(
         &mut self,
         request: &Request,

@@ -129,7 +129,8 @@ impl Host {
 }
 
 impl Attachment<'_> {
-    /// After a failed CHECK, Nomad attaches a new namespace and leaves its task in the old one. So for Nomad, CHECK repairs.
+    /// After a failed CHECK, Nomad attaches a new namespace and leaves its task in the old one. So
+    /// for Nomad, CHECK repairs.
     pub fn repairs(&self, target: &Target) -> Result<bool> {
         let asked = self
             .record
@@ -142,7 +143,8 @@ impl Attachment<'_> {
         )
     }
 
-    /// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there was none.
+    /// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there
+    /// was none.
     fn may_repair(&self, part: Part, pass: &Pass) -> Result<bool> {
         let has_link = pass.inherited_link.is_some() || self.link()?.is_some();
         if matches!(part, Part::Interface | Part::Leases)
@@ -174,7 +176,8 @@ impl Attachment<'_> {
         if namespace.is_some() {
             self.place(target, namespace)?;
         }
-        // A failing disk is no reason to leave a container cut off. Its rules name their owner regardless.
+        // A failing disk is no reason to leave a container cut off. Its rules name their owner
+        // regardless.
         despite_the_disk(self.commit_changes())
     }
 
@@ -193,7 +196,8 @@ impl Attachment<'_> {
         }
     }
 
-    /// Removes the rules that lead to the attachment's addresses, which are about to change or lapse.
+    /// Removes the rules that lead to the attachment's addresses, which are about to change or
+    /// lapse.
     pub fn withdraw_rules(&mut self) -> Result<()> {
         let parts: Vec<_> = [Part::Ports, Part::Forwarding]
             .into_iter()

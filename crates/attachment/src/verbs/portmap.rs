@@ -46,7 +46,8 @@ impl Host {
             match (&mut attachment.record.ports, given) {
                 (_, None) => {}
                 (Some(recorded), Some(given)) => {
-                    // Nomad sends the mappings in the same order each time, but nothing says that it must.
+                    // Nomad sends the mappings in the same order each time, but nothing says that
+                    // it must.
                     let sorted = |ports: &Publication| {
                         ports.routes().collect::<std::collections::HashSet<_>>()
                     };

@@ -117,7 +117,8 @@ impl<'a> Patient<'a> {
             details: losses.iter().map(Displacement::describe).collect(),
             cause: "the newest ADD wins a host port, and the older container's DEL never came",
             fix: format!(
-                "holdfast gc --force {}, if it should be gone; otherwise restart it on another port",
+                "holdfast gc --force {}, if it should be gone; otherwise restart it on another \
+                 port",
                 self.argument
             ),
         })

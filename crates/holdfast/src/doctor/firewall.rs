@@ -192,7 +192,8 @@ impl Saved {
         })
     }
 
-    /// `firewall` admits what a container sends and the replies. New connections to it need a rule of the operator's.
+    /// `firewall` admits what a container sends and the replies. New connections to it need a rule
+    /// of the operator's.
     fn shut_out(&self, records: &[&Record]) -> Option<Finding> {
         let refuses_the_rest = |rule: Rule| {
             rule.0.starts_with("-A FORWARD -j ") && ["DROP", "REJECT"].contains(&rule.target())
@@ -208,7 +209,8 @@ impl Saved {
         for record in records {
             let admission = record.forwarding.as_ref();
             let passages = admission.iter().flat_map(|admission| &admission.passages);
-            // firewalld has rules of its own, and a recorded accept that is missing is a difference.
+            // firewalld has rules of its own, and a recorded accept that is missing is a
+            // difference.
             if admission.is_some_and(|admission| admission.zone.is_some())
                 || passages
                     .filter(|one| one.flavour == self.flavour)

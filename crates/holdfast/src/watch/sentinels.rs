@@ -1,5 +1,5 @@
-//! Telling a flush from the everyday deletion of a rule, at a cost that does not
-//! grow with the host: a flush hits all attachments alike, so one of each kind is enough to look at.
+//! Telling a flush from the everyday deletion of a rule, at a cost that does not grow with the
+//! host: a flush hits all attachments alike, so one of each kind is enough to look at.
 
 use std::collections::BTreeMap;
 

@@ -165,7 +165,8 @@ fn faultless(actions: &[Action]) -> Event {
     }
 }
 
-/// Strikes each operation of a journal's life in turn. The power then fails, at once or after a retry.
+/// Strikes each operation of a journal's life in turn. The power then fails, at once or after a
+/// retry.
 fn strike_each_operation(fault: fn(usize) -> Fault, ignored: Ignored) -> Verdict {
     use Action::{Commit, Remove, Repeat, Write};
     // Enough writes for the file to be compacted.

@@ -12,7 +12,8 @@ use super::{Flavour, Rule, Table, Tool};
 use crate::nft::Outline;
 use crate::{Owner, Plan, Purpose, Result, Stake};
 
-/// What identifies a rule. iptables rewords conditions, so of a jump with any only our own words count.
+/// What identifies a rule. iptables rewords conditions, so of a jump with any only our own words
+/// count.
 fn identity(rule: &Rule, conditional: bool) -> Rule {
     match rule.value("--dports").filter(|_| conditional) {
         Some(ports) => Rule::new(&rule.chain)

@@ -43,7 +43,8 @@ pub(crate) struct Share {
     pub shared: Vec<(Place, Rule)>,
     /// Those of the attachment's own chain come first.
     pub own: Vec<Rule>,
-    /// For each port on a single address, a jump that goes first where another's wildcard would take it.
+    /// For each port on a single address, a jump that goes first where another's wildcard would
+    /// take it.
     pub overrides: Vec<(HostPort, Rule)>,
     /// The addresses that `own` is about.
     pub addresses: Vec<IpAddr>,

@@ -154,7 +154,8 @@ impl Rule {
         self.value(option)?.parse().ok()
     }
 
-    /// The container that the rule is about: where a DNAT leads, or else a single address that it matches.
+    /// The container that the rule is about: where a DNAT leads, or else a single address that it
+    /// matches.
     pub fn subject(&self) -> Option<IpAddr> {
         let single = |option| {
             self.network(option)

@@ -203,7 +203,8 @@ fn port_chains(family: Family) -> Vec<Chain> {
         ),
     ];
     if family == Family::V4 {
-        // route_localnet lifts the kernel's own check. Before NAT, no honest packet has these addresses.
+        // route_localnet lifts the kernel's own check. Before NAT, no honest packet has these
+        // addresses.
         let guard = |comment, end| {
             Rule::new(comment)
                 .within(end, localhost(family))
