@@ -303,7 +303,7 @@ impl Stack {
             deadline::poll(deadline::for_locks(), || {
                 let running =
                     waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);
-                Ok::<_, crate::Error>(!running || self.link_at(link.index)?.is_none())
+                Ok::<_, crate::Error>(self.link_at(link.index)?.is_none() || !running)
             })?;
         }
         self.delete_link(link)
