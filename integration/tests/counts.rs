@@ -27,9 +27,14 @@ impl Trace {
 
     /// A request that is repeated while a plugin waits for the kernel counts once.
     fn netlink_requests(&self) -> usize {
+        // DEL waits for its link to go, and strace prints that index as a name only until it has.
+        let varies = |field: &str| {
+            field.starts_with("nlmsg_seq=")
+                || (self.step == "DEL bridge" && field.starts_with("ifi_index="))
+        };
         let without_sequence = |call: &str| -> String {
             let fields = call.split(", ");
-            fields.filter(|f| !f.starts_with("nlmsg_seq=")).collect()
+            fields.filter(|f| !varies(f)).collect()
         };
         let sent = self.calls_to(&["sendto", "sendmsg"]).map(without_sequence);
         sent.collect::<BTreeSet<_>>().len()
