@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use deadline::Backoff;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
@@ -40,40 +41,39 @@ impl Locks {
 
     /// Takes a lock, waiting a bounded time. `what` names it if that runs out.
     pub fn acquire(&self, number: u64, what: impl FnOnce() -> String) -> Result<Lock> {
-        if let Some(lock) = self.try_acquire(number)? {
-            return Ok(lock);
-        }
-        let file = self.open()?;
-        let wait = move || {
-            fcntl(&file, FcntlArg::F_OFD_SETLKW(&range(libc::F_WRLCK, number)))?;
-            Ok(Lock { file, number })
+        let mut backoff = Backoff::new(deadline::for_locks());
+        let waited = loop {
+            if let Some(lock) = self.try_acquire(number)? {
+                return Ok(lock);
+            }
+            match self.open()? {
+                Access::Write(file) => {
+                    break deadline::within(deadline::for_locks(), move || {
+                        fcntl(&file, FcntlArg::F_OFD_SETLKW(&range(libc::F_WRLCK, number)))?;
+                        Ok(Lock { file, number })
+                    });
+                }
+                Access::Read(_) if backoff.pause() => {}
+                Access::Read(_) => break Err(io::ErrorKind::TimedOut.into()),
+            }
         };
-        deadline::within(deadline::for_locks(), wait).map_err(|cause| Error::Busy {
+        waited.map_err(|cause| Error::Busy {
             what: what(),
             cause,
         })
     }
 
     pub fn try_acquire(&self, number: u64) -> Result<Option<Lock>> {
-        let file = self.open()?;
-        match fcntl(&file, FcntlArg::F_OFD_SETLK(&range(libc::F_WRLCK, number))) {
-            Ok(_) => Ok(Some(Lock { file, number })),
-            Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
-            Err(errno) => Err(Error::on("lock", &self.path())(errno.into())),
-        }
+        let lock = self.open()?.try_lock(number);
+        lock.map_err(Error::on("lock", &self.path()))
     }
 
     /// Whether anyone holds one of these locks. Asking takes and writes nothing.
     pub fn any_held(&self, numbers: &[u64]) -> Result<bool> {
         let ask = || {
-            let file = match File::open(self.path()) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-                other => other?,
-            };
+            let file = self.open_to_read()?;
             for &number in numbers {
-                let mut holder = range(libc::F_WRLCK, number);
-                fcntl(&file, FcntlArg::F_OFD_GETLK(&mut holder))?;
-                if i32::from(holder.l_type) != libc::F_UNLCK {
+                if is_held(&file, range(libc::F_WRLCK, number))? {
                     return Ok(true);
                 }
             }
@@ -82,26 +82,84 @@ impl Locks {
         ask().map_err(Error::on("look at the locks in", &self.path()))
     }
 
-    fn open(&self) -> Result<File> {
-        let open = || {
-            OpenOptions::new()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(0o600)
-                .open(self.path())
+    fn open(&self) -> Result<Access> {
+        use io::ErrorKind::{NotFound, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+        let opened = match OpenOptions::new().write(true).open(self.path()) {
+            Err(error) if error.kind() == NotFound => self.create(),
+            other => other.map(Access::Write),
         };
-        open()
-            .or_else(|_| {
-                RealDisk
-                    .make_directory(&self.directory)
-                    .and_then(|()| open())
-            })
-            .map_err(Error::on("open", &self.path()))
+        match opened {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ReadOnlyFilesystem | StorageFull | QuotaExceeded
+                ) =>
+            {
+                self.open_to_read().map(Access::Read)
+            }
+            other => other,
+        }
+        .map_err(Error::on("open", &self.path()))
+    }
+
+    fn create(&self) -> io::Result<Access> {
+        // Those who had to do without the file would not see locks on it.
+        let stand_in = self.open_to_read()?;
+        let every_byte = libc::flock {
+            l_len: 0,
+            ..range(libc::F_WRLCK, 0)
+        };
+        if stand_in.metadata()?.is_dir() && is_held(&stand_in, every_byte)? {
+            return Ok(Access::Read(stand_in));
+        }
+        RealDisk.make_directory(&self.directory)?;
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false).mode(0o600);
+        options.open(self.path()).map(Access::Write)
+    }
+
+    /// The file, or else the directory that stands in for it.
+    fn open_to_read(&self) -> io::Result<File> {
+        match File::open(self.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                File::open(self.directory.parent().unwrap_or(&self.directory))
+            }
+            other => other,
+        }
     }
 
     fn path(&self) -> PathBuf {
         self.directory.join("locks")
+    }
+}
+
+/// Whether a lock of somebody else's conflicts with `wanted`.
+fn is_held(file: &File, mut wanted: libc::flock) -> io::Result<bool> {
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut wanted))?;
+    Ok(i32::from(wanted.l_type) != libc::F_UNLCK)
+}
+
+/// How the file of locks could be opened.
+enum Access {
+    Write(File),
+    /// On a full or read-only filesystem. The kernel then grants only shared locks, so whoever
+    /// takes one looks for another holder, and gives way if there is one.
+    Read(File),
+}
+
+impl Access {
+    fn try_lock(self, number: u64) -> io::Result<Option<Lock>> {
+        let (file, kind) = match self {
+            Self::Write(file) => (file, libc::F_WRLCK),
+            Self::Read(file) => (file, libc::F_RDLCK),
+        };
+        let lock = match fcntl(&file, FcntlArg::F_OFD_SETLK(&range(kind, number))) {
+            Ok(_) => Lock { file, number },
+            Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
+            Err(errno) => return Err(errno.into()),
+        };
+        let is_shared = kind == libc::F_RDLCK && is_held(&lock.file, range(libc::F_WRLCK, number))?;
+        Ok((!is_shared).then_some(lock))
     }
 }
 
@@ -137,5 +195,26 @@ mod tests {
         assert!(locks.try_acquire(8).unwrap().is_some());
         drop(held);
         assert!(locks.try_acquire(7).unwrap().is_some());
+    }
+
+    fn try_without_writing(locks: &Locks, number: u64) -> Option<Lock> {
+        let access = Access::Read(locks.open_to_read().unwrap());
+        access.try_lock(number).unwrap()
+    }
+
+    #[test]
+    fn those_who_cannot_write_exclude_each_other_and_those_who_can() {
+        let directory = tempfile::tempdir().unwrap();
+        let locks = Locks::new(&directory.path().join("run"));
+        for file_exists in [false, true] {
+            assert_eq!(locks.path().exists(), file_exists);
+            let held = try_without_writing(&locks, 7).unwrap();
+            assert!(locks.any_held(&[7]).unwrap());
+            assert!(try_without_writing(&locks, 7).is_none());
+            assert!(locks.try_acquire(7).unwrap().is_none());
+            drop(held);
+            let _held = locks.try_acquire(7).unwrap().unwrap();
+            assert!(try_without_writing(&locks, 7).is_none());
+        }
     }
 }
