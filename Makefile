@@ -6,7 +6,8 @@ DIST ?= $(CARGO_TARGET_DIR)/dist
 CNIDIR ?= /opt/cni/bin
 PREFIX ?= /usr/local
 
-PLUGINS := bridge checkpoint firewall host-local loopback portmap
+# A chain's later plugins are replaced first, so that no old plugin follows a new one in an ADD.
+PLUGINS := checkpoint portmap firewall bridge host-local loopback
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 MACHINE := $(shell uname -m)
 ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(MACHINE)))
@@ -79,10 +80,11 @@ demo:
 test:
 	$(CARGO) test --workspace --no-fail-fast
 
-# Without the real runtimes, the crash sweeps and the packages.
+# Without the real runtimes, the crash sweeps, the packages, the upgrade and the random hosts.
 test-quick:
 	$(CARGO) test --workspace --exclude holdfast-integration
-	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat
+	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
+		--test shared_host
 	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
 # The VLAN tests and the main scenarios on Debian's kernel, under QEMU.

@@ -4,7 +4,7 @@ mod config;
 
 use std::process::ExitCode;
 
-use attachment::{Host, Part};
+use attachment::{Host, Part, settings};
 use cni::{Config, Outcome, Plugin, Result, Target, Verb};
 
 struct Bridge;
@@ -39,7 +39,11 @@ impl Plugin for Bridge {
     }
 
     fn status(config: &Config) -> Result<()> {
-        Ok(Host::open()?.bridge_status(&config::read(config, None)?)?)
+        let request = config::read(config, None)?;
+        if settings::is_diagnosing() {
+            Host::open()?.ready_for_bridge(&request)?;
+        }
+        Ok(request.delegate_status()?)
     }
 }
 

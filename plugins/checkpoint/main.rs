@@ -75,7 +75,9 @@ impl Plugin for Checkpoint {
 
     fn status(config: &Config) -> Result<()> {
         let settings = Settings::read(config)?;
-        Host::open()?.status(None, false)?;
+        if attachment::settings::is_diagnosing() {
+            Host::open()?.ready_for_add(None, false)?;
+        }
         settings.plugins.iter().try_for_each(|plugin| {
             plugin
                 .locate()

@@ -4,7 +4,7 @@ mod config;
 
 use std::process::ExitCode;
 
-use attachment::{Clues, Host, Part};
+use attachment::{Clues, Host, Part, settings};
 use cni::{Config, Outcome, Plugin, Result, Target};
 
 struct Firewall;
@@ -38,7 +38,11 @@ impl Plugin for Firewall {
     }
 
     fn status(config: &Config) -> Result<()> {
-        Ok(Host::open()?.firewall_status(&config::read(config)?)?)
+        let request = config::read(config)?;
+        if settings::is_diagnosing() {
+            Host::open()?.ready_for_firewall(&request)?;
+        }
+        Ok(())
     }
 }
 

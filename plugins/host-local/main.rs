@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use attachment::{Clues, Host, Part};
+use attachment::{Clues, Host, Part, settings};
 use cni::{Config, Outcome, Plugin, Result, Target};
 use ipam::Request;
 
@@ -31,7 +31,11 @@ impl Plugin for HostLocal {
     }
 
     fn status(config: &Config) -> Result<()> {
-        Ok(Host::open()?.status(Some(&Request::read_settings(config)?), false)?)
+        let request = Request::read_settings(config)?;
+        if settings::is_diagnosing() {
+            Host::open()?.ready_for_add(Some(&request), false)?;
+        }
+        Ok(())
     }
 }
 

@@ -4,10 +4,7 @@ use std::process::ExitCode;
 
 use attachment::Host;
 use cni::{Code, Config, Interface, IpConfig, Outcome, Plugin, Result, Target};
-use kernel::{Family, Link, LinkChange, Stack};
-
-/// The kernel gives every namespace's loopback link this index, whatever it is called.
-const LOOPBACK_INDEX: u32 = 1;
+use kernel::{Family, LOOPBACK_INDEX, Link, LinkChange, Stack};
 
 struct Loopback;
 
@@ -57,7 +54,7 @@ impl Plugin for Loopback {
         let link = loopback(namespace.stack())?;
         if link.up {
             Ok(())
-        } else if Host::open()?.repairs(target)? {
+        } else if Host::open()?.repairs(target) {
             Ok(namespace.stack().change(&link, LinkChange::Up)?)
         } else {
             Err(Code::OTHER.because("the loopback interface lo is down"))

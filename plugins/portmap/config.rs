@@ -1,10 +1,10 @@
 use std::collections::HashSet;
 
-use attachment::{BackendKind, Host};
+use attachment::BackendKind;
 use cni::json::Field;
 use cni::{Code, Config, Outcome, Result};
 use kernel::Family;
-use netfilter::{ChainName, Mapping, MasqueradeMark, Protocol, Publication, Snat};
+use netfilter::{Backend, ChainName, Mapping, MasqueradeMark, Protocol, Publication, Snat};
 
 /// Every port on both TCP and UDP, and a little more.
 const MAPPING_LIMIT: usize = 131_072;
@@ -79,9 +79,9 @@ impl Settings {
     /// to publish.
     pub fn publish(
         self,
-        host: &Host,
         previous: &Outcome,
         ifname: &str,
+        backend: impl FnOnce() -> attachment::Result<Backend>,
     ) -> Result<Option<Publication>> {
         let first = |family: Family| {
             previous
@@ -94,15 +94,15 @@ impl Settings {
             return Ok(None);
         }
         let Self {
-            backend,
             mappings,
             snat,
             mark,
             conditions_v4,
             conditions_v6,
+            ..
         } = self;
         Ok(Some(Publication {
-            backend: host.backend(backend)?,
+            backend: backend()?,
             targets,
             mappings,
             snat,

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use attachment::{Clues, Host, Part};
 use cni::{Code, Config, Outcome, Plugin, Result, Target};
+use netfilter::{Backend, Nat};
 
 use crate::config::Settings;
 
@@ -16,25 +17,19 @@ impl Plugin for Portmap {
 
     fn add(config: &Config, target: &Target) -> Result<Outcome> {
         let (settings, previous) = (Settings::read(config)?, config.require_previous()?);
-        let host = Host::open()?;
-        host.add_ports(
-            target,
-            settings
-                .publish(&host, &previous, &target.id.ifname)?
-                .as_ref(),
-        )?;
+        let (host, configured) = (Host::open()?, settings.backend);
+        let backend = || host.backend_for(Nat::Ports, configured);
+        let wanted = settings.publish(&previous, &target.id.ifname, backend)?;
+        host.add_ports(target, wanted.as_ref())?;
         Ok(previous)
     }
 
     fn check(config: &Config, target: &Target) -> Result<()> {
         let (settings, previous) = (Settings::read(config)?, config.require_previous()?);
-        let host = Host::open()?;
-        Ok(host.check_ports(
-            target,
-            settings
-                .publish(&host, &previous, &target.id.ifname)?
-                .as_ref(),
-        )?)
+        let (host, configured) = (Host::open()?, settings.backend);
+        // The record, or else the host's rules, say where the ports are.
+        let given = settings.publish(&previous, &target.id.ifname, || Ok(Backend::Nftables))?;
+        Ok(host.check_ports(target, given.as_ref(), configured)?)
     }
 
     fn del(config: &Config, target: &Target) -> Result<()> {
@@ -47,10 +42,14 @@ impl Plugin for Portmap {
     }
 
     fn status(config: &Config) -> Result<()> {
-        let (settings, host) = (Settings::read(config)?, Host::open()?);
-        host.backend(settings.backend)
-            .map_err(|error| Code::UNAVAILABLE.because(error))?;
-        Ok(host.status(None, false)?)
+        let settings = Settings::read(config)?;
+        if attachment::settings::is_diagnosing() {
+            let host = Host::open()?;
+            host.usual_backend(settings.backend)
+                .map_err(|error| Code::UNAVAILABLE.because(error))?;
+            host.ready_for_add(None, false)?;
+        }
+        Ok(())
     }
 }
 

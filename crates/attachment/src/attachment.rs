@@ -125,7 +125,7 @@ impl Attachment<'_> {
             self.has_written = true;
         } else if journal.exists() {
             journal.remove()?;
-            self.host.set_flag(Flag::Deleted, &self.key, false)?;
+            self.host.set_flag(Flag::Deleted, &self.key, false);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cni::{AttachmentId, Key, LinkName};
 use ipam::LeaseDirectory;
-use netfilter::{Owner, Purpose};
+use netfilter::{Expected, Owner, Purpose};
 
 use crate::error::{Failures, best_effort};
 use crate::host::{Guarded, read_note, write_note};
@@ -27,6 +27,15 @@ pub struct Remains {
     pub id: Option<AttachmentId>,
     pub state: State,
     pub lease_directory: Option<PathBuf>,
+}
+
+/// Whom a release may remove.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Dead,
+    /// Also one whose namespace lives on with no process and no socket in it.
+    Abandoned,
+    Live,
 }
 
 /// The note of the last census.
@@ -66,6 +75,9 @@ impl Host {
         if let Some(census) = last()?.filter(is_recent) {
             return Ok(census.boot_number);
         }
+        if let Some(&boot_number) = self.unnoted_boot.get() {
+            return Ok(boot_number);
+        }
         let _lock = self.lock(Guarded::Census)?;
         let boot_number = match last()? {
             Some(census) if is_recent(&census) => return Ok(census.boot_number),
@@ -73,14 +85,10 @@ impl Host {
             None => self.count_boots()?,
         };
         // Written first: plugins that the tending runs may be ours, and must not wait for us.
-        write_note(
-            &path,
-            Some(&format!(
-                "{} {boot_number} {}\n",
-                self.boot_id,
-                uptime.as_secs()
-            )),
-        )?;
+        let note = format!("{} {boot_number} {}\n", self.boot_id, uptime.as_secs());
+        if best_effort(write_note(&path, Some(&note))).is_none() {
+            return Ok(*self.unnoted_boot.get_or_init(|| boot_number));
+        }
         best_effort(self.tend());
         Ok(boot_number)
     }
@@ -118,7 +126,7 @@ impl Host {
 
     fn tend_one(&self, remains: &Remains, now: Stamp) -> Result<()> {
         let Some(id) = &remains.id else {
-            return self.release_nameless(&remains.key, false).map(drop);
+            return self.release_nameless(&remains.key, Reach::Dead).map(drop);
         };
         let Some(mut seized) = self.seize(id)? else {
             return Ok(());
@@ -135,7 +143,7 @@ impl Host {
     }
 
     pub(crate) fn staked_origin(&self, key: &Key) -> Result<Option<Origin>> {
-        let stakes = self.netfilter()?.plan().stakes()?;
+        let stakes = self.netfilter()?.plan()?.stakes()?;
         Ok(stakes
             .iter()
             .filter(|stake| stake.key == *key)
@@ -190,7 +198,7 @@ impl Host {
         }
         let stakes = self
             .netfilter()?
-            .plan()
+            .plan()?
             .stakes()?
             .into_iter()
             .filter(|stake| network.is_none_or(|network| stake.is_on(network)));
@@ -227,16 +235,16 @@ impl Host {
     }
 
     /// Removes all of an attachment. Returns false, having done nothing, if a call
-    /// is at work on it, or if it turns out to be alive and `even_if_live` is not set.
+    /// is at work on it, or if it turns out to be out of `reach`.
     pub fn release(
         &self,
         remains: &Remains,
-        even_if_live: bool,
+        reach: Reach,
         bridge: Option<&LinkName>,
         reason: &str,
     ) -> Result<bool> {
         let Some(id) = &remains.id else {
-            return self.release_nameless(&remains.key, even_if_live);
+            return self.release_nameless(&remains.key, reach);
         };
         let Some(mut seized) = self.seize(id)? else {
             return Ok(false);
@@ -244,7 +252,10 @@ impl Host {
         let attachment = &mut seized.attachment;
         let is_dead =
             remains.state == State::Dead && self.is_gone(&remains.key, &attachment.record)?;
-        if !is_dead && !even_if_live {
+        let may_go = is_dead
+            || reach == Reach::Live
+            || (reach == Reach::Abandoned && self.is_abandoned(&attachment.record)?);
+        if !may_go {
             return Ok(false);
         }
         attachment
@@ -252,7 +263,7 @@ impl Host {
             .map(|()| true)
     }
 
-    fn release_nameless(&self, key: &Key, even_if_live: bool) -> Result<bool> {
+    fn release_nameless(&self, key: &Key, reach: Reach) -> Result<bool> {
         let lock = if self.is_in_flight(key)? {
             None
         } else {
@@ -260,7 +271,7 @@ impl Host {
         };
         let (mut journal, record) = self.journal(key)?;
         let link = self.link_of(key, None)?;
-        if lock.is_none() || record.is_some() || (link.is_some() && !even_if_live) {
+        if lock.is_none() || record.is_some() || (link.is_some() && reach != Reach::Live) {
             return Ok(false);
         }
         let (owner, mut pass) = (
@@ -276,6 +287,7 @@ impl Host {
         self.release_rules(
             &owner,
             &Purpose::ALL.map(|purpose| (purpose, None)),
+            Expected::Rules,
             &mut pass,
         )?;
         pass.stale_flows.clear(self)?;
@@ -283,7 +295,7 @@ impl Host {
     }
 
     /// GC of one network. The runtime's list is its word: the listed stay and the
-    /// others go, alive or not. Without a list, only the dead go.
+    /// others go, alive or not. Without a list, only the dead and the abandoned go.
     pub fn collect_garbage(
         &self,
         network: &str,
@@ -305,26 +317,25 @@ impl Host {
                 .flat_map(|id| [id.key(), id.without_ifname().key()])
                 .collect()
         });
-        let reason = if listed.is_some() {
-            "GC did not list it"
-        } else {
-            "GC found it dead"
-        };
         for remains in self.remains(Some(network), &directories, clues.bridge.is_some())? {
-            if listed
-                .as_ref()
-                .map_or(remains.state == State::Dead, |listed| {
-                    !listed.contains(&remains.key)
-                })
-            {
-                failures.keep(self.release(
-                    &remains,
-                    listed.is_some(),
-                    clues.bridge.as_ref(),
-                    reason,
-                ));
-            }
+            let (reach, reason) = match (&listed, remains.state) {
+                (Some(listed), _) if listed.contains(&remains.key) => continue,
+                (Some(_), _) => (Reach::Live, "GC did not list it"),
+                (None, State::Dead) => (Reach::Dead, "GC found it dead"),
+                // Looked at first without its lock, which a call of the living might want.
+                (None, State::Live) if self.seems_abandoned(&remains.key)? => (
+                    Reach::Abandoned,
+                    "GC found nothing running in its namespace",
+                ),
+                (None, _) => continue,
+            };
+            failures.keep(self.release(&remains, reach, clues.bridge.as_ref(), reason));
         }
         failures.into_result()
+    }
+
+    fn seems_abandoned(&self, key: &Key) -> Result<bool> {
+        let record = best_effort(self.journal(key)).and_then(|(_, record)| record);
+        record.map_or(Ok(false), |record| self.is_abandoned(&record))
     }
 }

@@ -72,7 +72,7 @@ impl Host {
     ) -> Result<()> {
         let _chain = self.lock(Guarded::Chain(&target.id.key()))?;
         let mut attachment = self.open_attachment(&target.id)?;
-        attachment.begin_deletion()?;
+        attachment.begin_deletion();
         attachment.delete_chains(target, previous, unrecorded)
     }
 }

@@ -1,11 +1,11 @@
 //! Clearing the tracked UDP flows that began under other NAT rules than those in force.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use cni::Key;
 use ipnetwork::IpNetwork;
-use kernel::conntrack::{self, UdpFlow};
+use kernel::conntrack::{self, End, UdpFlow};
 use kernel::netlink::Socket;
 use kernel::{During, Family};
 use netfilter::{HostPort, Protocol};
@@ -28,6 +28,54 @@ pub(crate) struct StaleFlows {
     flagged: Vec<Key>,
 }
 
+/// The destinations that a wildcard port takes.
+struct Local {
+    addresses: HashSet<IpAddr>,
+    /// Those of local routes, such as 127.0.0.0/8.
+    networks: Vec<IpNetwork>,
+}
+
+impl Local {
+    fn read(host: &Host, family: Family) -> Result<Self> {
+        let (routes, assigned) = (
+            host.stack.local_networks(family)?,
+            host.stack.addresses(family)?,
+        );
+        let (single, networks): (Vec<_>, Vec<_>) = routes
+            .into_iter()
+            .partition(|route| *route == route.ip().into());
+        // In a VRF, an address has its route in another table.
+        let addresses = single
+            .into_iter()
+            .chain(assigned.iter().map(|one| one.network));
+        Ok(Self {
+            addresses: addresses.map(|address| address.ip()).collect(),
+            networks,
+        })
+    }
+
+    fn contains(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address) || self.networks.iter().any(|one| one.contains(address))
+    }
+
+    /// What to flush by; `None` if there is a network that no filter covers. A filter takes no
+    /// mask, but flows to anywhere in 127.0.0.0/8 come from 127.0.0.1 unless their sender chooses.
+    fn ends(&self) -> Option<impl Iterator<Item = End>> {
+        let from_localhost =
+            (!self.networks.is_empty()).then_some(End::From(Ipv4Addr::LOCALHOST.into()));
+        let ends = self
+            .addresses
+            .iter()
+            .copied()
+            .map(End::To)
+            .chain(from_localhost);
+        self.networks
+            .iter()
+            .all(|one| one.ip().is_loopback())
+            .then_some(ends)
+    }
+}
+
 impl StaleFlows {
     /// Call before the rules change. The flag then tells a retry that this is still to do.
     pub fn expect(
@@ -36,18 +84,17 @@ impl StaleFlows {
         key: &Key,
         ports: impl IntoIterator<Item = (HostPort, Option<SocketAddr>)>,
         selective: bool,
-    ) -> Result<()> {
+    ) {
         let ports: Vec<_> = ports
             .into_iter()
             .filter(|(port, _)| port.protocol == Protocol::Udp)
             .collect();
         if !ports.is_empty() || host.is_flagged(Flag::StaleFlows, key) {
-            host.set_flag(Flag::StaleFlows, key, true)?;
+            host.set_flag(Flag::StaleFlows, key, true);
             self.flagged.push(key.clone());
             self.ports.extend(ports);
             self.selective |= selective;
         }
-        Ok(())
     }
 
     /// Call when masquerading comes back for a container that has been running without.
@@ -73,12 +120,7 @@ impl StaleFlows {
             .filter(|&family| self.concerns(family))
         {
             if let Some(socket) = host.netfilter()?.socket() {
-                let local: Vec<_> = host
-                    .stack
-                    .addresses(family)?
-                    .iter()
-                    .map(|address| address.network.ip())
-                    .collect();
+                let local = Local::read(host, family)?;
                 if self
                     .clear_family(socket, family, &local)
                     .unless(&[libc::EINVAL, libc::EOPNOTSUPP])?
@@ -90,39 +132,39 @@ impl StaleFlows {
                 }
             }
         }
-        self.flagged
-            .iter()
-            .try_for_each(|key| host.set_flag(Flag::StaleFlows, key, false))
+        for key in &self.flagged {
+            host.set_flag(Flag::StaleFlows, key, false);
+        }
+        Ok(())
+    }
+
+    /// The quick way. Returns false if the flows have to be listed after all.
+    fn flush(&self, socket: &Socket, family: Family, local: &Local) -> kernel::Result<bool> {
+        let mut filters = Vec::new();
+        for port in self.ports.keys().filter(|port| port.family() == family) {
+            if !port.is_wildcard() {
+                filters.push((End::To(port.address), port.port));
+            } else if let Some(ends) = local.ends() {
+                filters.extend(ends.take(FLUSH_LIMIT + 1).map(|end| (end, port.port)));
+            } else {
+                return Ok(false);
+            }
+            if filters.len() > FLUSH_LIMIT {
+                return Ok(false);
+            }
+        }
+        for (end, port) in filters {
+            if !conntrack::forget_all(socket, end, port)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Only flows to the host's own addresses count: others merely pass through to the same port
     /// number.
-    fn clear_family(
-        &self,
-        socket: &Socket,
-        family: Family,
-        local: &[IpAddr],
-    ) -> kernel::Result<()> {
-        let destinations = self
-            .ports
-            .keys()
-            .filter(|port| port.family() == family)
-            .flat_map(|port| {
-                let addresses = if port.is_wildcard() {
-                    local
-                } else {
-                    std::slice::from_ref(&port.address)
-                };
-                addresses
-                    .iter()
-                    .map(|&address| SocketAddr::new(address, port.port))
-            });
-        let destinations: Vec<_> = destinations.take(FLUSH_LIMIT + 1).collect();
-        let mut flushed = !self.selective && destinations.len() <= FLUSH_LIMIT;
-        for destination in destinations {
-            flushed = flushed && conntrack::forget_all_sent_to(socket, destination)?;
-        }
-        if flushed {
+    fn clear_family(&self, socket: &Socket, family: Family, local: &Local) -> kernel::Result<()> {
+        if !self.selective && self.flush(socket, family, local)? {
             return Ok(());
         }
         let is_stale = |flow: &UdpFlow| {
@@ -131,7 +173,7 @@ impl StaleFlows {
                 port: flow.sent_to.port(),
                 address: flow.sent_to.ip(),
             };
-            let is_local = port.address.is_loopback() || local.contains(&port.address);
+            let is_local = local.contains(port.address);
             let wanted = self
                 .ports
                 .get(&port)

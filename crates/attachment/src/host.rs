@@ -5,9 +5,10 @@ use std::{fs, io};
 use cni::{Key, digest};
 use journal::{Disk, Journal, Lock, Locks, RealDisk, Store};
 use kernel::Stack;
-use netfilter::{Backend, Flavour, Netfilter};
+use netfilter::Netfilter;
 
-use crate::{BackendKind, Origin, Record, Result, settings};
+use crate::error::best_effort;
+use crate::{Origin, Record, Result, settings};
 
 /// For what must not outlive a boot: locks, flags and indexes.
 const RUN_DIRECTORY: &str = "/run/holdfast";
@@ -20,7 +21,8 @@ pub struct Host {
     pub(crate) store: Store,
     pub(crate) boot_id: String,
     pub(crate) cookie: Option<u64>,
-
+    /// This boot's number, where `/run` could not take the note of it.
+    pub(crate) unnoted_boot: OnceCell<u64>,
     netfilter: OnceCell<Netfilter>,
     locks: Locks,
 }
@@ -82,7 +84,7 @@ impl Host {
             stack,
             store: Store::new(RealDisk, settings::state_directory()),
             boot_id: kernel::machine::boot_id()?,
-
+            unnoted_boot: OnceCell::new(),
             netfilter: OnceCell::new(),
             locks: Locks::new(Path::new(RUN_DIRECTORY)),
         })
@@ -95,24 +97,13 @@ impl Host {
     pub fn netfilter(&self) -> Result<&Netfilter> {
         match self.netfilter.get() {
             Some(netfilter) => Ok(netfilter),
-            None => Ok(Netfilter::open().map(|opened| self.netfilter.get_or_init(|| opened))?),
+            None => {
+                // Nested hosts may share a `/run`.
+                let name = format!("forwarding-{}", self.cookie.unwrap_or_default());
+                let opened = Netfilter::open(Path::new(RUN_DIRECTORY).join(name))?;
+                Ok(self.netfilter.get_or_init(|| opened))
+            }
         }
-    }
-
-    /// Where NAT rules go: as configured, or else as the environment says, or else wherever they
-    /// can.
-    pub fn backend(&self, configured: Option<BackendKind>) -> Result<Backend> {
-        let kind = match configured.or(settings::backend()?) {
-            Some(kind) => kind,
-            None if self.netfilter()?.has_nftables() => BackendKind::Nftables,
-            None => BackendKind::Iptables,
-        };
-        Ok(match kind {
-            BackendKind::Nftables => Backend::Nftables,
-            BackendKind::Iptables => Backend::Iptables(
-                Flavour::of_host()?.ok_or(netfilter::Error::NoProgram("iptables".into()))?,
-            ),
-        })
     }
 
     pub(crate) fn origin(&self, witnessed: bool) -> Origin {
@@ -181,8 +172,9 @@ impl Host {
         flag_path(flag, key).exists()
     }
 
-    pub(crate) fn set_flag(&self, flag: Flag, key: &Key, on: bool) -> Result<()> {
-        write_note(&flag_path(flag, key), on.then_some(""))
+    /// A flag only matters if the call is cut short, so a full `/run` is no reason to fail it.
+    pub(crate) fn set_flag(&self, flag: Flag, key: &Key, on: bool) {
+        best_effort(write_note(&flag_path(flag, key), on.then_some("")));
     }
 }
 
@@ -207,7 +199,8 @@ pub(crate) fn write_note(path: &Path, text: Option<&str>) -> Result<()> {
     let outcome = match text {
         Some(text) => fs::write(path, text),
         None => fs::remove_file(path).or_else(|error| {
-            if error.kind() == io::ErrorKind::NotFound {
+            // A read-only filesystem refuses before it has looked.
+            if error.kind() == io::ErrorKind::NotFound || !path.exists() {
                 Ok(())
             } else {
                 Err(error)

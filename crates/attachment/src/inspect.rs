@@ -165,9 +165,10 @@ impl Host {
 
 /// `loopback` keeps no record, but `lo` has an IPv4 address only if it has once been up.
 pub(crate) fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
-    const INDEX: u32 = 1;
     if let Some(stack) = pass.namespace.map(Namespace::stack)
-        && let Some(link) = stack.link_at(INDEX)?.filter(|link| !link.up)
+        && let Some(link) = stack
+            .link_at(kernel::LOOPBACK_INDEX)?
+            .filter(|link| !link.up)
         && !stack.addresses_on(&link, Family::V4)?.is_empty()
         && pass.mend("the loopback interface lo is down".into())
     {

@@ -5,6 +5,7 @@
 //! it on the spot. ADD, CHECK, repair and the operator's command are all such passes.
 
 mod attachment;
+mod backend;
 mod census;
 mod chain;
 mod checkpoint;
@@ -15,6 +16,8 @@ mod host;
 mod inspect;
 mod interface;
 mod lease;
+mod localnet;
+mod obstacles;
 mod pass;
 mod record;
 mod remove;
@@ -25,12 +28,13 @@ mod time;
 mod verbs;
 mod witness;
 
-pub use census::Remains;
+pub use census::{Reach, Remains};
 pub use error::{Error, Result};
 pub use events::{Action, Event};
 pub use host::Host;
 pub use inspect::{Depth, Entry, RangeUse};
 pub use interface::{BridgeSettings, Interface, Vlans};
+pub use obstacles::Obstacle;
 pub use record::{Chain, Checkpoint, Displacement, Leases, Origin, Part, Placement, Record, Step};
 pub use remove::Clues;
 pub use repair::Repair;

@@ -37,6 +37,8 @@ pub(crate) struct Pass<'a> {
     pub inherited_link: Option<Link>,
     pub differences: Vec<String>,
     pub stale_flows: StaleFlows,
+    /// Sysctls that must wait until the plan of [`Rules::Into`] has been applied.
+    pub deferred: Vec<Setting>,
 }
 
 impl<'a> Pass<'a> {
@@ -49,6 +51,7 @@ impl<'a> Pass<'a> {
             inherited_link: None,
             differences: Vec::new(),
             stale_flows: StaleFlows::default(),
+            deferred: Vec::new(),
         }
     }
 
@@ -72,9 +75,12 @@ impl<'a> Pass<'a> {
         self.mends()
     }
 
-    pub fn require(&mut self, setting: &Setting, is_on: bool) -> Result<()> {
+    pub fn require(&mut self, setting: Setting, is_on: bool) -> Result<()> {
         if !is_on && self.mend(format!("{setting} is off")) {
-            setting.apply()?;
+            match self.rules {
+                Rules::Into(_) => self.deferred.push(setting),
+                Rules::Now | Rules::Later => setting.apply()?,
+            }
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use cni::{Config, Invocation, LinkName, Outcome, Target, Verb};
 use kernel::{Family, Link, Namespace};
-use netfilter::{Admission, ChainName, IngressPolicy, Owner, Plan, Purpose, Ruleset};
+use netfilter::{Admission, ChainName, Expected, IngressPolicy, Owner, Plan, Purpose, Ruleset};
 
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
@@ -57,7 +57,7 @@ impl Host {
             .transpose()?;
         let mut attachment = self.open_attachment(&target.id)?;
         let summary = attachment.record.summary(part);
-        attachment.begin_deletion()?;
+        attachment.begin_deletion();
         attachment.remove(
             parts,
             &Clues {
@@ -81,15 +81,23 @@ impl Host {
         &self,
         owner: &Owner,
         recorded: &[(Purpose, Option<Ruleset>)],
+        forwarding: Expected,
         pass: &mut Pass,
     ) -> Result<()> {
         let draw_up = |plan: &mut Plan| {
-            Ok(recorded.iter().try_for_each(|(purpose, rules)| {
-                plan.release(owner, *purpose, rules.as_ref(), None)
-            })?)
+            for (purpose, rules) in recorded {
+                if *purpose == Purpose::Forward {
+                    plan.focus_on(owner, forwarding)?;
+                }
+                plan.release(owner, *purpose, rules.as_ref(), None)?;
+                if *purpose == Purpose::Ports {
+                    plan.release_guard(&owner.key)?;
+                }
+            }
+            Ok(())
         };
         if recorded.iter().all(|(_, rules)| rules.is_none()) {
-            let mut plan = self.netfilter()?.plan();
+            let mut plan = self.netfilter()?.plan()?;
             draw_up(&mut plan)?;
             if plan.is_empty() {
                 return Ok(());
@@ -146,12 +154,10 @@ impl Host {
 
 impl Attachment<'_> {
     /// DEL spans several processes. From its first step on, repair keeps away.
-    pub fn begin_deletion(&self) -> Result<()> {
-        despite_the_disk(if self.has_journal() {
-            self.host.set_flag(Flag::Deleted, &self.key, true)
-        } else {
-            Ok(())
-        })
+    pub fn begin_deletion(&self) {
+        if self.has_journal() {
+            self.host.set_flag(Flag::Deleted, &self.key, true);
+        }
     }
 
     /// Removes everything, with no DEL to go by. The caller has seized the attachment.
@@ -173,7 +179,7 @@ impl Attachment<'_> {
             .map(|_| self.record.placement.sandbox.clone())
             .unwrap_or_default();
         let mut failures = Failures::default();
-        self.begin_deletion()?;
+        self.begin_deletion();
         failures.keep(self.undo_chains(&sandbox));
         // No DEL will come to try a failed plugin again, and it must not hold the address for ever.
         self.record.chains.clear();
@@ -262,18 +268,19 @@ impl Attachment<'_> {
                 }
             }
         }
-        let presumed = clues
-            .zone
-            .clone()
-            .filter(|_| !owner.addresses.is_empty())
-            .map(|zone| Admission {
-                addresses: owner.addresses.clone(),
-                zone: Some(zone),
-                admin_chain: ChainName::default_admin(),
-                passages: Vec::new(),
-                bridge: None,
-                policy: IngressPolicy::Open,
-            });
+        let is_unrecorded = record.forwarding.is_none() && !owner.addresses.is_empty();
+        let zone = match &clues.zone {
+            Some(zone) if is_unrecorded && netfilter::firewalld_answers()? => Some(zone.clone()),
+            _ => None,
+        };
+        let presumed = zone.map(|zone| Admission {
+            addresses: owner.addresses.clone(),
+            zone: Some(zone),
+            admin_chain: ChainName::default_admin(),
+            passages: Vec::new(),
+            bridge: None,
+            policy: IngressPolicy::Open,
+        });
         let (mut recorded, mut pass) = (Vec::new(), Pass::new(Aim::Add, None));
         if parts.contains(&Part::Ports) {
             recorded.push((
@@ -289,8 +296,7 @@ impl Attachment<'_> {
                     .iter()
                     .flat_map(|ports| ports.routes())
                     .map(|(port, _)| (port, None));
-                pass.stale_flows
-                    .expect(self.host, &self.key, ports, false)?;
+                pass.stale_flows.expect(self.host, &self.key, ports, false);
             }
         }
         if parts.contains(&Part::Forwarding) {
@@ -318,8 +324,13 @@ impl Attachment<'_> {
         if recorded.is_empty() {
             return Ok(());
         }
+        // Without a journal, it may be the reference's.
+        let forwarding = match record.forwarding {
+            None if self.has_journal() => Expected::Nothing,
+            _ => Expected::Rules,
+        };
         self.host
-            .release_rules(&owner, &recorded, &mut pass)
+            .release_rules(&owner, &recorded, forwarding, &mut pass)
             .and_then(|()| pass.stale_flows.clear(self.host))
     }
 
@@ -372,6 +383,7 @@ impl Attachment<'_> {
     }
 
     fn delete_link(&self, link: &Link, exiting: bool) -> Result<()> {
+        self.host.pin_mac_borrowed_from(link, None)?;
         if !exiting {
             return Ok(self.host.stack.delete_link(link)?);
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use cni::AttachmentId;
 use kernel::Namespace;
+use kernel::sysctl::Setting;
 
 use crate::attachment::Seized;
 use crate::flows::StaleFlows;
@@ -146,17 +147,17 @@ impl Host {
 
     /// Mends the rules of all `jobs` with one plan.
     fn repair_rules(&self, jobs: &mut [Job], flows: &mut StaleFlows) -> Result<()> {
-        let netfilter = self.netfilter()?;
         let _lock = self.lock(Guarded::Rules)?;
         let mut pass = Pass::new(Aim::Repair, None);
-        pass.rules = Rules::Into(Box::new(netfilter.plan()));
+        pass.rules = Rules::Into(Box::new(self.plan_to_mend()?));
         let found: Vec<_> = jobs
             .iter_mut()
             .map(|job| job.reconcile_rules(&mut pass, flows))
             .collect::<Result<_>>()?;
         if let Rules::Into(plan) = pass.rules {
-            plan.apply()?;
+            self.apply(*plan)?;
         }
+        pass.deferred.iter().try_for_each(Setting::apply)?;
         jobs.iter_mut()
             .zip(found)
             .for_each(|(job, found)| job.note(Ok(found)));
@@ -190,9 +191,7 @@ impl Job<'_> {
             return Ok(Vec::new());
         };
         pass.stale_flows = take(flows);
-        let outcome = attachment
-            .link()
-            .and_then(|port| attachment.reconcile_interface_rules(pass, port.as_ref(), true));
+        let outcome = attachment.repair_interface_rules(pass);
         let outcome =
             outcome.and_then(|()| attachment.reconcile(pass, &[Part::Forwarding, Part::Ports]));
         *flows = take(&mut pass.stale_flows);

@@ -4,15 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use cni::Key;
-use kernel::Family;
-use kernel::sysctl::Setting;
-use netfilter::{HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
+use netfilter::{Expected, HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
 
 use crate::attachment::Attachment;
 use crate::error::{best_effort, summarise};
 use crate::host::{Flag, Guarded};
 use crate::pass::{Aim, Pass, Rules};
-use crate::{Action, Displacement, Error, Host, Result, State};
+use crate::{Action, Displacement, Error, Host, Result, State, localnet};
 
 impl Host {
     /// Makes a plan and, unless the pass only observes, applies it under the
@@ -29,21 +27,23 @@ impl Host {
         match std::mem::replace(&mut pass.rules, Rules::Later) {
             Rules::Later => return Ok(()),
             Rules::Into(mut plan) => {
-                let drawn = draw_up(&mut plan)
-                    .and_then(|()| self.expect_flows(pass, &mut plan, key, ports));
+                let drawn =
+                    draw_up(&mut plan).map(|()| self.expect_flows(pass, &mut plan, key, ports));
                 pass.differences.append(&mut plan.differences);
                 pass.rules = Rules::Into(plan);
                 return drawn;
             }
             Rules::Now => pass.rules = Rules::Now,
         }
-        let netfilter = self.netfilter()?;
         let _lock = pass
             .mends()
             .then(|| self.lock(Guarded::Rules))
             .transpose()?;
         for attempt in 1.. {
-            let mut plan = netfilter.plan();
+            let mut plan = match pass.mends() {
+                true => self.plan_to_mend()?,
+                false => self.netfilter()?.plan()?,
+            };
             draw_up(&mut plan)?;
             if attempt == 1 {
                 pass.differences.append(&mut plan.differences);
@@ -51,13 +51,37 @@ impl Host {
             if !pass.mends() {
                 break;
             }
-            self.expect_flows(pass, &mut plan, key, ports)?;
-            match plan.apply() {
-                Err(error) if error.may_be_a_race() && attempt < ATTEMPTS => {}
-                outcome => return Ok(outcome?),
+            self.expect_flows(pass, &mut plan, key, ports);
+            match self.apply(plan) {
+                Err(Error::Netfilter(error)) if error.may_be_a_race() && attempt < ATTEMPTS => {}
+                outcome => return outcome,
             }
         }
         Ok(())
+    }
+
+    /// An empty plan, for the holder of the host-wide lock. Any rules of an earlier release are
+    /// converted first, in a batch of their own.
+    pub(crate) fn plan_to_mend(&self) -> Result<Plan<'_>> {
+        let plan = self.netfilter()?.plan()?;
+        if plan.is_empty() {
+            return Ok(plan);
+        }
+        match self.apply(plan) {
+            // The next plan has the conversion again, and its failure is the caller's.
+            Err(Error::Netfilter(error)) if error.may_be_a_race() => {}
+            outcome => outcome?,
+        }
+        Ok(self.netfilter()?.plan()?)
+    }
+
+    /// Applies a plan, so that no link of ours is left with `route_localnet` and no guard.
+    pub(crate) fn apply(&self, mut plan: Plan) -> Result<()> {
+        plan.narrow_guards(|wide| self.guards_in_place_of(wide))?;
+        for link in &plan.unguarded {
+            localnet::setting(link, false).apply_if_possible()?;
+        }
+        Ok(plan.apply()?)
     }
 
     fn expect_flows(
@@ -66,16 +90,16 @@ impl Host {
         plan: &mut Plan,
         key: &Key,
         ports: Option<&Publication>,
-    ) -> Result<()> {
+    ) {
         if plan.rerouted.is_empty() {
-            return Ok(());
+            return;
         }
         let routes: HashMap<_, _> = ports.iter().flat_map(|ports| ports.routes()).collect();
         let rerouted = take(&mut plan.rerouted)
             .into_iter()
             .map(|port| (port, routes.get(&port).copied()));
         pass.stale_flows
-            .expect(self, key, rerouted, pass.aim == Aim::Repair)
+            .expect(self, key, rerouted, pass.aim == Aim::Repair);
     }
 
     fn has_died(&self, rival: &Rival) -> Result<bool> {
@@ -131,7 +155,7 @@ pub(crate) fn want(
 
 /// What a plan needs to know of its pass.
 pub(crate) struct Style {
-    inherited: bool,
+    pub inherited: bool,
     /// Whether to remove what the attachment has in other back ends, or from the reference plugins.
     tidies: bool,
 }
@@ -147,22 +171,20 @@ impl Style {
 
 impl Attachment<'_> {
     pub fn reconcile_forwarding(&self, pass: &mut Pass) -> Result<()> {
-        let Some(mut admission) = self.record.forwarding.clone() else {
+        let Some(admission) = &self.record.forwarding else {
             return Ok(());
         };
-        // The bit is the whole host's. The latest ADD sets it, and the others go along.
-        if let (false, Some(&address)) = (pass.aim == Aim::Add, admission.addresses.first()) {
-            let current = self.host.netfilter()?.mark_bit(Family::of(address))?;
-            for bit in admission
-                .passages
-                .iter_mut()
-                .filter_map(|passage| passage.mark_bit.as_mut())
-            {
-                *bit = current.unwrap_or(*bit);
-            }
-        }
-        let (style, owner, rules) = (Style::of(pass), self.owner(), Ruleset::forward(&admission));
+        let (style, owner, rules) = (Style::of(pass), self.owner(), Ruleset::forward(admission));
+        let expected = match (&pass.rules, pass.aim) {
+            // That plan serves many.
+            (Rules::Into(_), _) => None,
+            (_, Aim::Add) => Some(Expected::Nothing),
+            (_, Aim::Repair | Aim::Observe) => Some(Expected::Rules),
+        };
         self.host.settle(pass, &self.key, None, |plan| {
+            if let Some(expected) = expected {
+                plan.focus_on(&owner, expected)?;
+            }
             want(plan, &style, &owner, Purpose::Forward, Some(&rules))
         })
     }
@@ -185,9 +207,10 @@ impl Attachment<'_> {
                 &self.key,
                 routes.map(|(port, to)| (port, Some(to))),
                 true,
-            )?;
+            );
         }
 
+        let localnet = self.localnet(publication, pass)?;
         let mut winners = Vec::new();
         host.settle(pass, &self.key, Some(publication), |plan| {
             let mut losers = Vec::new();
@@ -223,9 +246,15 @@ impl Attachment<'_> {
                 &owner,
                 Purpose::Ports,
                 Some(&Ruleset::ports(&self.record.id, publication, &lost)),
-            )
+            )?;
+            if let Some(localnet) = &localnet {
+                plan.want_guard(&localnet.guard, style.inherited)?;
+            }
+            Ok(())
         })?;
-        self.reconcile_localnet(pass, publication)?;
+        if let Some(localnet) = &localnet {
+            localnet.reconcile(host, pass)?;
+        }
 
         winners.sort_unstable_by_key(|winner| winner.port);
         let mut losses: Vec<_> = self
@@ -255,7 +284,7 @@ impl Attachment<'_> {
             .flat_map(|loss| loss.ports.iter().copied())
             .collect();
         if !ports.is_empty() {
-            let mut plan = self.host.netfilter()?.plan();
+            let mut plan = self.host.netfilter()?.plan()?;
             plan.want(
                 &self.owner(),
                 &Ruleset::ports(&self.record.id, publication, &HashSet::new()),
@@ -288,23 +317,6 @@ impl Attachment<'_> {
             // The winner's ADD must not fail for the loser's sake.
             best_effort(self.commit());
         }
-    }
-
-    /// Lets a connection to 127.0.0.1 be routed to the container. Its guard is in place by now.
-    fn reconcile_localnet(&self, pass: &mut Pass, publication: &Publication) -> Result<()> {
-        let targets = publication.targets.iter().map(|target| target.ip());
-        let mut published =
-            targets.filter(|&target| publication.routes().any(|(_, to)| to.ip() == target));
-        let Some(target) =
-            published.find(|target| target.is_ipv4() && publication.snat != netfilter::Snat::Never)
-        else {
-            return Ok(());
-        };
-        if let Some(link) = self.host.stack.link_towards(target)? {
-            let setting = Setting::of_link(Family::V4, &link.name, "route_localnet", true);
-            pass.require(&setting, link.route_localnet)?;
-        }
-        Ok(())
     }
 }
 

@@ -1,4 +1,6 @@
 //! The `HOLDFAST_*` variables. They exist because Nomad's built-in list cannot be edited.
+//!
+//! A bad value fails ADD. To everything else it is unset, so that no running container pays for it.
 
 use std::env;
 use std::path::PathBuf;
@@ -6,6 +8,8 @@ use std::path::PathBuf;
 use cni::{Code, Result};
 
 pub(crate) const REPAIR: &str = "HOLDFAST_REPAIR";
+/// How `holdfast doctor` asks STATUS whether an ADD would succeed now. It is not for operators.
+pub const DIAGNOSE: &str = "HOLDFAST_INTERNAL_DIAGNOSE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BackendKind {
@@ -41,13 +45,13 @@ pub fn state_directory() -> PathBuf {
     configured.unwrap_or("/var/lib/cni/holdfast".into())
 }
 
-pub(crate) fn repair() -> Result<Option<bool>> {
+fn read_repair() -> Result<Option<bool>> {
     read(REPAIR, "always or never", |word| {
         (word == "always" || word == "never").then_some(word == "always")
     })
 }
 
-pub(crate) fn backend() -> Result<Option<BackendKind>> {
+fn read_backend() -> Result<Option<BackendKind>> {
     let find = |word: &str| {
         BackendKind::NAMES
             .into_iter()
@@ -57,18 +61,23 @@ pub(crate) fn backend() -> Result<Option<BackendKind>> {
     read("HOLDFAST_BACKEND", "iptables or nftables", find)
 }
 
-pub(crate) fn forward_mark_bit() -> Result<u8> {
-    let bit = read(
-        "HOLDFAST_FORWARD_MARK_BIT",
-        "a number from 0 to 31",
-        |text| text.parse().ok().filter(|&bit| bit < 32),
-    )?;
-    Ok(bit.unwrap_or(12))
+pub(crate) fn repair() -> Option<bool> {
+    read_repair().unwrap_or_default()
 }
 
-/// Refuses any bad value. DEL does not ask, so that none can make it fail.
-pub fn validate() -> Result<()> {
+pub(crate) fn backend() -> Option<BackendKind> {
+    read_backend().unwrap_or_default()
+}
+
+/// A runtime takes its node out of service when STATUS fails, or stops sending DEL. So for a
+/// runtime, STATUS judges only the list and not the state of the host.
+pub fn is_diagnosing() -> bool {
+    env::var_os(DIAGNOSE).is_some()
+}
+
+/// Refuses any bad value.
+pub(crate) fn validate() -> Result<()> {
     deadline::configured()
         .map_err(|value| refuse(deadline::VARIABLE, &value, "whole seconds, from 1 to 65535"))?;
-    repair().and(backend()).and(forward_mark_bit()).map(drop)
+    read_repair().and(read_backend()).map(drop)
 }

@@ -159,6 +159,14 @@ impl Host {
         Ok(self.has_ended(&record.placement.origin) && self.link_of(key, Some(record))?.is_none())
     }
 
+    /// Whether nothing runs in an attachment's namespace. One that is out of reach may be in use.
+    pub(crate) fn is_abandoned(&self, record: &Record) -> Result<bool> {
+        let Some(namespace) = self.namespace_of(record)? else {
+            return Ok(false);
+        };
+        Ok(!namespace.has_socket()? && !namespace.has_process()?)
+    }
+
     /// The state of an attachment. Without a record, `origin` is what a rule or lease of its says.
     pub(crate) fn state(
         &self,
@@ -183,7 +191,11 @@ impl Host {
 
     /// Whether the other end of `link` is in `namespace`.
     pub(crate) fn leads_into(&self, link: &Link, namespace: &Namespace) -> Result<bool> {
-        Ok(link.peer_namespace.is_some() && link.peer_namespace == self.stack.id_of(namespace)?)
+        Ok(match link.peer_namespace {
+            Some(id) => Some(id) == self.stack.id_of(namespace)?,
+            // As `CNI_NETNS_OVERRIDE` allows.
+            None => namespace.is_home(),
+        })
     }
 
     /// The host's end of the veth called `ifname` in `namespace`, if it is one.

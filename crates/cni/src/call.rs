@@ -107,19 +107,16 @@ impl Config {
             .ok_or_else(|| self.get("prevResult").invalid(expected))
     }
 
-    /// The attachments that GC must keep; `None` if the runtime did not say.
+    /// The attachments that GC must keep; `None` if the runtime named none. CRI-O sends `null` for
+    /// networks that are in use, so that cannot mean that all may go.
     pub fn valid_attachments(&self) -> Result<Option<Vec<AttachmentId>>> {
         let root = self.root();
-        let mut valid: Option<Vec<_>> = None;
+        let mut valid = Vec::new();
         // The second key is a misprint in the specification that libcni sends too.
         for key in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
-            if root.has(key) {
-                valid
-                    .get_or_insert_default()
-                    .extend(root.get(key).each(|entry| self.listed(&entry))?);
-            }
+            valid.extend(root.get(key).each(|entry| self.listed(&entry))?);
         }
-        Ok(valid)
+        Ok((!valid.is_empty()).then_some(valid))
     }
 
     /// An entry that cannot be read fails GC: skipping it would remove its attachment.

@@ -12,6 +12,14 @@ use crate::error::excerpt;
 use crate::json::{self, Field};
 use crate::{Code, Config, Error, Outcome, Result, Target, Verb};
 
+/// Set for every plugin that we run. It is not for operators.
+const DELEGATED: &str = "HOLDFAST_INTERNAL_DELEGATED";
+
+/// Whether another of our programs has run this one.
+pub fn is_delegated() -> bool {
+    env::var_os(DELEGATED).is_some()
+}
+
 /// A plugin and its exact input: enough to call it again after the configuration has changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Invocation {
@@ -83,24 +91,21 @@ impl Invocation {
         target: Option<&Target>,
         previous: Option<&Outcome>,
     ) -> Result<()> {
+        self.call_with(verb, target, previous, &[])
+    }
+
+    /// The same, with variables added to the plugin's environment.
+    pub fn call_with(
+        &self,
+        verb: Verb,
+        target: Option<&Target>,
+        previous: Option<&Outcome>,
+        environment: &[(&str, &str)],
+    ) -> Result<()> {
         if self.config()?.version < verb.since() {
             return Ok(());
         }
-        self.run(verb, target, previous, &[]).map(drop)
-    }
-
-    /// CHECK, with variables added to the plugin's environment.
-    pub fn check_with(
-        &self,
-        target: &Target,
-        previous: &Outcome,
-        environment: &[(&str, &str)],
-    ) -> Result<()> {
-        if self.config()?.version < Verb::Check.since() {
-            return Ok(());
-        }
-        self.run(Verb::Check, Some(target), Some(previous), environment)
-            .map(drop)
+        self.run(verb, target, previous, environment).map(drop)
     }
 
     fn run(
@@ -120,6 +125,7 @@ impl Invocation {
         }
         let mut command = Command::new(self.locate()?);
         command
+            .env(DELEGATED, "1")
             .env("CNI_COMMAND", verb.to_string())
             .env("CNI_PATH", &self.search_path)
             .env("CNI_ARGS", &self.args);

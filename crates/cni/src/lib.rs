@@ -13,7 +13,7 @@ mod version;
 
 pub use args::Args;
 pub use call::{Config, Target, Verb};
-pub use delegate::Invocation;
+pub use delegate::{Invocation, is_delegated};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
 pub use outcome::{Dns, Interface, IpConfig, Outcome, read_routes};

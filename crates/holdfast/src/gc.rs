@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use attachment::{Host, Remains, State};
+use attachment::{Host, Reach, Remains, State};
 use cni::{Key, LinkName};
 use ipam::LeaseDirectory;
 
@@ -172,8 +172,13 @@ fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
     } else {
         "holdfast gc was forced"
     };
+    let reach = if options.force {
+        Reach::Live
+    } else {
+        Reach::Dead
+    };
     let bridge = trace.bridge(host, &addresses)?;
-    if !options.dry_run && !host.release(&trace.remains, options.force, bridge.as_ref(), reason)? {
+    if !options.dry_run && !host.release(&trace.remains, reach, bridge.as_ref(), reason)? {
         bail!("a call is at work on it, or has just brought it back");
     }
     Ok(addresses)

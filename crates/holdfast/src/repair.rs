@@ -39,11 +39,20 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
             one.standing
         );
     }
-    let (outcomes, verb) = if options.dry_run {
+    let (mut outcomes, verb) = if options.dry_run {
         (plan(&host, &running), "would repair")
     } else {
         (mend(&host, &running)?, "repaired")
     };
+
+    for (attachment, outcome) in running.iter().zip(&mut outcomes) {
+        match host.obstacles(&attachment.record) {
+            Ok(obstacles) => outcome
+                .failures
+                .extend(obstacles.iter().map(ToString::to_string)),
+            Err(error) => outcome.failures.push(error.to_string()),
+        }
+    }
 
     let (mut text, mut mended, mut failed) = (String::new(), 0, 0);
     for (attachment, outcome) in running.iter().zip(&outcomes) {

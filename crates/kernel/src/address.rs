@@ -12,6 +12,8 @@ use crate::{During, Family, Link, Result, Stack, address_from};
 pub struct Address {
     pub link: u32,
     pub network: IpNetwork,
+    /// Whether the kernel gave it a route to its subnet, as it does unless asked not to.
+    pub has_subnet_route: bool,
 }
 
 impl Address {
@@ -24,6 +26,9 @@ impl Address {
         Some(Self {
             link: number_at(payload, 4)?,
             network,
+            has_subnet_route: attributes.number(libc::IFA_FLAGS).unwrap_or_default()
+                & libc::IFA_F_NOPREFIXROUTE
+                == 0,
         })
     }
 }

@@ -25,6 +25,7 @@ const CTA_IP_V6_SRC: u16 = 3;
 const CTA_PROTO_NUM: u16 = 1;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 // From net/netfilter/nf_internals.h.
+const BY_SOURCE: u32 = 1;
 const BY_DESTINATION: u32 = 1 << 1;
 const BY_PROTOCOL: u32 = 1 << 3;
 const BY_DESTINATION_PORT: u32 = 1 << 5;
@@ -118,21 +119,30 @@ pub fn forget(socket: &Socket, flow: &UdpFlow) -> Result<()> {
         .during(|| format!("clear a tracked flow to {}", flow.sent_to))
 }
 
-/// Has the kernel clear every UDP flow sent to `destination`, some thirty times
+/// One end of the flows to a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    From(IpAddr),
+    To(IpAddr),
+}
+
+/// Has the kernel clear every UDP flow with this end that is sent to `port`, some thirty times
 /// faster than listing them. Returns false where it cannot: before Linux 6.12,
 /// and for IPv6, where kernels have matched the filter's address the wrong way round.
-pub fn forget_all_sent_to(socket: &Socket, destination: SocketAddr) -> Result<bool> {
-    let address @ IpAddr::V4(_) = destination.ip() else {
-        return Ok(false);
+pub fn forget_all(socket: &Socket, end: End, port: u16) -> Result<bool> {
+    let (address, by_address) = match end {
+        End::From(address @ IpAddr::V4(_)) => (IPTuple::SourceAddress(address), BY_SOURCE),
+        End::To(address @ IpAddr::V4(_)) => (IPTuple::DestinationAddress(address), BY_DESTINATION),
+        _ => return Ok(false),
     };
     let tuple = [
-        Tuple::Ip(vec![IPTuple::DestinationAddress(address)]),
+        Tuple::Ip(vec![address]),
         Tuple::Proto(vec![
             ProtoTuple::Protocol(Protocol::Udp),
-            ProtoTuple::DestinationPort(destination.port()),
+            ProtoTuple::DestinationPort(port),
         ]),
     ];
-    let flags = BY_DESTINATION | BY_PROTOCOL | BY_DESTINATION_PORT;
+    let flags = by_address | BY_PROTOCOL | BY_DESTINATION_PORT;
     let filter = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, flags.to_ne_bytes().into());
     // An older kernel refuses the partial tuple; it does not take this for a plain flush.
     let attributes = vec![
@@ -142,6 +152,6 @@ pub fn forget_all_sent_to(socket: &Socket, destination: SocketAddr) -> Result<bo
     let outcome = socket
         .execute(&request(Family::V4, IPCTNL_MSG_CT_DELETE, attributes))
         .unless(&[libc::EINVAL, libc::EOPNOTSUPP])
-        .during(|| format!("clear the tracked flows to {destination}"))?;
+        .during(|| format!("clear the tracked flows to UDP port {port}"))?;
     Ok(outcome.is_some())
 }

@@ -12,10 +12,14 @@ use crate::netlink::{Attributes, Request, number_at};
 use crate::sys::Errand;
 use crate::{During, Mac, Namespace, Result, Stack, sys};
 
+/// The kernel gives every namespace's loopback link this index, whatever it is called.
+pub const LOOPBACK_INDEX: u32 = 1;
+
 pub(crate) const LINK_HEADER_LENGTH: usize = 16;
 const RTM_NEWLINKPROP: u16 = 108;
 const RTM_DELLINKPROP: u16 = 109;
 // IFLA_INET_CONF or IFLA_INET6_CONF, and a place in it, from linux/ip.h and linux/ipv6.h.
+const FORWARDING: (u16, usize) = (1, 0);
 const ROUTE_LOCALNET: (u16, usize) = (1, 25);
 const ACCEPT_RA: (u16, usize) = (2, 3);
 
@@ -42,9 +46,10 @@ pub struct Link {
     /// Whether the bridge that it is on passes its frames.
     pub forwarding: bool,
     pub filters_vlans: bool,
-    /// Two of its sysctls, which cost less to read here than through procfs.
+    /// Some of its sysctls, which cost less to read here than through procfs.
+    pub forwards_ipv4: bool,
     pub route_localnet: bool,
-    pub accept_ra: bool,
+    pub accept_ra: u32,
 }
 
 impl Link {
@@ -65,7 +70,7 @@ impl Link {
                 .bytes(table);
             values
                 .and_then(|values| number_at(values, place * 4))
-                .is_some_and(|value| value != 0)
+                .unwrap_or_default()
         };
         Some(Self {
             index,
@@ -86,7 +91,8 @@ impl Link {
                 .map(u32::cast_signed),
             alternative_names: names.map(Attributes::c_string).collect(),
             port: PortFlags::read(port),
-            route_localnet: sysctl(libc::AF_INET, ROUTE_LOCALNET),
+            forwards_ipv4: sysctl(libc::AF_INET, FORWARDING) != 0,
+            route_localnet: sysctl(libc::AF_INET, ROUTE_LOCALNET) != 0,
             accept_ra: sysctl(libc::AF_INET6, ACCEPT_RA),
             forwarding: bridge::is_forwarding(port),
             filters_vlans: kind == "bridge"

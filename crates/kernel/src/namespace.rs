@@ -105,6 +105,27 @@ impl Namespace {
         Ok(processes.any(|entry| identity(fs::metadata(entry.path().join("ns/net"))) == ours))
     }
 
+    /// Whether it has a TCP or UDP socket, whoever holds that.
+    pub fn has_socket(&self) -> Result<bool> {
+        let read = |name| {
+            let counts = fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+            Ok::<_, crate::Error>(counts.unless(&[libc::ENOENT])?.unwrap_or_default())
+        };
+        let counts = visit(&self.file, &self.home, || {
+            Ok(read("sockstat")? + &read("sockstat6")?)
+        })
+        .during(|| "count a network namespace's sockets".into())?;
+        Ok(counts.lines().any(|line| {
+            let (protocol, counts) = line.split_once(": inuse ").unwrap_or_default();
+            ["TCP", "UDP", "TCP6", "UDP6"].contains(&protocol) && !counts.starts_with('0')
+        }))
+    }
+
+    /// Whether it is the namespace from which it was opened.
+    pub fn is_home(&self) -> bool {
+        identity(self.file.metadata()).is_some_and(|it| Some(it) == identity(self.home.metadata()))
+    }
+
     pub fn stack(&self) -> &Stack {
         &self.stack
     }

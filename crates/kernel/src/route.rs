@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -13,7 +14,17 @@ use crate::{During, Family, Link, Result, Stack, address_from, subnet_of};
 
 pub const MAIN_TABLE: u32 = 254;
 const ROUTE_HEADER_LENGTH: usize = 12;
+const TABLE_AT: usize = 4;
+const PROTOCOL_AT: usize = 5;
+const TYPE_AT: usize = 7;
 const RTA_VIA: u16 = 18;
+
+/// Where a new route goes among those with the same destination and metric.
+#[derive(Clone, Copy)]
+pub enum Precedence {
+    First,
+    Last,
+}
 
 /// A route through one link. What is `None` is left to the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,12 +75,7 @@ impl Route {
     /// The hops of a listed route that leave by `link`. IPv6 merges equal routes into one.
     fn read(payload: &[u8], family: Family, link: u32) -> Option<Vec<Self>> {
         let attributes = Attributes::after(ROUTE_HEADER_LENGTH, payload);
-        let address = attributes.bytes(libc::RTA_DST).and_then(address_from);
-        let destination = IpNetwork::new(
-            address.unwrap_or(family.everything().ip()),
-            *payload.get(1)?,
-        )
-        .ok()?;
+        let destination = destination_in(payload, family)?;
         let mut hops = vec![(attributes.number(libc::RTA_OIF), attributes)];
         let mut rest = attributes.bytes(libc::RTA_MULTIPATH).unwrap_or_default();
         while let Some(length) = rest.first_chunk().map(|&length| u16::from_ne_bytes(length)) {
@@ -104,6 +110,16 @@ impl fmt::Display for Route {
     }
 }
 
+fn destination_in(payload: &[u8], family: Family) -> Option<IpNetwork> {
+    let attributes = Attributes::after(ROUTE_HEADER_LENGTH, payload);
+    let address = attributes.bytes(libc::RTA_DST).and_then(address_from);
+    let network = IpNetwork::new(
+        address.unwrap_or(family.everything().ip()),
+        *payload.get(1)?,
+    );
+    network.ok().filter(|network| family.has(network.ip()))
+}
+
 fn message_for(destination: IpNetwork) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = Family::of(destination.ip()).on_wire();
@@ -129,9 +145,75 @@ impl Stack {
             .concat())
     }
 
-    /// Adds a route behind any others to the same destination, so that a
-    /// second network's default route does not take over from the first's.
-    pub fn add_route(&self, link: &Link, route: &Route) -> Result<()> {
+    /// The networks all of whose addresses are this namespace's own, such as 127.0.0.0/8.
+    pub fn local_networks(&self, family: Family) -> Result<Vec<IpNetwork>> {
+        let mut filter = RouteMessage::default();
+        filter.header.address_family = family.on_wire();
+        filter.header.table = libc::RT_TABLE_LOCAL;
+        filter.header.kind = RouteType::Local;
+        let read = |payload: &[u8]| {
+            let is_local = payload.get(TABLE_AT) == Some(&libc::RT_TABLE_LOCAL)
+                && payload.get(TYPE_AT) == Some(&libc::RTN_LOCAL);
+            destination_in(payload, family).filter(|_| is_local)
+        };
+        let listed = self
+            .socket
+            .dump(&Request::new(libc::RTM_GETROUTE, 0, &filter), read);
+        let listed = listed
+            .unless(&[libc::ENOENT])
+            .during(|| format!("list the local {family} routes"));
+        Ok(listed?.unwrap_or_default())
+    }
+
+    /// The indexes of the links that have a route from a router's advertisement.
+    pub fn links_with_advertised_routes(&self) -> Result<BTreeSet<u32>> {
+        let mut filter = RouteMessage::default();
+        filter.header.address_family = Family::V6.on_wire();
+        filter.header.protocol = RouteProtocol::Ra;
+        let read = |payload: &[u8]| {
+            let link = Attributes::after(ROUTE_HEADER_LENGTH, payload).number(libc::RTA_OIF);
+            link.filter(|_| payload.get(PROTOCOL_AT) == Some(&RouteProtocol::Ra.into()))
+        };
+        let listed = self
+            .socket
+            .dump(&Request::new(libc::RTM_GETROUTE, 0, &filter), read);
+        Ok(listed
+            .during(|| "list the advertised routes".into())?
+            .into_iter()
+            .collect())
+    }
+
+    /// Puts back the route that the kernel made for an address, behind any other to its subnet.
+    pub fn add_subnet_route(&self, link: &Link, address: IpNetwork) -> Result<()> {
+        const IPV6_METRIC: u32 = 256;
+        let mut message = message_for(address);
+        message.header.kind = RouteType::Unicast;
+        message.header.protocol = RouteProtocol::Kernel;
+        message.attributes.push(RouteAttribute::Oif(link.index));
+        if address.is_ipv4() {
+            message.header.scope = RouteScope::Link;
+            message
+                .attributes
+                .push(RouteAttribute::PrefSource(address.ip().into()));
+        } else {
+            message
+                .attributes
+                .push(RouteAttribute::Priority(IPV6_METRIC));
+        }
+        self.create_route(&message, Precedence::Last)
+            .during(|| format!("add the route to {} on {:?}", subnet_of(address), link.name))
+    }
+
+    fn create_route(&self, message: &RouteMessage, precedence: Precedence) -> Result<()> {
+        let flags = match precedence {
+            Precedence::First => NLM_F_CREATE,
+            Precedence::Last => NLM_F_CREATE | NLM_F_APPEND,
+        };
+        let request = Request::new(libc::RTM_NEWROUTE, flags, message);
+        self.socket.execute(&request).or_done(&[libc::EEXIST])
+    }
+
+    pub fn add_route(&self, link: &Link, route: &Route, precedence: Precedence) -> Result<()> {
         let mut message = message_for(route.destination);
         message.header.kind = RouteType::Unicast;
         message.header.protocol = RouteProtocol::Boot;
@@ -155,21 +237,20 @@ impl Stack {
             (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
         ];
         message.attributes.extend(attributes.into_iter().flatten());
-        self.socket
-            .execute(&Request::new(
-                libc::RTM_NEWROUTE,
-                NLM_F_CREATE | NLM_F_APPEND,
-                &message,
-            ))
-            .or_done(&[libc::EEXIST])
+        self.create_route(&message, precedence)
             .during(|| format!("add the route to {route} on {:?}", link.name))
     }
 
-    /// The link by which a packet for `address` would leave.
-    pub fn link_towards(&self, address: IpAddr) -> Result<Option<Link>> {
+    /// The index of the link by which a packet for `address` would leave.
+    pub fn way_to(&self, address: IpAddr) -> Result<Option<u32>> {
         let route = self.resolve(address)?.unwrap_or_default();
-        let index = Attributes::after(ROUTE_HEADER_LENGTH, &route).number(libc::RTA_OIF);
-        index.map_or(Ok(None), |index| self.link_at(index))
+        Ok(Attributes::after(ROUTE_HEADER_LENGTH, &route).number(libc::RTA_OIF))
+    }
+
+    /// That link itself.
+    pub fn link_towards(&self, address: IpAddr) -> Result<Option<Link>> {
+        self.way_to(address)?
+            .map_or(Ok(None), |index| self.link_at(index))
     }
 
     /// Whether packets for `address` are delivered here. For a new IPv6
@@ -177,7 +258,7 @@ impl Stack {
     pub fn receives(&self, address: IpAddr) -> Result<bool> {
         Ok(self
             .resolve(address)?
-            .is_some_and(|route| route.get(7) == Some(&libc::RTN_LOCAL)))
+            .is_some_and(|route| route.get(TYPE_AT) == Some(&libc::RTN_LOCAL)))
     }
 
     fn resolve(&self, address: IpAddr) -> Result<Option<Vec<u8>>> {

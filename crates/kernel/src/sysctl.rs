@@ -36,6 +36,20 @@ impl Setting {
         }
     }
 
+    /// With `accept_ra` at 1, a link heeds router advertisements only while it does not forward.
+    pub fn accept_ra_while_forwarding(link: &str) -> Self {
+        Self {
+            value: "2",
+            ..Self::of_link(Family::V6, link, "accept_ra", true)
+        }
+    }
+
+    /// Whether the sysctl has this value now.
+    pub fn holds(&self) -> Result<bool> {
+        let value = std::fs::read_to_string(format!("/proc/sys/net/{}", self.path));
+        Ok(value.during(|| format!("read {self}"))?.trim() == self.value)
+    }
+
     pub fn apply(&self) -> Result<()> {
         self.apply_in(&Procfs::Shared)
     }

@@ -5,12 +5,17 @@ pub enum Error {
     #[error(transparent)]
     Kernel(#[from] kernel::Error),
     #[error(
-        "{0}; the kernel may lack an nftables module: see the requirements, or set \
+        "{0}; the kernel may lack a netfilter module: see the requirements, or set \
          HOLDFAST_BACKEND=iptables"
     )]
     Unsupported(kernel::Error),
     #[error("this kernel has no nf_tables, which {0} needs")]
     NoNftables(&'static str),
+    #[error(
+        "externalSetMarkChain names {0:?}, which the nat table of {1} does not have: make that \
+         chain first"
+    )]
+    NoMarkChain(String, String),
     #[error("cannot run {0}: install it, or put it on PATH")]
     NoProgram(String),
     #[error("{program} failed: {message}")]

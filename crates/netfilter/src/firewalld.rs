@@ -1,8 +1,10 @@
 //! Sources in a firewalld zone, over D-Bus.
 
+use std::env;
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::IpAddr;
-use std::path::PathBuf;
-use std::{env, io};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use ipnetwork::IpNetwork;
 use rustbus::RpcConn;
@@ -27,6 +29,34 @@ fn bus_socket() -> PathBuf {
     .into()
 }
 
+/// Tries the bus's handshake, since the library waits for ever if the bus hangs up in it.
+/// Returns false if nobody listens.
+fn is_willing(socket: &Path) -> io::Result<bool> {
+    let bus = match UnixStream::connect(socket) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(false),
+        other => other?,
+    };
+    let user = nix_for_rustbus::unistd::getuid().to_string();
+    let user: String = user.bytes().map(|digit| format!("{digit:02x}")).collect();
+    let mut answers = BufReader::new(&bus);
+    for (request, consent) in [
+        (format!("\0AUTH EXTERNAL {user}\r\n"), "OK"),
+        ("NEGOTIATE_UNIX_FD\r\n".into(), "AGREE_UNIX_FD"),
+    ] {
+        let mut answer = String::new();
+        (&bus).write_all(request.as_bytes())?;
+        answers.read_line(&mut answer)?;
+        if !answer.starts_with(consent) {
+            let refusal = format!(
+                "the system bus turned us away, with {:?}",
+                answer.trim_end()
+            );
+            return Err(io::Error::other(refusal));
+        }
+    }
+    Ok(true)
+}
+
 /// Makes one call on a connection of its own. `None` if there is no bus.
 fn call(
     action: String,
@@ -45,13 +75,12 @@ fn call(
             .iter()
             .try_for_each(|argument| message.body.push_param(argument.as_str()))
             .map_err(|error| failed(&error))?;
+        if !is_willing(&socket)? {
+            return Ok(None);
+        }
         let address = nix_for_rustbus::sys::socket::UnixAddr::new(&socket)?;
-        let mut bus = match RpcConn::connect_to_path(address, Timeout::Infinite) {
-            Err(rustbus::connection::Error::NixError(nix_for_rustbus::Error::ECONNREFUSED)) => {
-                return Ok(None);
-            }
-            other => other.map_err(|error| failed(&error))?,
-        };
+        let mut bus =
+            RpcConn::connect_to_path(address, Timeout::Infinite).map_err(|error| failed(&error))?;
         let sent = bus
             .send_message(&mut message)
             .and_then(|sending| sending.write_all().map_err(force_finish_on_error));
@@ -77,7 +106,15 @@ fn is_yes(reply: Option<MarshalledMessage>) -> bool {
     reply.is_some_and(|reply| reply.body.parser().get::<bool>().is_ok_and(|answer| answer))
 }
 
-pub fn is_running() -> Result<bool> {
+/// For choosing a back end. A bus that turns us away means no firewalld, as to the reference.
+pub fn answers() -> Result<bool> {
+    match is_running() {
+        Err(error) if !error.timed_out() => Ok(false),
+        answer => answer,
+    }
+}
+
+fn is_running() -> Result<bool> {
     let message = MessageBuilder::new()
         .call("NameHasOwner")
         .with_interface(BUS)

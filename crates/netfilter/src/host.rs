@@ -1,9 +1,20 @@
+use std::path::PathBuf;
+
+use ipnetwork::IpNetwork;
 use kernel::netlink::Socket;
 use kernel::{During, Family};
 
-use crate::iptables::Tool;
-use crate::nft::{Client, Table, layout};
+use crate::iptables::layout::admin_accept;
+use crate::iptables::{Exemption, Table, Tool, exemptions};
+use crate::nft::Client;
 use crate::{Flavour, Plan, Result};
+
+/// The two kinds of NAT, each of which has a back end of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nat {
+    Masquerade,
+    Ports,
+}
 
 /// The firewall of the current network namespace.
 ///
@@ -12,15 +23,18 @@ use crate::{Flavour, Plan, Result};
 pub struct Netfilter {
     socket: Option<Socket>,
     has_nftables: bool,
+    index: PathBuf,
 }
 
 impl Netfilter {
-    pub fn open() -> Result<Self> {
+    /// `index` is the stem of some files that it may keep until the host reboots.
+    pub fn open(index: PathBuf) -> Result<Self> {
         let socket = Socket::netfilter().unless(&[libc::EPROTONOSUPPORT])?;
         let has_nftables = socket.as_ref().map_or(Ok(false), Client::is_served_by)?;
         Ok(Self {
             socket,
             has_nftables,
+            index,
         })
     }
 
@@ -37,8 +51,11 @@ impl Netfilter {
         Client(self.socket().filter(|_| self.has_nftables))
     }
 
-    pub fn plan(&self) -> Plan<'_> {
-        Plan::new(self.client())
+    /// A plan that starts with the conversion of any rules of an earlier release.
+    pub fn plan(&self) -> Result<Plan<'_>> {
+        let mut plan = Plan::new(self.client(), &self.index);
+        plan.upgrade()?;
+        Ok(plan)
     }
 
     /// Whether a flavour's FORWARD chain has a rule or drops by default.
@@ -53,13 +70,54 @@ impl Netfilter {
             .try_for_each(|job| Tool { flavour, family }.program(job).map(drop))
     }
 
-    /// The bit that marks container traffic now, if any does.
-    pub fn mark_bit(&self, family: Family) -> Result<Option<u8>> {
-        let rules = self
-            .client()
-            .rules(Table::ours(family), layout::UNMARK_CHAIN)?;
-        Ok(rules
-            .iter()
-            .find_map(|rule| layout::mark_bit_in(&rule.comment)))
+    /// Whether the admin chain accepts traffic for `subnet` on `bridge`, as Nomad has it do.
+    pub fn admin_accepts(
+        &self,
+        flavour: Flavour,
+        admin_chain: &str,
+        bridge: &str,
+        subnet: IpNetwork,
+    ) -> Result<bool> {
+        let family = Family::of(subnet.ip());
+        let mut filter = Table::new(self.client(), Tool { flavour, family }, "filter");
+        let accept = admin_accept(admin_chain, bridge, subnet);
+        Ok(filter.may_mention(admin_chain)?
+            && filter
+                .rules(admin_chain)?
+                .any(|rule| rule.acts_like(&accept)))
+    }
+
+    /// The host's flavour of iptables, if that exempts traffic of either family from this NAT.
+    pub fn exempting_flavour(&self, nat: Nat) -> Result<Option<Flavour>> {
+        for Tool { flavour, family } in Tool::all() {
+            // Either question can take a program's run, so the quicker one goes first.
+            let is_the_hosts = || Ok::<_, crate::Error>(Flavour::of_host()? == Some(flavour));
+            let exempts =
+                || Ok::<_, crate::Error>(!self.exemptions(flavour, family, nat)?.is_empty());
+            let is_found = match flavour {
+                Flavour::Nft => exempts()? && is_the_hosts()?,
+                Flavour::Legacy => {
+                    kernel::legacy_table(family, "nat")?.is_some() && is_the_hosts()? && exempts()?
+                }
+            };
+            if is_found {
+                return Ok(Some(flavour));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The rules by which a flavour's `nat` table keeps traffic from one kind of NAT.
+    pub fn exemptions(&self, flavour: Flavour, family: Family, nat: Nat) -> Result<Vec<Exemption>> {
+        let mut table = Table::new(self.client(), Tool { flavour, family }, "nat");
+        let hooks: &[&str] = match nat {
+            Nat::Masquerade => &["POSTROUTING"],
+            Nat::Ports => &["PREROUTING", "OUTPUT"],
+        };
+        let mut found = Vec::new();
+        for hook in hooks {
+            found.extend(exemptions(&mut table, hook)?.into_iter().map(Exemption));
+        }
+        Ok(found)
     }
 }

@@ -6,6 +6,7 @@
 
 mod error;
 mod firewalld;
+mod guard;
 mod host;
 mod iptables;
 mod nft;
@@ -15,16 +16,19 @@ mod program;
 mod reference;
 mod rivals;
 mod ruleset;
+mod upgrade;
 mod wanted;
 
 pub use error::{Error, Result};
-pub use firewalld::is_running as firewalld_is_running;
-pub use host::Netfilter;
-pub use iptables::{ChainName, Flavour};
+pub use firewalld::answers as firewalld_answers;
+pub use guard::Guard;
+pub use host::{Nat, Netfilter};
+pub use iptables::{ChainName, Exemption, Expected, Flavour};
 pub use owner::{Owner, Purpose, Stake};
 pub use plan::Plan;
 pub use rivals::Rival;
 pub use ruleset::Ruleset;
+pub use upgrade::WideGuard;
 pub use wanted::{
     Admission, Backend, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, Protocol,
     Publication, Snat,

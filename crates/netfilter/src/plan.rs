@@ -1,30 +1,36 @@
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
+use std::path::Path;
 
-use ipnetwork::IpNetwork;
+use cni::Key;
 use kernel::Family;
 
 use crate::firewalld::Source;
-use crate::iptables::layout::{STAKES, admin_accept};
-use crate::iptables::{self, Tool, stakes_in};
-use crate::nft::{self, Batch, Client, Listed};
-use crate::{Flavour, HostPort, Owner, Purpose, Result, Ruleset, Stake};
+use crate::iptables::{self, Tables, Tool, stakes_in};
+use crate::nft::{self, Client, Draft};
+use crate::{
+    Backend, Expected, Flavour, HostPort, Owner, Purpose, Result, Ruleset, Stake, WideGuard,
+};
 
 /// How the host's rules differ from what is wanted, and the changes that would
 /// end that. Making a plan changes nothing.
 pub struct Plan<'a> {
-    pub(crate) nft: Client<'a>,
-    pub(crate) batch: Batch,
-    pub(crate) tables: BTreeMap<(Tool, &'static str), iptables::Table>,
-    /// The shared objects that have been looked at.
-    pub(crate) seen: HashSet<String>,
-    /// Elements that the search for rivals has read, so that the comparison need not.
-    pub(crate) read_ahead: HashMap<nft::Place, Option<Listed>>,
+    pub(crate) nft: Draft<'a>,
+    pub(crate) iptables: Tables<'a>,
+    /// The stem of the files that index the forwarding rules.
+    index: &'a Path,
+    /// Chains that the upgrade writes afresh, and that did not work before it.
+    pub(crate) found_broken: HashSet<(nft::Table, String)>,
+    pub(crate) wide_guards: Vec<WideGuard>,
+    /// The owners whose veths are to have no guard.
+    pub(crate) leaving: HashSet<Key>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
     pub differences: Vec<String>,
     /// The host ports that will lead elsewhere afterwards.
     pub rerouted: HashSet<HostPort>,
+    /// The links that will have no guard afterwards, and must lose `route_localnet` first.
+    pub unguarded: Vec<String>,
 }
 
 fn sources(rules: Option<&Ruleset>) -> impl Iterator<Item = Source> {
@@ -38,18 +44,30 @@ fn sources(rules: Option<&Ruleset>) -> impl Iterator<Item = Source> {
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn new(nft: Client<'a>) -> Self {
+    pub(crate) fn new(client: Client<'a>, index: &'a Path) -> Self {
         Self {
-            nft,
-            batch: Batch::default(),
-            tables: BTreeMap::new(),
-            seen: HashSet::new(),
-            read_ahead: HashMap::new(),
+            nft: Draft::new(client),
+            iptables: Tables::new(client),
+            index,
+            found_broken: HashSet::new(),
+            wide_guards: Vec::new(),
+            leaving: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             differences: Vec::new(),
             rerouted: HashSet::new(),
+            unguarded: Vec::new(),
         }
+    }
+
+    /// Spares the plan from reading other owners' forwarding rules. It can then serve no other.
+    pub fn focus_on(&mut self, owner: &Owner, expected: Expected) -> Result<()> {
+        for tool in Tool::all().filter(|tool| tool.flavour == Flavour::Nft) {
+            self.iptables
+                .get(tool, "filter")
+                .focus_on(self.index, owner, expected)?;
+        }
+        Ok(())
     }
 
     /// Plans for `owner` to have `rules`. An `inherited` attachment may have been
@@ -60,6 +78,7 @@ impl<'a> Plan<'a> {
             self.want_share(owner, rules.purpose, share)?;
         }
         for share in &rules.iptables {
+            self.upgrade_beside(share.tool, rules.purpose)?;
             self.want_rules(owner, rules.purpose, share, inherited)?;
         }
         for source in sources(Some(rules)) {
@@ -118,74 +137,53 @@ impl<'a> Plan<'a> {
         self.release_reference(owner, purpose)
     }
 
+    /// Looking in iptables for an earlier release's rules takes time. So that is left to the plans
+    /// that have NAT there.
+    pub(crate) fn upgrade_beside(&mut self, tool: Tool, purpose: Purpose) -> Result<()> {
+        match (tool.family, purpose) {
+            (Family::V4, Purpose::Ports | Purpose::Masquerade) => {
+                self.upgrade_iptables_ports(tool.flavour)
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
-        let no_scripts = self
-            .tables
-            .iter()
-            .all(|((_, name), table)| table.script(name).is_empty());
-        self.batch.is_empty()
-            && no_scripts
+        self.nft.is_empty()
+            && !self.iptables.have_edits()
             && self.new_sources.is_empty()
             && self.old_sources.is_empty()
     }
 
-    /// Makes the changes: one nftables batch, and one run of each `iptables-restore` that has work.
-    /// It goes on past a failure, and returns the first.
-    pub fn apply(self) -> Result<()> {
-        let mut outcome = match self.nft.0 {
-            Some(socket) if !self.batch.is_empty() => self.batch.commit(socket),
-            _ => Ok(()),
-        };
-        for tool in Tool::all() {
-            // The guard in `raw` goes in before the NAT that it guards.
-            let tables = self.tables.iter().rev().filter(|((of, _), _)| *of == tool);
-            let script: String = tables
-                .map(|((_, name), table)| table.script(name))
-                .collect();
-            if !script.is_empty() {
-                outcome = outcome.and(tool.restore(&script));
-            }
-        }
+    /// Makes the changes: one nftables batch, which also has those of iptables-nft, and one run of
+    /// `iptables-restore` for each table of iptables-legacy. It goes on past a failure, and returns
+    /// the first.
+    pub fn apply(mut self) -> Result<()> {
+        let outcome = iptables::commit_with_nftables(&mut self.iptables, self.nft, self.index)
+            .and(iptables::commit_to_legacy(&self.iptables));
         outcome
             .and(self.old_sources.iter().try_for_each(Source::remove))
             .and(self.new_sources.iter().try_for_each(Source::add))
     }
 
-    /// The flavour of iptables in which `owner` has rules of this purpose, if any.
-    pub fn flavour_holding(&mut self, owner: &Owner, purpose: Purpose) -> Result<Option<Flavour>> {
+    /// The back end in which `owner` has rules of this purpose, if any.
+    pub fn backend_holding(&mut self, owner: &Owner, purpose: Purpose) -> Result<Option<Backend>> {
         for tool in Tool::all() {
             if self.holds_rules(tool, owner, purpose)? {
-                return Ok(Some(tool.flavour));
+                return Ok(Some(Backend::Iptables(tool.flavour)));
             }
         }
-        Ok(None)
-    }
-
-    /// Whether the admin chain accepts traffic for `subnet` on `bridge`, as Nomad has it do.
-    pub fn admin_accepts(
-        &mut self,
-        flavour: Flavour,
-        admin_chain: &str,
-        bridge: &str,
-        subnet: IpNetwork,
-    ) -> Result<bool> {
-        self.has_rule(
-            Tool {
-                flavour,
-                family: Family::of(subnet.ip()),
-            },
-            "filter",
-            &admin_accept(admin_chain, bridge, subnet),
-        )
+        Ok(self
+            .has_nft_stake(owner, purpose)?
+            .then_some(Backend::Nftables))
     }
 
     /// Every stake on the host. This reads all of them.
     pub fn stakes(&mut self) -> Result<HashSet<Stake>> {
         let mut stakes = HashSet::from_iter(self.nft_stakes()?);
         for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
-            if self.may_have(tool, name, STAKES, STAKES, |_| true)? {
-                stakes.extend(stakes_in(self.table(tool, name)?).map(|(stake, _)| stake));
-            }
+            let found = stakes_in(self.iptables.get(tool, name))?;
+            stakes.extend(found.into_iter().map(|(stake, _)| stake));
         }
         Ok(stakes)
     }

@@ -26,3 +26,14 @@ pub(crate) fn run(program: &Path, arguments: &[&str], input: &str) -> Result<Str
         message,
     })
 }
+
+/// For a program that exited with 0 and did not do its work.
+pub(crate) fn had_no_effect(program: &Path) -> Error {
+    Error::Program {
+        program: program.display().to_string(),
+        message:
+            "it reported success, but the rules did not change: see whether a security policy \
+                  or a wrapper keeps it from its input"
+                .into(),
+    }
+}

@@ -2,9 +2,9 @@
 //! we recognise them, so that its containers can be checked and removed.
 
 use cni::{AttachmentId, digest};
-use kernel::{Family, address_from, octets};
+use kernel::{Family, address_from};
 
-use crate::nft::{Outline, Table};
+use crate::nft::{Field, ListedRule, Rule, Table};
 use crate::{HostPort, Owner, Plan, Protocol, Purpose, Result, Ruleset};
 
 const MASQUERADE: Table = Table::Inet("cni_plugins_masquerade");
@@ -16,19 +16,14 @@ pub(crate) fn port_table(family: Family) -> Table {
 }
 
 /// The host port of a rule such as `[ip daddr A] tcp dport P dnat to B:Q`.
-pub(crate) fn host_port(family: Family, rule: &Outline) -> Option<HostPort> {
-    let mut operands = rule.operands.iter().map(Vec::as_slice).rev();
-    let (port, &[protocol]) = (operands.next()?.try_into().ok()?, operands.next()?) else {
-        return None;
-    };
-    let address = operands
-        .next()
-        .and_then(address_from)
-        .unwrap_or(family.everything().ip());
+pub(crate) fn host_port(family: Family, rule: &Rule) -> Option<HostPort> {
+    let address = rule
+        .requires(Field::Destination(family))
+        .and_then(address_from);
     Some(HostPort {
-        protocol: Protocol::from_number(protocol)?,
-        port: u16::from_be_bytes(port),
-        address,
+        protocol: Protocol::from_number(*rule.requires(Field::Protocol)?.first()?)?,
+        port: u16::from_be_bytes(*rule.requires(Field::DestinationPort)?.first_chunk()?),
+        address: address.unwrap_or(family.everything().ip()),
     })
 }
 
@@ -41,17 +36,18 @@ impl Plan<'_> {
         &self,
         owner: &Owner,
         purpose: Purpose,
-    ) -> Result<Vec<(Table, &'static str, Outline)>> {
+    ) -> Result<Vec<(Table, &'static str, ListedRule)>> {
         let mut found = Vec::new();
         let Some(id) = &owner.id else {
             return Ok(found);
         };
-        let mut gather = |table, chain, fits: &dyn Fn(&Outline) -> bool| {
+        let mut gather = |table, chain, fits: &dyn Fn(&Rule) -> bool| {
             found.extend(
                 self.nft
+                    .client
                     .rules(table, chain)?
                     .into_iter()
-                    .filter(fits)
+                    .filter(|listed| fits(&listed.rule))
                     .map(|rule| (table, chain, rule)),
             );
             Ok::<_, crate::Error>(())
@@ -59,17 +55,16 @@ impl Plan<'_> {
         match purpose {
             Purpose::Ports => {
                 // These name only the container. Its addresses tell this network's from another's.
-                let addresses: Vec<_> = owner
-                    .addresses
-                    .iter()
-                    .map(|&address| octets(address))
-                    .collect();
-                let fits = |rule: &Outline| {
-                    let mut values = rule.operands.iter().chain(&rule.arguments);
-                    rule.comment == id.container
-                        && (addresses.is_empty() || values.any(|value| addresses.contains(value)))
-                };
                 for family in Family::BOTH {
+                    let fits = |rule: &Rule| {
+                        let masqueraded =
+                            || address_from(rule.requires(Field::Destination(family))?);
+                        let container = rule.dnat_address().or_else(masqueraded);
+                        rule.comment == id.container
+                            && (owner.addresses.is_empty()
+                                || container
+                                    .is_some_and(|address| owner.addresses.contains(&address)))
+                    };
                     for chain in PORT_CHAINS.into_iter().chain(["masquerading"]) {
                         gather(port_table(family), chain, &fits)?;
                     }
@@ -86,7 +81,7 @@ impl Plan<'_> {
                 })?;
             }
             Purpose::SourceFilter => gather(SPOOF_CHECK, "PREROUTING", &|rule| {
-                rule.target == spoof_chain(id)
+                rule.target() == Some(&spoof_chain(id))
             })?,
             Purpose::Forward => {}
         }
@@ -98,20 +93,20 @@ impl Plan<'_> {
         let found = self.reference_rules(owner, rules.purpose)?;
         let publishes = |port: &HostPort| {
             let table = port_table(port.family());
-            found
-                .iter()
-                .any(|(of, _, rule)| *of == table && host_port(port.family(), rule) == Some(*port))
+            found.iter().any(|(of, _, listed)| {
+                *of == table && host_port(port.family(), &listed.rule) == Some(*port)
+            })
         };
         let enough = rules.purpose != Purpose::Masquerade || found.len() >= owner.addresses.len();
         Ok(!found.is_empty() && enough && rules.ports.iter().all(publishes))
     }
 
     pub(crate) fn release_reference(&mut self, owner: &Owner, purpose: Purpose) -> Result<()> {
-        for (table, chain, rule) in self.reference_rules(owner, purpose)? {
+        for (table, chain, ListedRule { handle, rule }) in self.reference_rules(owner, purpose)? {
             if let Table::Ip(family, _) = table {
                 self.rerouted.extend(host_port(family, &rule));
             }
-            self.batch.delete_rule(table, chain, rule.handle);
+            self.nft.batch.delete_rule(table, chain, handle);
         }
         if let (Purpose::SourceFilter, Some(id)) = (purpose, &owner.id) {
             // The kernel refuses to look up a longer name, and so has none.
@@ -119,8 +114,8 @@ impl Plan<'_> {
                 .iter()
                 .filter(|chain| chain.len() < 256)
             {
-                if self.nft.has_chain(SPOOF_CHECK, chain)? {
-                    self.batch.delete_chain(SPOOF_CHECK, chain);
+                if self.nft.client.chain(SPOOF_CHECK, chain)?.is_some() {
+                    self.nft.batch.delete_chain(SPOOF_CHECK, chain);
                 }
             }
         }

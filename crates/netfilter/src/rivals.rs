@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use cni::Key;
-use kernel::{Family, address_from};
+use kernel::Family;
 
-use crate::iptables::layout::{PORTS, PORTS_PREFIX, own_chain};
-use crate::iptables::{Rule, Tool, stakes_in};
-use crate::nft::{Table, layout};
+use crate::iptables::layout::{PORTS, PORTS_PREFIX, chain_named, own_chain};
+use crate::iptables::{Rule, Target, Tool, stakes_in};
+use crate::nft::layout::{Scope, port_at};
+use crate::nft::{ListedRule, Table};
 use crate::{Flavour, HostPort, Owner, Plan, Purpose, Result, reference};
 
 /// Another's rule for a host port.
@@ -41,6 +42,7 @@ impl Plan<'_> {
         ports: &HashSet<HostPort>,
         overlapping: bool,
     ) -> Result<Vec<Rival>> {
+        let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
         let mut rivals = Vec::new();
         for family in Family::BOTH
             .into_iter()
@@ -49,19 +51,17 @@ impl Plan<'_> {
             let table = Table::ours(family);
             let mut elements = Vec::new();
             for &port in ports.iter().filter(|port| port.family() == family) {
-                let (set, _, key) = layout::place_of(port);
-                let listed = self.nft.element(table, set, &key)?;
-                elements.extend(listed.clone().map(|listed| (port, listed)));
-                self.read_ahead.insert((table, set.name, key), listed);
+                let (map, key) = (Scope::of(port).holders(), Scope::key_of(port));
+                elements.extend(
+                    self.nft
+                        .element(table, map.name, &key)?
+                        .map(|listed| (port, listed)),
+                );
             }
             if overlapping && ports.iter().any(HostPort::is_wildcard) {
-                let listed = self.nft.elements(table, layout::ADDRESS_PORTS)?.into_iter();
-                let placed = listed.filter_map(|listed| {
-                    Some((
-                        layout::port_at(table, layout::ADDRESS_PORTS, &listed.key)?,
-                        listed,
-                    ))
-                });
+                let map = Scope::OneAddress.holders();
+                let listed = self.nft.elements(table, map.name)?.into_iter();
+                let placed = listed.filter_map(|one| Some((port_at(table, map, &one.key)?, one)));
                 elements.extend(placed.filter(|(port, _)| !ports.contains(port)));
             }
             rivals.extend(elements.into_iter().map(|(port, listed)| Rival {
@@ -71,9 +71,9 @@ impl Plan<'_> {
                 target: None,
                 site: Site::Element,
             }));
-            rivals.extend(self.holders_in_other_tables(family, Some(owner))?);
+            let is_wanted = |port| widened.contains(&port);
+            rivals.extend(self.holders_in_other_tables(family, Some(owner), &is_wanted)?);
         }
-        let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
         let overlaps = |rival: &Rival| {
             // In our own table, a port on one address comes before the same on all.
             let is_wider = widened.contains(&rival.port) && !matches!(rival.site, Site::Element);
@@ -87,47 +87,47 @@ impl Plan<'_> {
 
     /// Every host port that a rule of the reference plugins holds.
     pub fn reference_ports(&mut self) -> Result<Vec<Rival>> {
-        let mut holders = self.holders_in_other_tables(Family::V4, None)?;
-        holders.extend(self.holders_in_other_tables(Family::V6, None)?);
+        let mut holders = self.holders_in_other_tables(Family::V4, None, &|_| true)?;
+        holders.extend(self.holders_in_other_tables(Family::V6, None, &|_| true)?);
         holders.retain(|holder| holder.key.is_none());
         Ok(holders)
     }
 
-    /// Leaves out the rules that the reference plugins made for `except`.
+    /// Leaves out the rules that the reference plugins made for `except`, and may leave out
+    /// the ports whose wildcard is not wanted.
     fn holders_in_other_tables(
         &mut self,
         family: Family,
         except: Option<&Owner>,
+        is_wanted: &dyn Fn(HostPort) -> bool,
     ) -> Result<Vec<Rival>> {
         let mut holders = Vec::new();
         let container = except
             .and_then(|owner| owner.id.as_ref())
             .map(|id| &id.container);
         for chain in reference::PORT_CHAINS {
-            for rule in self.nft.rules(reference::port_table(family), chain)? {
+            for ListedRule { handle, rule } in self
+                .nft
+                .client
+                .rules(reference::port_table(family), chain)?
+            {
                 if let Some(port) =
                     reference::host_port(family, &rule).filter(|_| Some(&rule.comment) != container)
                 {
-                    let target = rule.arguments.iter().find_map(|value| address_from(value));
                     holders.push(Rival {
                         port,
                         key: None,
-                        target,
+                        target: rule.dnat_address(),
                         name: rule.comment,
-                        site: Site::ReferenceRule(chain, rule.handle),
+                        site: Site::ReferenceRule(chain, handle),
                     });
                 }
             }
         }
         let own = except.and_then(|owner| own_chain(Purpose::Ports, &owner.key));
         for tool in Flavour::BOTH.map(|flavour| Tool { flavour, family }) {
-            // This plan may have added some that the kernel does not have yet.
-            if self.tables.contains_key(&(tool, "nat"))
-                || self.may_have(tool, "nat", PORTS, PORTS_PREFIX, |jump| {
-                    jump.target.starts_with(PORTS_PREFIX)
-                })?
-            {
-                let found = self.holders_in_iptables(tool)?.into_iter();
+            if self.iptables.get(tool, "nat").may_mention(PORTS_PREFIX)? {
+                let found = self.holders_in_iptables(tool, is_wanted)?.into_iter();
                 holders.extend(found.filter(|holder| {
                     holder.key.is_some() || !matches!(&holder.site, Site::Chain(_, chain) if Some(chain) == own.as_ref())
                 }));
@@ -136,37 +136,45 @@ impl Plan<'_> {
         Ok(holders)
     }
 
-    fn holders_in_iptables(&mut self, tool: Tool) -> Result<Vec<Rival>> {
-        let table = self.table(tool, "nat")?;
-        let stakes = stakes_in(table).filter(|(stake, _)| stake.purpose == Purpose::Ports);
-        let owners: HashMap<_, _> = stakes
-            .map(|(stake, address)| ((own_chain(Purpose::Ports, &stake.key), address), stake.key))
-            .collect();
-        let jumps = table
-            .rules(PORTS)
-            .iter()
-            .filter(|jump| jump.target().starts_with(PORTS_PREFIX));
-        let mut holders = Vec::new();
-        for (chain, jump) in jumps
-            .map(|jump| (jump.target(), jump))
-            .collect::<HashMap<_, _>>()
+    fn holders_in_iptables(
+        &mut self,
+        tool: Tool,
+        is_wanted: &dyn Fn(HostPort) -> bool,
+    ) -> Result<Vec<Rival>> {
+        let table = self.iptables.get(tool, "nat");
+        let mut names = HashMap::new();
+        for jump in table
+            .rules(PORTS)?
+            .filter(|jump| jump.may_admit(tool.family, is_wanted))
         {
-            for rule in table
-                .rules(chain)
-                .iter()
-                .filter(|rule| rule.target() == "DNAT")
+            if let Some(chain) = jump
+                .jumps_to()
+                .filter(|chain| chain.starts_with(PORTS_PREFIX))
             {
-                let Some((port, to)) = rule.host_port(tool.family).zip(rule.subject()) else {
-                    continue;
-                };
-                let key = owners.get(&(Some(chain.into()), to)).cloned();
-                holders.push(Rival {
-                    port,
-                    key,
-                    target: Some(to),
-                    name: holder_named_in(jump),
-                    site: Site::Chain(tool, chain.into()),
-                });
+                names.insert(chain.to_owned(), holder_named_in(jump));
+            }
+        }
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let stakes = stakes_in(table)?.into_iter();
+        let owners: HashMap<_, _> = stakes
+            .filter(|(stake, _)| stake.purpose == Purpose::Ports)
+            .map(|(stake, address)| ((chain_named(PORTS_PREFIX, &stake.key), address), stake.key))
+            .collect();
+        let mut holders = Vec::new();
+        for (chain, name) in names {
+            for rule in table.rules(&chain)? {
+                if let (Some(port), Target::Dnat(to)) = (rule.host_port(tool.family), &rule.target)
+                {
+                    holders.push(Rival {
+                        port,
+                        key: owners.get(&(chain.clone(), to.ip())).cloned(),
+                        target: Some(to.ip()),
+                        name: name.clone(),
+                        site: Site::Chain(tool, chain.clone()),
+                    });
+                }
             }
         }
         Ok(holders)
@@ -179,15 +187,14 @@ impl Plan<'_> {
             self.rerouted.insert(*port);
             match site {
                 Site::Element => {
-                    let (table, (set, conditions, key)) =
-                        (Table::ours(port.family()), layout::place_of(*port));
-                    self.batch.delete_element(table, set, &key);
-                    if self.nft.element(table, conditions, &key)?.is_some() {
-                        self.batch.delete_element(table, conditions, &key);
+                    let (table, key) = (Table::ours(port.family()), Scope::key_of(*port));
+                    for map in Scope::of(*port).maps() {
+                        self.nft.delete_element(table, map.name, &key)?;
                     }
                 }
                 Site::ReferenceRule(chain, handle) => {
-                    self.batch
+                    self.nft
+                        .batch
                         .delete_rule(reference::port_table(port.family()), chain, *handle)
                 }
                 Site::Chain(tool, chain) => {
@@ -196,13 +203,13 @@ impl Plan<'_> {
             }
         }
         for ((tool, chain), ports) in chains {
-            let table = self.table(tool, "nat")?;
+            let table = self.iptables.get(tool, "nat");
             table.delete(chain, |rule| {
                 rule.host_port(tool.family)
                     .is_some_and(|port| ports.contains(&port))
-            });
-            if table.rules(chain).is_empty() {
-                table.delete_chain(chain);
+            })?;
+            if table.rules(chain)?.next().is_none() {
+                table.delete_chain(chain, PORTS)?;
             }
         }
         Ok(())
@@ -211,7 +218,7 @@ impl Plan<'_> {
 
 /// From `dnat name: "N" id: "ID"` to `N/ID`.
 fn holder_named_in(jump: &Rule) -> String {
-    jump.comment()
+    jump.comment
         .split('"')
         .skip(1)
         .step_by(2)

@@ -75,33 +75,22 @@ impl Ruleset {
     pub fn ports(id: &AttachmentId, publication: &Publication, lost: &HashSet<HostPort>) -> Self {
         let mut rules = Self::empty(Purpose::Ports);
         for &target in &publication.targets {
-            let routes: Vec<_> = publication
-                .routes_to(target.ip())
-                .filter(|(port, _)| !lost.contains(port))
-                .collect();
-            if routes.is_empty() {
-                continue;
-            }
+            let family = Family::of(target.ip());
+            let mut routes: Vec<_> = publication.routes_to(target.ip()).collect();
+            let is_published = !routes.is_empty();
+            routes.retain(|(port, _)| !lost.contains(port));
             rules.ports.extend(routes.iter().map(|&(port, _)| port));
             match publication.backend {
-                Backend::Nftables => {
-                    rules
-                        .nft
-                        .push(nft::layout::ports(publication, target, &routes))
+                Backend::Nftables if !routes.is_empty() => {
+                    let share = nft::layout::ports(publication, target, &routes);
+                    rules.nft.push(share);
                 }
-                Backend::Iptables(flavour) => {
-                    let tool = Tool {
-                        flavour,
-                        family: Family::of(target.ip()),
-                    };
-                    rules.iptables.extend(iptables::layout::ports(
-                        tool,
-                        id,
-                        publication,
-                        target,
-                        &routes,
-                    ));
+                Backend::Iptables(flavour) if !routes.is_empty() || !is_published => {
+                    let tool = Tool { flavour, family };
+                    let share = iptables::layout::ports(tool, id, publication, target, &routes);
+                    rules.iptables.push(share);
                 }
+                _ => {}
             }
         }
         rules
@@ -113,14 +102,7 @@ impl Ruleset {
             .zone
             .clone()
             .map(|zone| (zone, admission.addresses.clone()));
-        let mark_bit = admission
-            .passages
-            .iter()
-            .find_map(|passage| passage.mark_bit);
         for (family, addresses) in by_family(&admission.addresses, |address| address) {
-            rules
-                .nft
-                .extend(mark_bit.map(|bit| nft::layout::forward(family, bit, &addresses)));
             for passage in &admission.passages {
                 rules.iptables.push(iptables::layout::forward(
                     family, admission, passage, &addresses,

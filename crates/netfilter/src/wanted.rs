@@ -191,8 +191,7 @@ pub enum IngressPolicy {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Passage {
     pub flavour: Flavour,
-    /// With a bit, one shared rule accepts what our nftables set has marked.
-    /// Without, each address has its own rules.
+    /// Only the first release gave this a value. Nothing reads it, and the format has it.
     pub mark_bit: Option<u8>,
     /// Subnets for which Nomad had an accept rule in the admin chain.
     pub admin_accepts: Vec<IpNetwork>,

@@ -78,7 +78,7 @@ fn an_admin_drop_of_iptables_legacy_wins_over_nftables_nat() {
 }
 
 #[test]
-fn a_foreign_rule_gains_nothing_by_setting_our_mark() {
+fn no_packet_mark_lets_an_unlisted_address_pass() {
     let host = need!(Host::new());
     host.sh("iptables -t mangle -A PREROUTING -j MARK --or-mark 0x1000");
     only_attached_addresses_pass(host);

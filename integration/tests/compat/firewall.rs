@@ -80,18 +80,3 @@ fn isolation_stays_ahead_of_the_accepts_when_their_jump_is_repaired() {
     });
     stranger.assert_unreachable((web.ipv4(), 80));
 }
-
-#[test]
-fn the_forward_mark_bit_can_be_moved() {
-    let options = Host::options().env("HOLDFAST_FORWARD_MARK_BIT", "20");
-    let host = need!(options.start());
-    host.outside().serve(80);
-    host.drop_forwarding();
-    let web = host.start_web(&ipv4_network());
-    host.check(&web.attachment).unwrap();
-    web.assert_reaches((OUTSIDE_V4, 80), "outside");
-    assert!(
-        host.sh("iptables -S CNI-FORWARD")
-            .contains("0x100000/0x100000")
-    );
-}

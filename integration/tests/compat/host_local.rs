@@ -71,7 +71,8 @@ fn ranges_may_come_from_the_runtime_alone() {
     let ranges = json!([[{"subnet": "10.5.0.0/24"}]]);
     let web = host.start(Attachment::new(&network, "web").capability("ipRanges", ranges));
     host.assert_reaches((ip("10.5.0.2"), 80), "web");
-    host.gc(&network, Some(&[])).unwrap();
+    let another = Attachment::new(&network, "another");
+    host.gc(&network, Some(&[&another])).unwrap();
     host.assert_clean();
     assert_eq!(web.link("eth0"), None);
 }

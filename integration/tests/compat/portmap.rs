@@ -97,8 +97,9 @@ fn conditions_that_were_lost_are_noticed_and_put_back() {
     let web = host.start_web(&network(conditions));
     host.assert_mends(&web, "missing", || {
         host.sh("nft flush chain ip holdfast $(nft list chains ip | grep -o 'ports_if_[^ ]*')");
-        host.outside().assert_reaches((HOST_V4, 8080), "web");
+        host.outside().assert_unreachable((HOST_V4, 8080));
     });
+    host.assert_reaches((HOST_V4, 8080), "web");
     host.outside().assert_unreachable((HOST_V4, 8080));
 }
 

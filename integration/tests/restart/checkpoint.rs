@@ -116,7 +116,8 @@ fn our_own_plugins_work_inside_checkpoint() {
     host.check(&web.attachment).unwrap();
     host.assert_works(&web);
     host.status(&network).unwrap();
-    host.gc(&network, Some(&[])).unwrap();
+    let another = Attachment::new(&network, "another");
+    host.gc(&network, Some(&[&another])).unwrap();
     host.assert_clean();
 }
 

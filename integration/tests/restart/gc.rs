@@ -1,9 +1,9 @@
-//! GC frees exactly what the runtime does not list. STATUS says whether an ADD could succeed.
+//! GC frees exactly what the runtime does not list.
 
 use holdfast_integration::*;
 use serde_json::json;
 
-use crate::{dual_stack, ipv4, one_address};
+use crate::{dual_stack, ipv4};
 
 on_each_backend!(
     gc_frees_the_unlisted_whether_dead_or_alive,
@@ -29,7 +29,7 @@ fn gc_frees_the_unlisted_whether_dead_or_alive(host: Host) {
     assert_eq!(unlisted.container.link("eth0"), None);
     host.assert_works(&listed);
 
-    host.gc(&network, Some(&[])).unwrap();
+    host.gc(&network, Some(&[&other_interface])).unwrap();
     assert_eq!(host.leftovers(), only_elsewhere);
     host.assert_works(&elsewhere);
 }
@@ -48,7 +48,7 @@ fn gc_with_no_list_frees_only_the_dead(host: Host) {
 }
 
 #[test]
-fn gc_reads_both_spellings_of_the_list_and_null_as_an_empty_one() {
+fn gc_reads_both_spellings_of_the_list() {
     let host = need!(Host::new());
     let network = ipv4()
         .without("loopback")
@@ -65,7 +65,7 @@ fn gc_reads_both_spellings_of_the_list_and_null_as_an_empty_one() {
         };
         gc(json!([{"containerID": "web", "ifname": "eth0"}]));
         host.check(&web).unwrap();
-        gc(json!(null));
+        gc(json!([{"containerID": "another", "ifname": "eth0"}]));
         host.assert_clean();
     }
 }
@@ -87,29 +87,6 @@ fn gc_frees_unlisted_leases_that_have_no_journal_and_keeps_the_directorys_other_
 }
 
 #[test]
-fn status_is_code_50_only_while_the_living_fill_the_range() {
-    let host = need!(Host::new());
-    let network = one_address().with_checkpoint();
-    host.status(&network).unwrap();
-    host.assert_clean();
-
-    let web = host.launch(Attachment::new(&network, "web"));
-    let error = host.status(&network).unwrap_err();
-    assert_eq!(error.code, 50, "{error}");
-    error.assert_mentions(&["10.1.0."]);
-
-    web.kill();
-    host.status(&network).unwrap();
-}
-
-#[test]
-fn status_is_code_50_when_the_journal_cannot_be_written() {
-    let host = need!(Host::new());
-    host.sh("mount -o remount,bind,ro /var/lib");
-    assert_eq!(host.status(&ipv4()).unwrap_err().code, 50);
-}
-
-#[test]
 fn status_passes_when_the_ranges_are_left_to_the_runtime() {
     let host = need!(Host::new());
     let network = ipv4()
@@ -119,17 +96,18 @@ fn status_passes_when_the_ranges_are_left_to_the_runtime() {
 }
 
 #[test]
-fn a_full_bridge_refuses_add_and_gives_status_code_50() {
+fn a_full_bridge_refuses_add_and_is_an_error_for_doctor_but_not_for_status() {
     let host = need!(Host::new());
     let (network, ports) = (ipv4(), 1023);
     host.launch(Attachment::new(&network, "web"));
     let add = |number| format!("link add a{number} master net type veth peer name b{number}\n");
     host.write("/run/ports", (2..ports).map(add).collect::<String>());
     host.sh("ip -batch /run/ports");
-    host.status(&network).unwrap();
+    assert_eq!(host.findings("error"), [""; 0]);
 
     host.sh(&format!("ip {}", add(ports)));
-    assert_eq!(host.status(&network).unwrap_err().code, 50);
+    host.status(&network).unwrap();
+    assert_eq!(host.findings("error")[0]["kind"], "bridge");
     let (held, _container) = (host.leftovers(), host.container("late"));
     let error = host
         .add(&mut Attachment::new(&network, "late"))

@@ -31,7 +31,7 @@ impl Host {
             .iter()
             .try_for_each(|plugin| plugin.locate().map(drop))?;
         let mut wanted = Chain::new(input, plugins);
-        settings::validate()?;
+        self.refuse_bad_settings(target)?;
         let _chain = self.lock(Guarded::Chain(&target.id.key()))?;
         let mut attachment = self.open_attachment(&target.id)?.readable()?;
         let was_deleted = attachment.is_deleted();
@@ -47,7 +47,7 @@ impl Host {
             attachment.refuse_foreign_interface(&namespace)?;
         }
         attachment.place(target, Some(&namespace))?;
-        self.set_flag(Flag::Deleted, &attachment.key, false)?;
+        self.set_flag(Flag::Deleted, &attachment.key, false);
 
         let slot = attachment.slot_of(&wanted);
         if let Some(old) = attachment.record.chains.get(slot).cloned() {
@@ -91,7 +91,6 @@ impl Host {
         plugins: Vec<Invocation>,
     ) -> Result<()> {
         let namespace = target.namespace()?;
-        settings::validate()?;
         let _chain = self.lock(Guarded::Chain(&target.id.key()))?;
         let mut attachment = self.open_attachment(&target.id)?.readable()?;
         let mut presumed = Chain::presumed(plugins, Some(previous));
@@ -123,7 +122,7 @@ impl Host {
                 theirs.name == ours.name && (ours.sandbox.is_some() || theirs.mac == ours.mac)
             })
         });
-        let repairs = attachment.repairs(target)?;
+        let repairs = attachment.repairs(target);
         attachment
             .verify_chain(
                 slot,
@@ -209,7 +208,7 @@ impl Attachment<'_> {
             self.commit()?;
             // If something of it is in the way, the ADD that follows will say so.
             best_effort(self.unlocked(|| undone.undo(first, target))?);
-            self.host.set_flag(Flag::Deleted, &self.key, false)?;
+            self.host.set_flag(Flag::Deleted, &self.key, false);
         }
         chain
             .steps
@@ -257,7 +256,7 @@ impl Attachment<'_> {
             if result.is_none() {
                 // The old address has gone to another container, or out of the range.
                 best_effort(self.unlocked(|| asking.call(Verb::Del, Some(target), None))?);
-                self.host.set_flag(Flag::Deleted, &self.key, false)?;
+                self.host.set_flag(Flag::Deleted, &self.key, false);
             }
         }
         let mut result = match result {

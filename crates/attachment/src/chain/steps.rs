@@ -110,7 +110,9 @@ impl Chain {
         plugins.find_map(|(number, plugin)| {
             Some((
                 number,
-                plugin.check_with(target, &result, environment).err()?,
+                plugin
+                    .call_with(Verb::Check, Some(target), Some(&result), environment)
+                    .err()?,
             ))
         })
     }

@@ -1,11 +1,11 @@
 //! The addresses and routes inside the container.
 
 use kernel::sysctl::Setting;
-use kernel::{Family, Link, Namespace, Route, subnet_of};
+use kernel::{Family, Link, Namespace, Precedence, Route, subnet_of};
 
 use super::Interface;
 use crate::Result;
-use crate::pass::Pass;
+use crate::pass::{Aim, Pass};
 
 const SCOPE_LINK: u8 = 253;
 
@@ -17,6 +17,12 @@ impl Interface {
         inside: &Link,
     ) -> Result<()> {
         let (stack, name) = (namespace.stack(), &inside.name);
+        // Of two networks' default routes the later ADD's wins, as under the reference. A repair
+        // takes nothing over.
+        let precedence = match pass.aim {
+            Aim::Add => Precedence::First,
+            Aim::Repair | Aim::Observe => Precedence::Last,
+        };
         // A route of one family may lead through a gateway of the other, so all addresses come
         // first.
         for family in self.families() {
@@ -61,7 +67,7 @@ impl Interface {
                 .filter(|route| !present.iter().any(|actual| route.is_met_by(actual)));
             for route in to_subnets.chain(unmet) {
                 if pass.mend(format!("the route to {route} is missing from {name}")) {
-                    stack.add_route(inside, &route)?;
+                    stack.add_route(inside, &route, precedence)?;
                 }
             }
         }

@@ -2,18 +2,57 @@
 
 use ipnetwork::IpNetwork;
 use kernel::sysctl::Setting;
-use kernel::{During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
+use kernel::{During, Family, Link, LinkChange, Mac, PortFlags, VethEnd, subnet_of};
 
 use super::{Interface, Vlans};
 use crate::attachment::Attachment;
 use crate::pass::{Aim, Pass};
-use crate::{Error, Result};
+use crate::{Error, Host, Result};
 
 impl Interface {
     pub(super) fn gateways(&self) -> Vec<IpNetwork> {
         let ips = self.ips.iter().filter(|_| self.settings.gateway);
         ips.filter_map(|ip| IpNetwork::new(ip.gateway?, ip.address.prefix()).ok())
             .collect()
+    }
+}
+
+impl Host {
+    /// A bridge that was made without a MAC borrows its lowest port's, and changes it when that port
+    /// leaves. If the bridge of `port` has done so, this fixes its MAC: as `former`, or as it is.
+    pub(crate) fn pin_mac_borrowed_from(&self, port: &Link, former: Option<Mac>) -> Result<()> {
+        if let Some(index) = port.master
+            && let Some(bridge) = self.stack.link_at(index)?
+            && bridge.is_bridge()
+            && bridge.mac == port.mac
+        {
+            self.stack
+                .change(&bridge, LinkChange::Mac(former.unwrap_or(bridge.mac)))?;
+        }
+        Ok(())
+    }
+
+    /// Whether any table has a route through `link` to the subnet of `address`.
+    pub(crate) fn has_route_to(&self, link: &Link, address: IpNetwork) -> Result<bool> {
+        let routes = self.stack.routes(link, Family::of(address.ip()))?;
+        Ok(routes
+            .iter()
+            .any(|route| route.destination == subnet_of(address)))
+    }
+
+    /// Turning IPv6 forwarding on takes the routes that were advertised from every link, and stops
+    /// it listening, unless it is told to go on.
+    fn keep_advertised_routes(&self) -> Result<()> {
+        for index in self.stack.links_with_advertised_routes()? {
+            if let Some(link) = self
+                .stack
+                .link_at(index)?
+                .filter(|link| link.accept_ra == 1)
+            {
+                Setting::accept_ra_while_forwarding(&link.name).apply()?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -48,7 +87,7 @@ impl Attachment<'_> {
         }
         if made || pass.aim == Aim::Add {
             // A container must not be able to give the host a route.
-            if bridge.accept_ra {
+            if bridge.accept_ra != 0 {
                 Setting::of_link(Family::V6, name, "accept_ra", false).apply_if_possible()?;
             }
             let routes_ipv6 = interface.gateways().iter().any(IpNetwork::is_ipv6);
@@ -89,32 +128,41 @@ impl Attachment<'_> {
         Ok(Some(bridge))
     }
 
+    /// Returns the link that has the gateway, if the host is one.
     pub(super) fn reconcile_gateway(
         &self,
         pass: &mut Pass,
         interface: &Interface,
         bridge: &Link,
-    ) -> Result<()> {
+    ) -> Result<Option<Link>> {
         let (stack, gateways) = (&self.host.stack, interface.gateways());
         if gateways.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         for family in interface.families() {
-            pass.require(&Setting::forwarding(family), stack.forwards(family)?)?;
+            let forwards = stack.forwards(family)?;
+            if family == Family::V6 && !forwards && pass.mends() {
+                self.host.keep_advertised_routes()?;
+            }
+            pass.require(Setting::forwarding(family), forwards)?;
         }
         let holder = match interface.settings.vlan_gateway() {
             Some(name) => self.reconcile_vlan_gateway(pass, interface, bridge, &name)?,
             None => Some(bridge.clone()),
         };
-        let Some(holder) = holder else { return Ok(()) };
+        let Some(holder) = holder else {
+            return Ok(None);
+        };
         for &gateway in &gateways {
             let present = stack.addresses_on(&holder, Family::of(gateway.ip()))?;
-            if present.contains(&gateway)
-                || !pass.mend(format!(
-                    "the gateway {gateway} is missing from {}",
-                    holder.name
-                ))
-            {
+            if present.contains(&gateway) {
+                self.reconcile_subnet_route(pass, interface, &holder, gateway)?;
+                continue;
+            }
+            if !pass.mend(format!(
+                "the gateway {gateway} is missing from {}",
+                holder.name
+            )) {
                 continue;
             }
             // Repair adds its gateway beside any other: those may serve newer containers.
@@ -127,11 +175,52 @@ impl Attachment<'_> {
                         "{:?} already has an IP address different from {gateway}, namely {other}: \
                          set forceAddress, or remove that address",
                         holder.name
-                    ));
+                    )).map(|()| None);
                 }
                 stack.remove_address(&holder, other)?;
             }
+            if pass.aim == Aim::Add && holder.is_bridge() && holder.mac.is_assignable() {
+                // Containers will remember it, so it must not follow the bridge's ports.
+                stack.change(&holder, LinkChange::Mac(holder.mac))?;
+            }
             stack.add_address(&holder, gateway, false)?;
+        }
+        Ok(Some(holder))
+    }
+
+    /// The route that came with the gateway's address.
+    fn reconcile_subnet_route(
+        &self,
+        pass: &mut Pass,
+        interface: &Interface,
+        holder: &Link,
+        gateway: IpNetwork,
+    ) -> Result<()> {
+        let stack = &self.host.stack;
+        let served = interface
+            .addresses()
+            .into_iter()
+            .find(|&one| gateway.contains(one));
+        // A look-up is quick, and a listing grows with the host's routes.
+        let Some(address) = served.filter(|_| holder.up) else {
+            return Ok(());
+        };
+        if stack.way_to(address)? == Some(holder.index)
+            || self.host.has_route_to(holder, gateway)?
+        {
+            return Ok(());
+        }
+        let had_one = |one: &kernel::Address| {
+            one.link == holder.index && one.network == gateway && one.has_subnet_route
+        };
+        if stack.addresses(Family::of(address))?.iter().any(had_one)
+            && pass.mend(format!(
+                "the route to {} is missing from {}",
+                subnet_of(gateway),
+                holder.name
+            ))
+        {
+            stack.add_subnet_route(holder, gateway)?;
         }
         Ok(())
     }

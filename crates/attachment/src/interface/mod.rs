@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::attachment::Attachment;
 use crate::pass::{Aim, Pass};
 use crate::rules::{Style, want};
-use crate::{Record, Result};
+use crate::{Record, Result, localnet};
 
 /// What the configuration says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +69,11 @@ impl BridgeSettings {
     pub fn vlan_gateway(&self) -> Option<String> {
         let vlan = self.vlans.as_ref()?.native.filter(|_| self.gateway)?;
         Some(format!("{}.{vlan}", self.bridge))
+    }
+
+    /// That link, or else the bridge.
+    pub fn gateway_link(&self) -> String {
+        self.vlan_gateway().unwrap_or(self.bridge.to_string())
     }
 }
 
@@ -128,14 +133,16 @@ impl Attachment<'_> {
         };
         let known = pass.differences.len();
         let bridge = self.reconcile_bridge(pass, interface)?;
-        if let Some(bridge) = &bridge {
-            self.reconcile_gateway(pass, interface, bridge)?;
-        }
+        let gateway = match &bridge {
+            Some(bridge) => self.reconcile_gateway(pass, interface, bridge)?,
+            None => None,
+        };
         let port = self.reconcile_port(pass, interface, bridge.as_ref())?;
         let links_changed = pass.differences.len() > known;
 
         self.reconcile_interface_rules(
             pass,
+            gateway.or(bridge).as_ref(),
             port.as_ref(),
             pass.aim == Aim::Repair || !links_changed,
         )?;
@@ -144,10 +151,24 @@ impl Attachment<'_> {
         })
     }
 
-    /// `was_running` says that the container may have sent while its rules were gone.
-    pub fn reconcile_interface_rules(
+    /// The rules alone, once the links have been seen to.
+    pub fn repair_interface_rules(&self, pass: &mut Pass) -> Result<()> {
+        let Some(interface) = &self.record.interface else {
+            return Ok(());
+        };
+        let gateway = self
+            .host
+            .stack
+            .link_named(&interface.settings.gateway_link())?;
+        self.reconcile_interface_rules(pass, gateway.as_ref(), self.link()?.as_ref(), true)
+    }
+
+    /// `gateway` is the link by which the container reaches the host. `was_running` says that the
+    /// container may have sent while its rules were gone.
+    fn reconcile_interface_rules(
         &self,
         pass: &mut Pass,
+        gateway: Option<&Link>,
         port: Option<&Link>,
         was_running: bool,
     ) -> Result<()> {
@@ -160,9 +181,13 @@ impl Attachment<'_> {
             .map(|purpose| (purpose, interface.rules(&self.record, purpose, name)));
         let known = pass.differences.len();
         self.host.settle(pass, &self.key, None, |plan| {
-            wanted.iter().try_for_each(|(purpose, rules)| {
-                want(plan, &style, &owner, *purpose, rules.as_ref())
-            })
+            for (purpose, rules) in &wanted {
+                want(plan, &style, &owner, *purpose, rules.as_ref())?;
+            }
+            for guard in gateway.into_iter().flat_map(localnet::guards_of) {
+                plan.want_guard(&guard, style.inherited)?;
+            }
+            Ok(())
         })?;
         if was_running
             && pass.mends()

@@ -36,7 +36,8 @@ impl Attachment<'_> {
     ) -> Result<Option<Link>> {
         let stack = &self.host.stack;
         let mut port = self.link()?.or(pass.inherited_link.clone());
-        if port.is_none()
+        let is_new = port.is_none();
+        if is_new
             && pass.mend(format!(
                 "the veth pair {} and {} is missing",
                 interface.host_name, self.record.id.ifname
@@ -57,19 +58,12 @@ impl Attachment<'_> {
         {
             stack.change(&port, LinkChange::Mtu(mtu))?;
         }
-        // A bridge that someone else made borrows a port's MAC, and would change it when that port
-        // leaves.
-        if let Some(bridge) = bridge.filter(|bridge| {
-            pass.mends() && (bridge.mac == port.mac || !bridge.mac.is_assignable())
-        }) {
-            stack.change(
-                bridge,
-                LinkChange::Mac(if bridge.mac.is_assignable() {
-                    bridge.mac
-                } else {
-                    interface.bridge_mac
-                }),
-            )?;
+        if let Some(bridge) =
+            bridge.filter(|bridge| pass.mends() && (is_new || bridge.mac == port.mac))
+        {
+            let former = Some(bridge.mac).filter(|mac| mac.is_assignable());
+            self.host
+                .pin_mac_borrowed_from(&port, former.or(Some(interface.bridge_mac)))?;
         }
         Ok(Some(port))
     }
@@ -158,7 +152,7 @@ impl Attachment<'_> {
         {
             stack.change(&inside, LinkChange::Mtu(mtu))?;
         }
-        if pass.mends() && !inside.up && port.accept_ra {
+        if pass.mends() && !inside.up && port.accept_ra != 0 {
             Setting::of_link(Family::V6, &port.name, "accept_ra", false).apply_if_possible()?;
         }
         if !interface.settings.enabled {
@@ -216,10 +210,7 @@ impl Attachment<'_> {
     ) -> Result<()> {
         let (host, container) = (&self.host.stack, namespace.stack());
         let gateways = interface.gateways();
-        let holder = interface
-            .settings
-            .vlan_gateway()
-            .unwrap_or(interface.settings.bridge.to_string());
+        let holder = interface.settings.gateway_link();
         let mut waiting_for = String::new();
         let ready = deadline::poll(READY, || {
             waiting_for = format!("the veth {} to come up", port.name);

@@ -158,7 +158,7 @@ impl<'h> Attachment<'h> {
     ) -> Result<Vec<IpAddr>> {
         let addresses: Vec<_> = chosen.iter().map(|&(address, _)| address).collect();
         let sticky = wanted.sticky.clone();
-        pool.begin()?;
+        pool.begin();
         self.record.leases = Some(Leases {
             addresses: addresses.clone(),
             ..wanted
@@ -168,9 +168,9 @@ impl<'h> Attachment<'h> {
         for (number, &(address, _)) in chosen.iter().enumerate().filter(|(_, (_, new))| *new) {
             pool.leases.set_last_reserved(number, address)?;
         }
-        sticky.map_or(Ok(()), |sticky| {
-            pool.set_predecessor(&sticky, Some(&self.key))
-        })?;
+        if let Some(sticky) = sticky {
+            pool.set_predecessor(&sticky, Some(&self.key));
+        }
         pool.close()?;
         Ok(addresses)
     }

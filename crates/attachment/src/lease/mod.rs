@@ -2,6 +2,7 @@
 
 mod allocate;
 mod graveyard;
+mod index;
 mod pool;
 
 use std::net::IpAddr;

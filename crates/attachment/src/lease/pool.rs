@@ -6,14 +6,14 @@
 //! behind our back, so the usual call reads no other attachment's files.
 
 use std::collections::HashMap;
-use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use cni::{AttachmentId, Key};
 use ipam::{Lease, LeaseDirectory, LockedDirectory};
 
-use crate::host::{Flag, read_note, write_note};
+use super::index::Index;
+use crate::host::Flag;
 use crate::{Error, Host, Origin, Record, Result, State};
 
 /// The directory's revision when the index last agreed with it.
@@ -24,7 +24,7 @@ const UNLEASED: &str = "unleased";
 pub(crate) struct Pool<'h> {
     host: &'h Host,
     pub leases: LockedDirectory,
-    index: PathBuf,
+    index: Index,
     /// Why the survey could not restore every lease. Leases can then be freed, but none granted.
     shortfall: Option<Error>,
     changing: bool,
@@ -45,11 +45,11 @@ impl<'h> Pool<'h> {
         let mut pool = Self {
             host,
             leases,
-            index: host.run_path("leases", directory),
+            index: Index::new(host.run_path("leases", directory)),
             shortfall: None,
             changing: false,
         };
-        if read_note(&pool.index.join(REVISION))? != pool.revision()? {
+        if pool.index.read(REVISION)? != pool.revision()? {
             pool.survey()?;
         }
         Ok(pool)
@@ -68,16 +68,15 @@ impl<'h> Pool<'h> {
 
     /// Call before any change to a lease or to a journal's claim on one. Unless
     /// [`Pool::close`] follows, the next call makes a survey.
-    pub fn begin(&mut self) -> Result<()> {
+    pub fn begin(&mut self) {
         if !std::mem::replace(&mut self.changing, true) {
-            write_note(&self.index.join(REVISION), None)?;
+            self.index.write(REVISION, None);
         }
-        Ok(())
     }
 
     pub fn close(&mut self) -> Result<()> {
         if std::mem::take(&mut self.changing) && self.shortfall.is_none() {
-            write_note(&self.index.join(REVISION), Some(&self.revision()?))?;
+            self.index.write(REVISION, Some(&self.revision()?));
         }
         Ok(())
     }
@@ -88,7 +87,9 @@ impl<'h> Pool<'h> {
     }
 
     fn listed(&self, name: &str) -> Result<Vec<IpAddr>> {
-        Ok(read_note(&self.index.join(name))?
+        Ok(self
+            .index
+            .read(name)?
             .lines()
             .filter_map(|line| line.parse().ok())
             .collect())
@@ -126,16 +127,12 @@ impl<'h> Pool<'h> {
 
     /// The attachment that last took an address for this `stickyBy` digest.
     pub fn predecessor(&self, sticky: &str) -> Result<Option<Key>> {
-        Ok(Key::parse(&read_note(
-            &self.index.join(format!("sticky-{sticky}")),
-        )?))
+        Ok(Key::parse(&self.index.read(&format!("sticky-{sticky}"))?))
     }
 
-    pub fn set_predecessor(&self, sticky: &str, key: Option<&Key>) -> Result<()> {
-        write_note(
-            &self.index.join(format!("sticky-{sticky}")),
-            key.map(|key| &**key),
-        )
+    pub fn set_predecessor(&self, sticky: &str, key: Option<&Key>) {
+        self.index
+            .write(&format!("sticky-{sticky}"), key.map(|key| &**key));
     }
 
     pub fn grant(
@@ -144,7 +141,7 @@ impl<'h> Pool<'h> {
         addresses: &[IpAddr],
         origin: &Origin,
     ) -> Result<()> {
-        self.begin()?;
+        self.begin();
         let (mut held, note) = (self.held_by(id)?, origin.to_string());
         for &address in addresses {
             // A note from an earlier boot would make the lease look dead.
@@ -157,7 +154,8 @@ impl<'h> Pool<'h> {
             }
             held.extend((!held.contains(&address)).then_some(address));
         }
-        write_note(&self.index.join(&*id.key()), joined(&held).as_deref())
+        self.index.write(&id.key(), joined(&held).as_deref());
+        Ok(())
     }
 
     /// Frees all of `id`'s leases but `kept`, and any garbled one among `formerly`.
@@ -184,12 +182,12 @@ impl<'h> Pool<'h> {
         if freed.is_empty() && !kept.is_empty() {
             return Ok(());
         }
-        self.begin()?;
+        self.begin();
         freed
             .into_iter()
             .try_for_each(|address| self.leases.remove(address))?;
         if kept.is_empty() {
-            write_note(&self.index.join(&*id.without_ifname().key()), None)?;
+            self.index.write(&id.without_ifname().key(), None);
             let sticky = self
                 .host
                 .journal(&id.key())
@@ -198,22 +196,16 @@ impl<'h> Pool<'h> {
             if let Some(sticky) = sticky
                 && self.predecessor(&sticky)? == Some(id.key())
             {
-                self.set_predecessor(&sticky, None)?;
+                self.set_predecessor(&sticky, None);
             }
         }
-        write_note(&self.index.join(&*id.key()), joined(&kept_here).as_deref())
+        self.index.write(&id.key(), joined(&kept_here).as_deref());
+        Ok(())
     }
 
     pub fn survey(&mut self) -> Result<()> {
-        self.begin()?;
-        let emptied = if self.index.exists() {
-            fs::remove_dir_all(&self.index)
-        } else {
-            Ok(())
-        };
-        emptied
-            .and_then(|()| fs::create_dir_all(&self.index))
-            .map_err(journal::Error::on("make the index", &self.index))?;
+        self.begin();
+        self.index.clear();
 
         let strangers = self.host.strangers()?.unwrap_or_default();
         let in_use: Vec<_> = strangers
@@ -231,9 +223,9 @@ impl<'h> Pool<'h> {
                 .push(*address);
         }
         for (key, addresses) in &holdings {
-            key.as_ref().map_or(Ok(()), |key| {
-                write_note(&self.index.join(&**key), joined(addresses).as_deref())
-            })?;
+            if let Some(key) = key {
+                self.index.write(key, joined(addresses).as_deref());
+            }
         }
         let is_leased = |address: &IpAddr| {
             leases
@@ -244,7 +236,7 @@ impl<'h> Pool<'h> {
             .into_iter()
             .filter(|address| !is_leased(address) && !address.is_loopback())
             .collect();
-        write_note(&self.index.join(UNLEASED), joined(&unleased).as_deref())?;
+        self.index.write(UNLEASED, joined(&unleased).as_deref());
         self.close()
     }
 
@@ -276,9 +268,9 @@ impl<'h> Pool<'h> {
                         .iter()
                         .map(|&address| (address, (*live, record))),
                 );
-                leases.sticky.as_ref().map_or(Ok(()), |sticky| {
-                    self.set_predecessor(sticky, Some(&record.id.key()))
-                })?;
+                if let Some(sticky) = &leases.sticky {
+                    self.set_predecessor(sticky, Some(&record.id.key()));
+                }
             }
         }
         for (&address, &(live, record)) in &winners {

@@ -3,7 +3,7 @@ use std::net::IpAddr;
 use cni::{Dns, Invocation, IpConfig, Outcome, Target, Verb};
 use ipam::{Range, Request};
 use kernel::{BRIDGE_PORT_LIMIT, Family, Link, Mac, Namespace, Route};
-use netfilter::{Backend, Purpose};
+use netfilter::{Nat, Purpose};
 
 use super::host_local::unavailable;
 use crate::attachment::{Attachment, NOMAD_ALLOCATION};
@@ -54,6 +54,15 @@ impl BridgeRequest {
         } else {
             None
         }
+    }
+
+    /// STATUS of a foreign IPAM plugin, if there is one.
+    pub fn delegate_status(&self) -> Result<()> {
+        let Some(plugin) = self.delegate() else {
+            return Ok(());
+        };
+        plugin.locate().map_err(unavailable)?;
+        Ok(plugin.call(Verb::Status, None, None)?)
     }
 
     fn clues(&self, previous: Option<&Outcome>) -> Clues {
@@ -236,17 +245,11 @@ impl Host {
         failures.into_result()
     }
 
-    /// STATUS of `bridge`.
-    pub fn bridge_status(&self, request: &BridgeRequest) -> Result<()> {
-        self.status(request.local(), true)?;
-        request.delegate().map_or(Ok(()), |plugin| {
-            plugin
-                .locate()
-                .map_err(unavailable)
-                .and_then(|_| Ok(plugin.call(Verb::Status, None, None)?))
-        })?;
+    /// Fails with code 50 unless an ADD of `bridge` could succeed now.
+    pub fn ready_for_bridge(&self, request: &BridgeRequest) -> Result<()> {
+        self.ready_for_add(request.local(), true)?;
         if request.masquerade {
-            self.backend(request.masquerade_backend)
+            self.usual_backend(request.masquerade_backend)
                 .map_err(unavailable)?;
         }
         self.bridge_has_room(&request.settings.bridge)
@@ -308,7 +311,10 @@ impl Attachment<'_> {
             settings: request.settings.clone(),
             masquerade: request
                 .masquerade
-                .then(|| self.host.backend(request.masquerade_backend))
+                .then(|| {
+                    self.host
+                        .backend_for(Nat::Masquerade, request.masquerade_backend)
+                })
                 .transpose()?,
             bridge_mac: bridge
                 .or(same_bridge.map(|old| old.bridge_mac))
@@ -428,7 +434,7 @@ impl Attachment<'_> {
         if let Some(backend) = &mut interface.masquerade {
             *backend = self
                 .inherited_backend(Purpose::Masquerade)?
-                .map_or(*backend, Backend::Iptables);
+                .unwrap_or(*backend);
         }
         self.record.interface = Some(interface);
         Ok(())

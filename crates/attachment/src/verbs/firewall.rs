@@ -8,7 +8,7 @@ use netfilter::{
 use super::host_local::unavailable;
 use crate::attachment::{Attachment, NOMAD_ALLOCATION};
 use crate::pass::{Aim, Pass};
-use crate::{Error, Host, Part, Result, settings};
+use crate::{Error, Host, Part, Result};
 
 const NOMAD_ADMIN_CHAIN: &str = "NOMAD-ADMIN";
 
@@ -22,11 +22,22 @@ pub struct FirewallRequest {
 }
 
 impl FirewallRequest {
+    fn require_named_firewalld(&self) -> Result<()> {
+        if self.use_firewalld == Some(true) && !netfilter::firewalld_answers()? {
+            return Err(Error::Refused(
+                "firewalld is not running, or the system bus does not lead to it: start it, or set \
+                 backend to iptables"
+.into(),
+            ));
+        }
+        Ok(())
+    }
+
     /// The firewalld zone, if firewalld is to be used.
     fn zone_in_use(&self) -> Result<Option<String>> {
         let used = self
             .use_firewalld
-            .map_or_else(netfilter::firewalld_is_running, Ok)?;
+            .map_or_else(netfilter::firewalld_answers, Ok)?;
         Ok(used.then(|| self.zone.clone()))
     }
 }
@@ -41,6 +52,8 @@ impl Host {
         previous: &Outcome,
     ) -> Result<()> {
         let namespace = target.namespace()?;
+        // Before a zone is recorded, which DEL could then neither see nor leave out.
+        request.require_named_firewalld()?;
         self.add(target, Some(&namespace), Part::Forwarding, |attachment| {
             let wanted = attachment.admission(target, request, previous)?;
             // No look at the rules would find a source in a zone that is no longer named.
@@ -73,14 +86,12 @@ impl Host {
                 if attachment.record.forwarding.is_none() {
                     let mut presumed = attachment.admission(target, request, previous)?;
                     attachment.record.forwarding = Some(presumed.clone());
-                    if let Some(flavour) = attachment.inherited_backend(Purpose::Forward)? {
+                    if let Some(Backend::Iptables(flavour)) =
+                        attachment.inherited_backend(Purpose::Forward)?
+                    {
                         presumed
                             .passages
                             .retain(|passage| passage.flavour == flavour);
-                        presumed
-                            .passages
-                            .iter_mut()
-                            .for_each(|passage| passage.mark_bit = None);
                         attachment.record.forwarding = Some(presumed);
                     }
                 }
@@ -89,16 +100,10 @@ impl Host {
         )
     }
 
-    /// STATUS of `firewall`.
-    pub fn firewall_status(&self, request: &FirewallRequest) -> Result<()> {
-        self.status(None, false)?;
-        if request.use_firewalld == Some(true)
-            && !netfilter::firewalld_is_running().map_err(unavailable)?
-        {
-            return Err(unavailable(
-                "firewalld is not running: start it, or set backend to iptables",
-            ));
-        }
+    /// Fails with code 50 unless an ADD of `firewall` could succeed now.
+    pub fn ready_for_firewall(&self, request: &FirewallRequest) -> Result<()> {
+        self.ready_for_add(None, false)?;
+        request.require_named_firewalld().map_err(unavailable)?;
         self.flavours(request.policy, &[Family::V4])
             .map(drop)
             .map_err(unavailable)
@@ -162,11 +167,6 @@ impl Attachment<'_> {
             .into_iter()
             .filter(|_| zone.is_none() || request.policy != IngressPolicy::Open)
         {
-            // iptables-legacy would go on dropping after a flush of nftables had taken our set
-            // away.
-            let by_mark = zone.is_none()
-                && flavour == Flavour::Nft
-                && host.backend(None)? == Backend::Nftables;
             let old = self
                 .record
                 .forwarding
@@ -177,11 +177,16 @@ impl Attachment<'_> {
                 .filter(|old| old.flavour == flavour)
                 .flat_map(|old| old.admin_accepts.clone())
                 .collect();
-            let (mut admin_accepts, mut plan) = (Vec::new(), host.netfilter()?.plan());
+            let mut admin_accepts = Vec::new();
             if let Some(bridge) = bridge.as_ref().filter(|_| is_nomads && zone.is_none()) {
                 for subnet in ips.iter().copied().map(subnet_of) {
                     if seen.contains(&subnet)
-                        || plan.admin_accepts(flavour, &request.admin_chain, bridge, subnet)?
+                        || host.netfilter()?.admin_accepts(
+                            flavour,
+                            &request.admin_chain,
+                            bridge,
+                            subnet,
+                        )?
                     {
                         admin_accepts.push(subnet);
                     }
@@ -189,7 +194,7 @@ impl Attachment<'_> {
             }
             passages.push(Passage {
                 flavour,
-                mark_bit: by_mark.then(settings::forward_mark_bit).transpose()?,
+                mark_bit: None,
                 admin_accepts,
             });
         }

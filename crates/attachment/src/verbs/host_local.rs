@@ -52,7 +52,7 @@ impl Host {
 
     /// Fails with code 50 unless an ADD could be journaled, and given its addresses if `request` is
     /// set.
-    pub fn status(&self, request: Option<&Request>, of_veths: bool) -> Result<()> {
+    pub fn ready_for_add(&self, request: Option<&Request>, of_veths: bool) -> Result<()> {
         let probe = || {
             settings::validate()?;
             Store::probe(self.store.root())?;

@@ -8,13 +8,14 @@ mod portmap;
 
 use cni::Target;
 use deadline::Backoff;
+use journal::{Disk, RealDisk};
 use kernel::Namespace;
 
 pub use bridge::{BridgeRequest, Ipam};
 pub use firewall::FirewallRequest;
 
 use crate::attachment::{Attachment, NOMAD_ALLOCATION, addresses_inside};
-use crate::error::{Failures, despite_the_disk, summarise};
+use crate::error::{Failures, best_effort, despite_the_disk, summarise};
 use crate::host::Flag;
 use crate::pass::{Aim, Pass};
 use crate::{Action, Clues, Displacement, Error, Host, Part, Record, Result, settings};
@@ -40,6 +41,22 @@ fn until_uncontended<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
 }
 
 impl Host {
+    pub(crate) fn refuse_bad_settings(&self, target: &Target) -> Result<()> {
+        // An ADD around this one would have refused by now, so this is part of a repair.
+        let (Err(refusal), false) = (settings::validate(), cni::is_delegated()) else {
+            return Ok(());
+        };
+        // On a new host, this may be the first event.
+        let root = self.store.root();
+        best_effort(
+            RealDisk
+                .make_directory(root)
+                .map_err(journal::Error::on("make", root)),
+        );
+        self.log(Action::Fail, &target.id, &refusal.message);
+        Err(refusal.into())
+    }
+
     /// Runs `work` on the locked attachment, and takes back what it did if it fails.
     pub(crate) fn add<T>(
         &self,
@@ -48,7 +65,7 @@ impl Host {
         part: Part,
         mut work: impl FnMut(&mut Attachment) -> Result<T>,
     ) -> Result<T> {
-        settings::validate()?;
+        self.refuse_bad_settings(target)?;
         until_uncontended(|| {
             let mut attachment = self.open_attachment(&target.id)?.readable()?;
             let before = attachment.record.clone();
@@ -60,7 +77,7 @@ impl Host {
             }
             match work(&mut attachment) {
                 Ok(made) => {
-                    self.set_flag(Flag::Deleted, &attachment.key, false)?;
+                    self.set_flag(Flag::Deleted, &attachment.key, false);
                     attachment
                         .record
                         .summary(part)
@@ -91,7 +108,7 @@ impl Host {
         part: Part,
         mut complete: impl FnMut(&mut Attachment, &mut Pass) -> Result<()>,
     ) -> Result<()> {
-        settings::validate()?;
+        best_effort(settings::validate());
         until_uncontended(|| {
             let mut attachment = self.open_attachment(&target.id)?.readable()?;
             let mut pass = Pass::new(Aim::Repair, namespace);
@@ -102,7 +119,7 @@ impl Host {
                 || attachment.is_damaged()
                 || !attachment.is_placed_in(&target.sandbox, namespace)?;
             if (journal_is_stale || !differences.is_empty())
-                && attachment.repairs(target)?
+                && attachment.repairs(target)
                 && attachment.may_repair(part, &pass)?
             {
                 let repaired = attachment.repair(target, &mut pass, &span(part));
@@ -123,7 +140,7 @@ impl Host {
     }
 
     /// Whether CHECK may mend this attachment, for a plugin that keeps no record.
-    pub fn repairs(&self, target: &Target) -> Result<bool> {
+    pub fn repairs(&self, target: &Target) -> bool {
         self.peek(&target.id).repairs(target)
     }
 }
@@ -131,16 +148,14 @@ impl Host {
 impl Attachment<'_> {
     /// After a failed CHECK, Nomad attaches a new namespace and leaves its task in the old one. So
     /// for Nomad, CHECK repairs.
-    pub fn repairs(&self, target: &Target) -> Result<bool> {
+    pub fn repairs(&self, target: &Target) -> bool {
         let asked = self
             .record
             .checkpoint
             .as_ref()
             .is_some_and(|checkpoint| checkpoint.repair);
-        Ok(
-            settings::repair()?.unwrap_or(asked || target.args.get(NOMAD_ALLOCATION).is_some())
-                && !self.is_deleted(),
-        )
+        settings::repair().unwrap_or(asked || target.args.get(NOMAD_ALLOCATION).is_some())
+            && !self.is_deleted()
     }
 
     /// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there

@@ -1,9 +1,8 @@
 use cni::Target;
-use netfilter::{Backend, Flavour, Publication, Purpose};
+use netfilter::{Nat, Publication, Purpose};
 
-use crate::attachment::Attachment;
 use crate::pass::{Aim, Pass};
-use crate::{Clues, Host, Part, Result};
+use crate::{BackendKind, Clues, Host, Part, Result};
 
 impl Host {
     /// ADD of `portmap`. With no ports, it only removes those of an earlier ADD.
@@ -37,7 +36,12 @@ impl Host {
     }
 
     /// CHECK of the recorded ports, or of `given` where the call names others.
-    pub fn check_ports(&self, target: &Target, given: Option<&Publication>) -> Result<()> {
+    pub fn check_ports(
+        &self,
+        target: &Target,
+        given: Option<&Publication>,
+        configured: Option<BackendKind>,
+    ) -> Result<()> {
         let namespace = target.namespace()?;
         if given.is_none() && self.peek(&target.id).readable()?.record.ports.is_none() {
             return Ok(());
@@ -58,26 +62,17 @@ impl Host {
                 }
                 (None, Some(given)) => {
                     attachment.record.ports = Some(given.clone());
-                    if let Some(flavour) = attachment.inherited_backend(Purpose::Ports)? {
-                        attachment.record.ports = Some(Publication {
-                            backend: Backend::Iptables(flavour),
-                            ..given.clone()
-                        });
-                    }
+                    let backend = match attachment.inherited_backend(Purpose::Ports)? {
+                        Some(backend) => backend,
+                        None => self.backend_for(Nat::Ports, configured)?,
+                    };
+                    attachment.record.ports = Some(Publication {
+                        backend,
+                        ..given.clone()
+                    });
                 }
             }
             Ok(())
         })
-    }
-}
-
-impl Attachment<'_> {
-    /// Rules that are found in iptables stay there: moving them would disturb what works.
-    pub(super) fn inherited_backend(&self, purpose: Purpose) -> Result<Option<Flavour>> {
-        Ok(self
-            .host
-            .netfilter()?
-            .plan()
-            .flavour_holding(&self.owner(), purpose)?)
     }
 }

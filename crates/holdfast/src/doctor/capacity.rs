@@ -12,7 +12,7 @@ const NEARLY_FULL_PERCENT: u128 = 90;
 
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
     let records = || inventory.attachments.iter().map(|one| &one.record);
-    let mut findings = Vec::from_iter(host.status(None, false).err().map(|error| Finding {
+    let mut findings = Vec::from_iter(host.ready_for_add(None, false).err().map(|error| Finding {
         severity: Severity::Error,
         kind: "unavailable",
         summary: "no ADD can succeed".into(),

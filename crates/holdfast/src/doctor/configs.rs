@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use attachment::settings::DIAGNOSE;
 use cni::json::{self, Field};
 use cni::{Config, Invocation, Verb, Version};
 use kernel::program;
@@ -166,7 +167,7 @@ impl Reader<'_> {
             }
             return Ok(());
         }
-        Ok(status.call(Verb::Status, None, None)?)
+        Ok(status.call_with(Verb::Status, None, None, &[(DIAGNOSE, "1")])?)
     }
 
     fn invocation(&self, kind: &Field, input: Value) -> Result<Invocation> {

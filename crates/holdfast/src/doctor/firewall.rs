@@ -9,7 +9,7 @@ use attachment::{Host, Record};
 use ipnetwork::IpNetwork;
 use kernel::sysctl::Setting;
 use kernel::{Family, program, subnet_of};
-use netfilter::{Backend, Flavour};
+use netfilter::Flavour;
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -32,7 +32,8 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         findings.extend(forwarding_off(host, family, &records)?);
         for flavour in Flavour::BOTH {
             if let Some(rules) = Saved::read(flavour, family)? {
-                findings.extend(rules.unheeded_exemptions(&records));
+                findings.extend(rules.unlisted_filter());
+                findings.extend(rules.drops_behind_the_jump(&records));
                 findings.extend(rules.shut_out(&records));
             }
         }
@@ -87,7 +88,7 @@ fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Op
     )
 }
 
-fn command(flavour: Flavour, family: Family) -> String {
+pub(super) fn command(flavour: Flavour, family: Family) -> String {
     flavour
         .to_string()
         .replace("iptables", family.pick("iptables", "ip6tables"))
@@ -165,30 +166,73 @@ impl Saved {
             .map(Rule)
     }
 
-    fn unheeded_exemptions(&self, records: &[&Record]) -> Option<Finding> {
-        let masqueraded: Vec<_> = (records
-            .iter()
-            .filter_map(|record| record.interface.as_ref()))
-        .filter(|interface| interface.masquerade == Some(Backend::Nftables))
-        .flat_map(|interface| interface.addresses())
-        .filter(|&address| self.family.has(address))
-        .collect();
-        let exemptions: Vec<_> = (self.rules("nat", "POSTROUTING"))
-            .filter(|rule| ["ACCEPT", "RETURN"].contains(&rule.target()))
-            .filter(|rule| {
-                masqueraded
-                    .iter()
-                    .any(|&address| rule.may_match("-s", address))
-            })
-            .map(|rule| format!("{} -t nat {}", self.command, rule.0))
-            .collect();
-        (!exemptions.is_empty()).then(|| Finding {
+    /// The containers' own traffic is accepted in `CNI-FORWARD`, and never comes back to FORWARD.
+    fn drops_behind_the_jump(&self, records: &[&Record]) -> Option<Finding> {
+        let names_container = |rule: Rule, record: &Record| {
+            let bridge = record
+                .interface
+                .as_ref()
+                .map(|one| one.settings.gateway_link());
+            let sources = rule
+                .value("-s")
+                .and_then(|text| text.parse::<IpNetwork>().ok());
+            let has_source = |address| sources.is_some_and(|sources| sources.contains(address));
+            rule.value("-i")
+                .zip(bridge)
+                .is_some_and(|(pattern, link)| names(pattern, &link))
+                || record.addresses().into_iter().any(has_source)
+        };
+        let admitted = records.iter().filter_map(|record| {
+            let admission = record
+                .forwarding
+                .as_ref()
+                .filter(|one| one.zone.is_none())?;
+            Some((record, &*admission.admin_chain))
+        });
+        let behind = self
+            .rules("filter", "FORWARD")
+            .skip_while(|rule| rule.target() != "CNI-FORWARD");
+        let (mut details, mut chains) = (Vec::new(), BTreeSet::new());
+        for rule in behind.filter(|rule| ["DROP", "REJECT"].contains(&rule.target())) {
+            if let Some((_, chain)) = admitted
+                .clone()
+                .find(|(record, _)| names_container(rule, record))
+            {
+                details.push(format!("{} {}", self.command, rule.0));
+                chains.insert(chain);
+            }
+        }
+        (!details.is_empty()).then(|| Finding {
             severity: Severity::Warning,
-            kind: "nat-exemption",
-            summary: "containers are masqueraded despite an exemption in iptables".into(),
-            details: exemptions,
-            cause: "Holdfast masquerades in its own nftables table, where an ACCEPT or RETURN in iptables does not reach",
-            fix: "set HOLDFAST_BACKEND=iptables for the runtime, and restart the containers".into(),
+            kind: "drop-behind-jump",
+            summary: "a rule that drops containers' traffic does not see it".into(),
+            details,
+            cause: "it lies behind the jump to CNI-FORWARD, which accepts that traffic; ADD and \
+                    repair put a missing jump first",
+            fix: format!(
+                "move the rule to the admin chain, {}",
+                Vec::from_iter(chains).join(" or ")
+            ),
+        })
+    }
+
+    /// Where `iptables-save` meets a native rule, it leaves the table out and still exits with 0.
+    fn unlisted_filter(&self) -> Option<Finding> {
+        let notice = |line: &&str| line.starts_with("# Table `filter' is incompatible");
+        self.text.lines().find(notice).map(|line| Finding {
+            severity: Severity::Warning,
+            kind: "unchecked",
+            summary: format!(
+                "cannot look for drops in the filter table of {}",
+                self.command
+            ),
+            details: vec![line.trim_start_matches("# ").into()],
+            cause: "another program has put native nftables rules there; the plugins work beside \
+                    them",
+            fix: format!(
+                "read it with `nft list table {} filter`",
+                self.family.pick("ip", "ip6")
+            ),
         })
     }
 
@@ -270,13 +314,17 @@ fn has_legacy_tables(family: Family) -> Result<bool> {
         || kernel::legacy_table(family, "nat")?.is_some())
 }
 
+/// Whether the value of `-i` or `-o` matches a link.
+fn names(pattern: &str, link: &str) -> bool {
+    match pattern.strip_suffix('+') {
+        Some(start) => link.starts_with(start),
+        None => pattern == link,
+    }
+}
+
 /// Whether an accept is plausibly meant for traffic to this container. One that
 /// names only where traffic comes in, as Docker's do, is for that link's own containers.
 fn admits(rule: Rule, address: IpAddr, bridge: Option<&str>) -> bool {
-    let names = |pattern: &str, link: &str| match pattern.strip_suffix('+') {
-        Some(start) => link.starts_with(start),
-        None => pattern == link,
-    };
     let leaves_by_bridge = rule
         .value("-o")
         .zip(bridge)

@@ -5,6 +5,7 @@ mod capacity;
 mod configs;
 mod firewall;
 mod leftovers;
+mod neighbours;
 
 use std::process::ExitCode;
 
@@ -45,6 +46,10 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
         ("attachments", attachments::check(&host, &inventory)),
         ("capacity", capacity::check(&host, &inventory)),
         ("firewall", firewall::check(&host, &inventory)),
+        (
+            "routes and NAT exemptions",
+            neighbours::check(&host, &inventory),
+        ),
         ("leftovers", leftovers::check(&host, &inventory)),
         ("network configurations", configs::check(options)),
     ];

@@ -14,8 +14,8 @@ pub struct Changes {
     pub links: bool,
     /// An nftables table, chain, rule or set was deleted, as in a flush.
     pub rules: bool,
-    /// A set element was deleted, as in every DEL.
-    pub elements: bool,
+    /// Anything else in nftables changed, as in every ADD and DEL.
+    pub details: bool,
 }
 
 /// A subscription to changes in the current network namespace.
@@ -63,8 +63,7 @@ impl Events {
                         | libc::NFT_MSG_DELRULE
                         | libc::NFT_MSG_DELSET,
                     ) => changes.rules = true,
-                    Some(libc::NFT_MSG_DELSETELEM) => changes.elements = true,
-                    Some(_) => {}
+                    Some(_) => changes.details = true,
                 }
             })?;
         }

@@ -150,13 +150,18 @@ impl Socket {
     }
 
     /// Sends requests in one datagram and returns the first error. The kernel
-    /// has answered by the time the send returns, so silence means success.
-    pub fn execute_all<'a>(&self, requests: impl IntoIterator<Item = &'a Request>) -> Result<()> {
+    /// has answered by the time the send returns, so silence means success. `echoed` gets the
+    /// payloads of any other answers.
+    pub fn execute_all<'a>(
+        &self,
+        requests: impl IntoIterator<Item = &'a Request>,
+        mut echoed: impl FnMut(&[u8]),
+    ) -> Result<()> {
         self.send(requests, 0)?;
         let mut outcome = Ok(());
         loop {
             match self
-                .receive(libc::MSG_DONTWAIT, |_, _| ())
+                .receive(libc::MSG_DONTWAIT, |_, payload| echoed(payload))
                 .unless(&[libc::EAGAIN])
             {
                 Ok(None) => return outcome,

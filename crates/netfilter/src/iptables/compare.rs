@@ -1,78 +1,23 @@
-//! Compares an attachment's share of a table with what `iptables-save` shows.
+//! Compares an attachment's share of a table with the host's.
 
 use std::collections::HashSet;
-use std::collections::btree_map::Entry;
 use std::net::IpAddr;
-
-use kernel::octets;
 
 use super::holdings::Holdings;
 use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
-use super::{Flavour, Rule, Table, Tool};
-use crate::nft::Outline;
-use crate::{Owner, Plan, Purpose, Result, Stake};
+use super::{Rule, Table, Target, Test, Tool};
+use crate::{Error, Owner, Plan, Purpose, Result, Stake, upgrade};
 
-/// What identifies a rule. iptables rewords conditions, so of a jump with any only our own words
-/// count.
-fn identity(rule: &Rule, conditional: bool) -> Rule {
-    match rule.value("--dports").filter(|_| conditional) {
-        Some(ports) => Rule::new(&rule.chain)
-            .with(rule.value("-p").unwrap_or_default(), ports)
-            .commented(rule.comment())
-            .to(rule.target()),
-        None => rule.clone(),
-    }
+/// How an owner's rules differed from those that it should have.
+#[derive(Default)]
+struct Changes {
+    missing: Vec<Rule>,
+    deleted: Vec<Rule>,
+    /// Its own chain, if that had every rule, but also others or in another order.
+    altered: Option<String>,
 }
 
 impl Plan<'_> {
-    pub(crate) fn table(&mut self, tool: Tool, name: &'static str) -> Result<&mut Table> {
-        Ok(match self.tables.entry((tool, name)) {
-            Entry::Occupied(saved) => saved.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Table::parse(&tool.save(name)?)),
-        })
-    }
-
-    /// Whether a table may have a rule in `chain` that `fits`, told without running a program.
-    /// iptables-legacy can only say whether `text` is anywhere in it.
-    pub(crate) fn may_have(
-        &self,
-        tool: Tool,
-        table: &'static str,
-        chain: &str,
-        text: &str,
-        fits: impl Fn(&Outline) -> bool,
-    ) -> Result<bool> {
-        Ok(match tool.flavour {
-            Flavour::Nft => self
-                .nft
-                .rules(tool.nft_table(table), chain)?
-                .iter()
-                .any(fits),
-            Flavour::Legacy => {
-                kernel::legacy_table(tool.family, table)?.is_some_and(|table| table.mentions(text))
-            }
-        })
-    }
-
-    pub(crate) fn has_rule(
-        &mut self,
-        tool: Tool,
-        table: &'static str,
-        rule: &Rule,
-    ) -> Result<bool> {
-        if !self.may_have(tool, table, &rule.chain, &rule.chain, |outline| {
-            rule.has_outline(outline)
-        })? {
-            return Ok(false);
-        }
-        Ok(tool.flavour == Flavour::Nft
-            || self
-                .table(tool, table)?
-                .rules(&rule.chain)
-                .iter()
-                .any(|actual| actual.acts_like(rule)))
-    }
-
     pub(crate) fn want_rules(
         &mut self,
         owner: &Owner,
@@ -80,68 +25,39 @@ impl Plan<'_> {
         share: &Share,
         inherited: bool,
     ) -> Result<()> {
-        if purpose == Purpose::Forward && share.own.is_empty() && self.has_all_shared(share)? {
-            return Ok(());
-        }
-        let table = self.table(share.tool, share.table)?;
-        let mut missing = add_shared(table, share);
-        let mut deleted = Vec::new();
-        if let Some((_, entry)) = layout::entry_of(purpose).filter(|_| !share.own.is_empty()) {
-            let holdings = Holdings::new(table, share.tool.family, owner, purpose, entry);
-            missing.extend(add_own(table, share, &holdings, &mut deleted));
-            restake(table, owner, purpose, &share.addresses);
-        }
-        // The reference has none of our additions, and its containers do without.
-        missing.retain(|rule| !(inherited && rule.comment().starts_with(OUR_COMMENT)));
         let (tool, name) = (share.tool, share.table);
-        self.differences.extend(missing.iter().map(|rule| {
-            format!(
-                "{} is missing from {tool}: -t {name} {rule}",
-                meaning(purpose)
-            )
-        }));
-        self.note_rerouted(tool, &deleted);
-        Ok(())
-    }
-
-    /// The usual case of iptables-nft, answered over netlink.
-    fn has_all_shared(&self, share: &Share) -> Result<bool> {
-        for (_, rule) in &share.shared {
-            let (tool, fits) = (share.tool, |outline: &Outline| rule.has_outline(outline));
-            if tool.flavour == Flavour::Legacy
-                || !self.may_have(tool, share.table, &rule.chain, "", fits)?
-            {
-                return Ok(false);
-            }
+        let table = self.iptables.get(tool, name);
+        if let Some(chain) = &share.needs
+            && !table.has_chain(chain)?
+        {
+            return Err(Error::NoMarkChain(chain.to_string(), tool.to_string()));
         }
-        Ok(true)
-    }
-
-    fn may_hold(&self, tool: Tool, owner: &Owner, purpose: Purpose) -> Result<bool> {
-        let Some((table, entry)) = layout::entry_of(purpose) else {
-            return Ok(false);
+        let mut changes = Changes {
+            missing: add_shared(table, &share.shared)?,
+            ..Changes::default()
         };
-        let addresses: Vec<_> = owner
-            .addresses
-            .iter()
-            .filter(|&&address| tool.family.has(address))
-            .map(|&address| octets(address))
-            .collect();
-        let stake = format!("{} {}", owner.key, purpose.word());
-        let has_rules = match layout::own_chain(purpose, &owner.key) {
-            Some(chain) if tool.flavour == Flavour::Nft => {
-                self.nft.has_chain(tool.nft_table(table), &chain)?
-            }
-            Some(chain) => self.may_have(tool, table, &chain, &chain, |_| true)?,
-            None if addresses.is_empty() => false,
-            None => self.may_have(tool, table, entry, entry, |rule| {
-                rule.operands.iter().any(|value| addresses.contains(value))
-            })?,
-        };
-        Ok(has_rules
-            || self.may_have(tool, table, STAKES, &stake, |rule| {
-                rule.comment.starts_with(&stake)
-            })?)
+        if let Some((_, entry)) = layout::entry_of(purpose).filter(|_| !share.own.is_empty()) {
+            upgrade::delete_mark_rule(table, entry)?;
+            let holdings = Holdings::new(table, owner, purpose, entry)?;
+            add_own(table, share, &holdings, &mut changes)?;
+            table.delete(STAKES, |stake| holdings.is_blank_stake(stake))?;
+            restake(table, &owner.stake(purpose), &share.addresses)?;
+        }
+        // The reference has none of our additions, and its containers do without. Nor did the
+        // first release make a chain for a family that has no port.
+        let has_effect = purpose != Purpose::Ports || share.own.iter().any(is_dnat);
+        let matters = |rule: &&Rule| has_effect && !(inherited && is_our_addition(rule));
+        let meaning = meaning(purpose);
+        let missing = changes.missing.iter().filter(matters);
+        self.differences.extend(
+            missing.map(|rule| format!("{meaning} is missing from {tool}: -t {name} {rule}")),
+        );
+        self.differences
+            .extend(changes.altered.filter(|_| !inherited).map(|chain| {
+                format!("the chain {chain} in {tool} has other rules, or its own in another order")
+            }));
+        self.note_rerouted(tool, &changes.deleted);
+        Ok(())
     }
 
     /// Whether `owner` has rules of this purpose, ours or the reference's.
@@ -151,30 +67,38 @@ impl Plan<'_> {
         owner: &Owner,
         purpose: Purpose,
     ) -> Result<bool> {
-        let Some((table, holdings)) = self.holdings(tool, owner, purpose)? else {
+        let Some((name, holdings)) = self.holdings(tool, owner, purpose)? else {
             return Ok(false);
         };
-        Ok(holdings
-            .chains()
-            .flat_map(|chain| table.rules(chain))
-            .any(|rule| holdings.includes(rule)))
+        Ok(!holdings.rules(self.iptables.get(tool, name))?.is_empty())
     }
 
+    /// The name of the table, and what tells the owner's rules there. `None` if a quick look shows
+    /// that the owner has nothing here.
     fn holdings(
         &mut self,
         tool: Tool,
         owner: &Owner,
         purpose: Purpose,
-    ) -> Result<Option<(&mut Table, Holdings)>> {
+    ) -> Result<Option<(&'static str, Holdings)>> {
         let Some((name, entry)) = layout::entry_of(purpose) else {
             return Ok(None);
         };
-        if !self.may_hold(tool, owner, purpose)? {
+        let table = self.iptables.get(tool, name);
+        let has_address = owner.addresses.iter().any(|&one| tool.family.has(one));
+        let may_have_rules = match layout::own_chain(purpose, &owner.key) {
+            Some(chain) => table.may_mention(&chain)? && table.has_chain(&chain)?,
+            None => has_address && table.may_mention(entry)?,
+        };
+        let stake = format!("{} {}", owner.key, purpose.word());
+        let is_stake = |rule: &Rule| rule.comment.starts_with(&stake);
+        let may_have_any =
+            may_have_rules || (table.may_mention(&stake)? && table.rules(STAKES)?.any(is_stake));
+        if !may_have_any {
             return Ok(None);
         }
-        let table = self.table(tool, name)?;
-        let holdings = Holdings::new(table, tool.family, owner, purpose, entry);
-        Ok(Some((table, holdings)))
+        let holdings = Holdings::new(table, owner, purpose, entry)?;
+        Ok(Some((name, holdings)))
     }
 
     pub(crate) fn release_rules(
@@ -183,31 +107,37 @@ impl Plan<'_> {
         owner: &Owner,
         purpose: Purpose,
     ) -> Result<()> {
-        let Some((table, holdings)) = self.holdings(tool, owner, purpose)? else {
+        let Some((name, holdings)) = self.holdings(tool, owner, purpose)? else {
             return Ok(());
         };
-        let deleted: Vec<_> = holdings
-            .chains()
-            .flat_map(|chain| table.delete(chain, |rule| holdings.includes(rule)))
-            .collect();
-        if let Some(chain) = holdings.chain.filter(|chain| table.rules(chain).is_empty()) {
-            table.delete_chain(&chain);
+        self.upgrade_beside(tool, purpose)?;
+        let table = self.iptables.get(tool, name);
+        upgrade::delete_mark_rule(table, holdings.entry)?;
+        let mut deleted = Vec::new();
+        for chain in holdings.chains() {
+            deleted.extend(table.delete(chain, |rule| holdings.includes(rule))?);
+        }
+        if let Some(chain) = &holdings.chain
+            && table.rules(chain)?.next().is_none()
+        {
+            table.delete_chain(chain, holdings.entry)?;
         }
         if purpose == Purpose::Ports {
             // The earliest releases of portmap kept a second chain.
-            table.delete_chain(&layout::chain_named("CNI-SN-", &owner.key));
+            let chain = layout::chain_named("CNI-SN-", &owner.key);
+            table.delete_chain(&chain, "CNI-HOSTPORT-SNAT")?;
         }
-        restake(table, owner, purpose, &[]);
+        table.delete(STAKES, |stake| holdings.is_blank_stake(stake))?;
+        restake(table, &owner.stake(purpose), &[])?;
         self.note_rerouted(tool, &deleted);
         Ok(())
     }
 
     fn note_rerouted(&mut self, tool: Tool, deleted: &[Rule]) {
-        self.rerouted.extend(
-            deleted
-                .iter()
-                .filter_map(|rule| rule.host_port(tool.family)),
-        );
+        let ports = deleted
+            .iter()
+            .filter_map(|rule| rule.host_port(tool.family));
+        self.rerouted.extend(ports);
     }
 }
 
@@ -219,133 +149,211 @@ fn meaning(purpose: Purpose) -> &'static str {
     }
 }
 
+fn is_our_addition(rule: &Rule) -> bool {
+    rule.comment.starts_with(OUR_COMMENT)
+}
+
+fn is_dnat(rule: &Rule) -> bool {
+    matches!(rule.target, Target::Dnat(_))
+}
+
 /// Adds the shared rules that are missing, and returns them.
-fn add_shared(table: &mut Table, share: &Share) -> Vec<Rule> {
-    share
-        .chains
-        .iter()
-        .for_each(|chain| table.ensure_chain(chain));
-    let mut missing = Vec::new();
-    for (place, rule) in &share.shared {
-        if table
-            .rules(&rule.chain)
-            .iter()
+pub(crate) fn add_shared(table: &mut Table, shared: &[(Place, Rule)]) -> Result<Vec<Rule>> {
+    for (_, rule) in shared {
+        if !table
+            .rules(&rule.chain)?
             .any(|actual| actual.acts_like(rule))
         {
+            // Its place is among all of the chain's rules.
+            table.widen();
+        }
+    }
+    let mut missing = Vec::new();
+    for (place, rule) in shared {
+        let mut rules = table.rules(&rule.chain)?;
+        if rules.clone().any(|actual| actual.acts_like(rule)) {
             continue;
         }
-        if rule.comment().starts_with(OUR_COMMENT) {
-            // Its predecessor, such as the accept for another mark bit.
-            table.delete(&rule.chain, |actual| actual.comment() == rule.comment());
-        }
-        match *place {
-            Place::First => table.insert(0, rule),
-            Place::Last => table.append(rule),
-            Place::Behind(chain) => {
-                let jump = table
-                    .rules(&rule.chain)
-                    .iter()
-                    .position(|actual| actual.target() == chain);
-                table.insert(jump.map_or(0, |position| position + 1), rule);
-            }
-        }
+        let position = match *place {
+            Place::First => 0,
+            Place::Last => usize::MAX,
+            Place::Behind(chain) => rules
+                .position(|actual| actual.jumps_to() == Some(chain))
+                .map_or(0, |jump| jump + 1),
+        };
+        drop(rules);
+        rule.jumps_to()
+            .map_or(Ok(()), |chain| table.ensure_chain(chain))?;
+        table.insert(position, rule)?;
         missing.push(rule.clone());
     }
-    missing
+    Ok(missing)
 }
 
 /// The overrides for those of the owner's ports that an earlier chain takes on every address.
-fn needed_overrides<'a>(table: &Table, share: &'a Share, holdings: &Holdings) -> Vec<&'a Rule> {
-    let jumps = table
-        .rules(holdings.entry)
-        .iter()
-        .filter(|jump| !share.overrides.is_empty() && !jump.comment().starts_with(OUR_COMMENT));
-    let earlier: HashSet<_> = jumps
-        .map(Rule::target)
-        .take_while(|&chain| Some(chain) != holdings.chain.as_deref())
-        .collect();
-    let taken: HashSet<_> = earlier
-        .into_iter()
-        .flat_map(|chain| table.rules(chain))
-        .filter_map(|rule| rule.host_port(holdings.family))
-        .collect();
-    share
+fn needed_overrides<'a>(
+    table: &mut Table,
+    share: &'a Share,
+    holdings: &Holdings,
+) -> Result<Vec<&'a Rule>> {
+    let wildcards: HashSet<_> = share
         .overrides
         .iter()
-        .filter(|(port, _)| taken.contains(&port.widened()))
-        .map(|(_, jump)| jump)
-        .collect()
+        .map(|(port, _)| port.widened())
+        .collect();
+    if wildcards.is_empty() {
+        return Ok(Vec::new());
+    }
+    let earlier: HashSet<String> = (table.rules(holdings.entry)?)
+        .filter(|jump| !is_our_addition(jump))
+        .take_while(|jump| jump.jumps_to() != holdings.chain.as_deref())
+        .filter(|jump| jump.may_admit(holdings.family, |port| wildcards.contains(&port)))
+        .filter_map(|jump| jump.jumps_to().map(String::from))
+        .collect();
+    let mut taken = HashSet::new();
+    for chain in &earlier {
+        taken.extend(
+            table
+                .rules(chain)?
+                .filter_map(|rule| rule.host_port(holdings.family)),
+        );
+    }
+    let shadowed = share
+        .overrides
+        .iter()
+        .filter(|(port, _)| taken.contains(&port.widened()));
+    Ok(shadowed.map(|(_, jump)| jump).collect())
 }
 
-/// Makes the owner's rules exactly those of `share`, and returns the ones that were missing.
+/// Makes the owner's rules exactly those of `share`.
 fn add_own(
     table: &mut Table,
     share: &Share,
     holdings: &Holdings,
-    deleted: &mut Vec<Rule>,
-) -> Vec<Rule> {
-    let own: Vec<_> = share
+    changes: &mut Changes,
+) -> Result<()> {
+    let own = share
         .own
         .iter()
-        .chain(needed_overrides(table, share, holdings))
-        .collect();
-    let identity = |rule: &Rule| identity(rule, share.conditional);
-    let present = |table: &Table| {
-        holdings
-            .chains()
-            .flat_map(|chain| table.rules(chain))
-            .map(identity)
-            .collect::<HashSet<_>>()
-    };
-    let (wanted, before) = (
-        own.iter().copied().map(identity).collect::<HashSet<_>>(),
-        present(table),
-    );
-    let missing: Vec<_> = own
-        .iter()
-        .copied()
-        .filter(|rule| !before.contains(&identity(rule)))
+        .chain(needed_overrides(table, share, holdings)?);
+    let (in_shared, in_own): (Vec<_>, Vec<_>) = own.partition(|rule| rule.chain == holdings.entry);
+    if let Some(chain) = &holdings.chain {
+        write_own_chain(table, chain, &in_own, holdings, changes)?;
+    }
+
+    let present: Vec<_> = (table.rules(holdings.entry)?)
+        .filter(|rule| holdings.includes(rule))
         .cloned()
         .collect();
-    for chain in holdings.chains() {
-        // Order matters in the owner's chain, so a gap there means writing it anew.
-        let anew = chain != holdings.entry && missing.iter().any(|rule| rule.chain == chain);
-        deleted.extend(table.delete(chain, |rule| {
-            holdings.includes(rule) && (anew || !wanted.contains(&identity(rule)))
-        }));
-    }
-    let kept = present(table);
-    for rule in own
-        .into_iter()
-        .filter(|rule| !kept.contains(&identity(rule)))
+    let stored_as = if in_shared.iter().any(|rule| rule.has_conditions()) {
+        match_conditional(table, &in_shared, &present)?
+    } else {
+        let present: HashSet<_> = present.iter().collect();
+        in_shared
+            .iter()
+            .map(|rule| present.get(rule).copied())
+            .collect()
+    };
+    let kept: HashSet<_> = stored_as.iter().flatten().collect();
+    table.delete(holdings.entry, |rule| {
+        holdings.includes(rule) && !kept.contains(&rule)
+    })?;
+    for (&rule, _) in in_shared
+        .iter()
+        .zip(&stored_as)
+        .filter(|(_, stored)| stored.is_none())
     {
-        // A sibling's MASQUERADE may be in the chain already, and our exemption must precede it.
-        let exempts = rule.target() == "ACCEPT"
-            && rule.chain != holdings.entry
-            && !holdings.siblings.is_empty();
-        if exempts || rule.comment().starts_with(OUR_COMMENT) {
-            table.insert(0, rule)
-        } else {
-            table.append(rule)
+        match is_our_addition(rule) {
+            true => table.insert(0, rule)?,
+            false => table.append(rule)?,
         }
+        changes.missing.push(rule.clone());
     }
-    missing
+    Ok(())
 }
 
-fn restake(table: &mut Table, owner: &Owner, purpose: Purpose, addresses: &[IpAddr]) {
-    let stake = owner.stake(purpose);
-    let wanted: Vec<_> = addresses
+/// For each of the `wanted` jumps, the one among `present` that it is stored as. iptables rewords
+/// conditions, so only it can say whether they are still the same.
+fn match_conditional<'r>(
+    table: &Table,
+    wanted: &[&Rule],
+    present: &'r [Rule],
+) -> Result<Vec<Option<&'r Rule>>> {
+    let like = |rule: &&Rule| present.iter().find(|listed| rule.may_be_listed_as(listed));
+    let candidates: Vec<_> = wanted.iter().map(like).collect();
+    let found = wanted
         .iter()
-        .map(|&address| Rule::new(STAKES).matching("-s", address).commented(&stake))
-        .collect();
-    let is_ours = |rule: &Rule| {
-        Stake::parse(rule.comment())
-            .is_some_and(|other| other.key == stake.key && other.purpose == purpose)
+        .zip(&candidates)
+        .filter(|(_, stored)| stored.is_some());
+    let found: Vec<_> = found.map(|(&rule, _)| rule).collect();
+    if found.is_empty()
+        || (found.len() == present.len() && table.tool.has_all(table.name, &found)?)
+    {
+        return Ok(candidates);
+    }
+    Ok(vec![None; wanted.len()])
+}
+
+/// Order matters in the owner's chain, so any difference there means writing its rules anew.
+fn write_own_chain(
+    table: &mut Table,
+    chain: &str,
+    wanted: &[&Rule],
+    holdings: &Holdings,
+    changes: &mut Changes,
+) -> Result<()> {
+    table.ensure_chain(chain)?;
+    let is_shared = !holdings.siblings.is_empty();
+    // With siblings, a rule that serves them too is not the owner's to delete, but counts.
+    let present: Vec<_> = table.rules(chain)?.collect();
+    let all: HashSet<_> = present.iter().copied().collect();
+    let missing: Vec<_> = wanted.iter().filter(|rule| !all.contains(*rule)).collect();
+    let mut own = present.into_iter().filter(|rule| holdings.includes(rule));
+    let is_intact = if is_shared {
+        let wanted: HashSet<_> = wanted.iter().copied().collect();
+        own.all(|rule| wanted.contains(rule))
+    } else {
+        own.eq(wanted.iter().copied())
     };
-    table.delete(STAKES, |rule| is_ours(rule) && !wanted.contains(rule));
-    for rule in &wanted {
-        if !table.rules(STAKES).contains(rule) {
-            table.append(rule);
+    if missing.is_empty() && is_intact {
+        return Ok(());
+    }
+    if missing.is_empty() {
+        changes.altered = Some(chain.into());
+    }
+    changes
+        .missing
+        .extend(missing.into_iter().map(|&rule| rule.clone()));
+    changes
+        .deleted
+        .extend(table.delete(chain, |rule| holdings.includes(rule))?);
+    let kept: HashSet<_> = table.rules(chain)?.cloned().collect();
+    for &rule in wanted.iter().filter(|rule| !kept.contains(rule)) {
+        // A sibling's MASQUERADE may be in the chain already, and our exemption must precede it.
+        match is_shared && rule.target == Target::Accept {
+            true => table.insert(0, rule)?,
+            false => table.append(rule)?,
         }
     }
+    Ok(())
+}
+
+/// Leaves `stake` on exactly these addresses.
+pub(crate) fn restake(table: &mut Table, stake: &Stake, addresses: &[IpAddr]) -> Result<()> {
+    let on = |&address: &IpAddr| {
+        Rule::new(STAKES)
+            .when(Test::Source(address.into()))
+            .commented(stake.to_string())
+    };
+    let wanted: Vec<_> = addresses.iter().map(on).collect();
+    let ours = format!("{} {} ", stake.key, stake.purpose.word());
+    table.delete(STAKES, |rule| {
+        rule.comment.starts_with(&ours) && !wanted.contains(rule)
+    })?;
+    for rule in &wanted {
+        if !table.rules(STAKES)?.any(|actual| actual == rule) {
+            table.append(rule)?;
+        }
+    }
+    Ok(())
 }

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use kernel::Family;
 
 use super::layout::{self, STAKES};
-use super::{Rule, Table};
-use crate::{HostPort, Owner, Purpose, Stake};
+use super::{Rule, Table, Target};
+use crate::{HostPort, Owner, Purpose, Result, Stake};
 
 /// Tells an owner's rules from the others in a table.
 ///
@@ -21,22 +21,23 @@ pub(super) struct Holdings {
     sibling_ports: HashSet<HostPort>,
 }
 
-pub(crate) fn stakes_in(table: &Table) -> impl Iterator<Item = (Stake, IpAddr)> {
-    table
-        .rules(STAKES)
-        .iter()
-        .filter_map(|rule| Stake::parse(rule.comment()).zip(rule.subject()))
+pub(crate) fn stakes_in(table: &mut Table) -> Result<Vec<(Stake, IpAddr)>> {
+    if !table.may_mention(STAKES)? {
+        return Ok(Vec::new());
+    }
+    let read = |rule: &Rule| Stake::parse(&rule.comment).zip(rule.subject());
+    Ok(table.rules(STAKES)?.filter_map(read).collect())
 }
 
 impl Holdings {
     pub fn new(
-        table: &Table,
-        family: Family,
+        table: &mut Table,
         owner: &Owner,
         purpose: Purpose,
         entry: &'static str,
-    ) -> Self {
-        let stakes = stakes_in(table).filter(|(stake, _)| stake.purpose == purpose);
+    ) -> Result<Self> {
+        let (family, stakes) = (table.tool.family, stakes_in(table)?.into_iter());
+        let stakes = stakes.filter(|(stake, _)| stake.purpose == purpose);
         let (ours, others): (Vec<_>, Vec<_>) =
             stakes.partition(|(stake, _)| stake.key == owner.key);
         let ours: Vec<_> = ours.into_iter().map(|(_, address)| address).collect();
@@ -51,21 +52,46 @@ impl Holdings {
         addresses.retain(|address| !others.iter().any(|(_, staked)| staked == address));
 
         let chain = layout::own_chain(purpose, &owner.key);
-        let rules = chain.iter().flat_map(|chain| table.rules(chain));
-        let to_siblings = rules.filter(|rule| {
-            rule.target() == "DNAT" && rule.subject().is_some_and(|to| siblings.contains(&to))
-        });
-        let sibling_ports = to_siblings
-            .filter_map(|rule| rule.host_port(family))
-            .collect();
-        Self {
+        let mut sibling_ports = HashSet::new();
+        if let Some(chain) = chain.as_ref().filter(|_| !siblings.is_empty()) {
+            let leads_to_sibling = |rule: &&Rule| match rule.target {
+                Target::Dnat(to) => siblings.contains(&to.ip()),
+                _ => false,
+            };
+            let rules = table.rules(chain)?.filter(leads_to_sibling);
+            sibling_ports.extend(rules.filter_map(|rule| rule.host_port(family)));
+        }
+        Ok(Self {
             family,
             entry,
             chain,
             addresses,
             siblings,
             sibling_ports,
+        })
+    }
+
+    /// The owner's rules: those in the shared chain, and then those in its own.
+    pub fn rules(&self, table: &mut Table) -> Result<Vec<Rule>> {
+        let mut rules = Vec::new();
+        for chain in self.chains() {
+            rules.extend(
+                table
+                    .rules(chain)?
+                    .filter(|rule| self.includes(rule))
+                    .cloned(),
+            );
         }
+        Ok(rules)
+    }
+
+    /// A stake on one of its addresses that names nobody. `nft` drops iptables' comments from a
+    /// ruleset that it saves.
+    pub fn is_blank_stake(&self, stake: &Rule) -> bool {
+        stake.comment.is_empty()
+            && stake
+                .subject()
+                .is_some_and(|one| self.addresses.contains(&one))
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &str> {
@@ -94,6 +120,6 @@ impl Holdings {
                     .iter()
                     .any(|other| other.widened() == port)
             });
-        rule.target() == chain && !serves_sibling
+        rule.jumps_to() == Some(chain) && !serves_sibling
     }
 }

@@ -1,16 +1,16 @@
-//! The reference plugins' rules, in the words and order that `iptables-save` gives them.
+//! The reference plugins' rules.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use cni::{AttachmentId, Key};
 use ipnetwork::IpNetwork;
 use kernel::Family;
 
-use super::{Rule, Tool};
-use crate::nft::layout::multicast;
+use super::{Rule, Target, Test, Tool};
+use crate::nft::layout::{localhost, multicast};
 use crate::{
-    Admission, HostPort, IngressPolicy, MasqueradeMark, Passage, Protocol, Publication, Purpose,
-    Snat,
+    Admission, ChainName, HostPort, IngressPolicy, MasqueradeMark, Passage, Protocol, Publication,
+    Purpose, Snat,
 };
 
 pub(crate) const PORTS: &str = "CNI-HOSTPORT-DNAT";
@@ -22,7 +22,7 @@ const SET_MARK: &str = "CNI-HOSTPORT-SETMARK";
 const MASQUERADE_MARKED: &str = "CNI-HOSTPORT-MASQ";
 const STAGE_1: &str = "CNI-ISOLATION-STAGE-1";
 const STAGE_2: &str = "CNI-ISOLATION-STAGE-2";
-/// Starts the comment of a shared rule that the reference does not have.
+/// Starts the comment of a rule that the reference does not have.
 pub(crate) const OUR_COMMENT: &str = "holdfast:";
 
 /// Where a missing shared rule goes.
@@ -38,8 +38,6 @@ pub(crate) enum Place {
 pub(crate) struct Share {
     pub tool: Tool,
     pub table: &'static str,
-    /// Chains that are jumped to and may be empty.
-    pub chains: Vec<String>,
     pub shared: Vec<(Place, Rule)>,
     /// Those of the attachment's own chain come first.
     pub own: Vec<Rule>,
@@ -48,8 +46,8 @@ pub(crate) struct Share {
     pub overrides: Vec<(HostPort, Rule)>,
     /// The addresses that `own` is about.
     pub addresses: Vec<IpAddr>,
-    /// Whether the jumps carry conditions, which iptables may reword.
-    pub conditional: bool,
+    /// Somebody else's chain that `own` jumps to.
+    pub needs: Option<ChainName>,
 }
 
 impl Share {
@@ -57,12 +55,11 @@ impl Share {
         Self {
             tool,
             table,
-            chains: Vec::new(),
             shared: Vec::new(),
             own: Vec::new(),
             overrides: Vec::new(),
             addresses: Vec::new(),
-            conditional: false,
+            needs: None,
         }
     }
 }
@@ -108,36 +105,27 @@ fn comment(prefix: &str, id: &AttachmentId) -> String {
     }
 }
 
-fn bit_and_mask(bit: u8) -> String {
-    format!("{0:#x}/{0:#x}", 1_u32.rotate_left(bit.into()))
-}
-
 pub(crate) fn masquerade(tool: Tool, id: &AttachmentId, addresses: &[IpNetwork]) -> Share {
     let (chain, comment) = (chain_named("CNI-", &id.key()), comment("", id));
+    let rule = |chain| Rule::new(chain).commented(&comment);
     let mut own = Vec::new();
     for &address in addresses {
-        let within_subnet = Rule::new(&chain)
-            .matching("-d", address)
-            .commented(&comment)
-            .to("ACCEPT");
+        let within_subnet = rule(&chain)
+            .when(Test::Destination(address))
+            .then(Target::Accept);
         if !own.contains(&within_subnet) {
             own.push(within_subnet);
         }
     }
-    own.push(
-        Rule::new(&chain)
-            .says("!")
-            .matching("-d", multicast(tool.family))
-            .commented(&comment)
-            .to("MASQUERADE"),
-    );
+    let to_multicast = Test::Destination(multicast(tool.family));
+    own.push(rule(&chain).unless(to_multicast).then(Target::Masquerade));
     let addresses: Vec<_> = addresses.iter().map(|address| address.ip()).collect();
-    own.extend(addresses.iter().map(|&address| {
-        Rule::new("POSTROUTING")
-            .matching("-s", address)
-            .commented(&comment)
-            .to(&chain)
-    }));
+    let jump = |&address: &IpAddr| {
+        rule("POSTROUTING")
+            .when(Test::Source(address.into()))
+            .jump(&chain)
+    };
+    own.extend(addresses.iter().map(jump));
     Share {
         own,
         addresses,
@@ -145,185 +133,154 @@ pub(crate) fn masquerade(tool: Tool, id: &AttachmentId, addresses: &[IpNetwork])
     }
 }
 
+/// With no `routes`, as when every `hostIP` is of the other family, the chain is empty. The
+/// reference's CHECK looks for it all the same.
 pub(crate) fn ports(
     tool: Tool,
     id: &AttachmentId,
     publication: &Publication,
     target: IpNetwork,
     routes: &[(HostPort, SocketAddr)],
-) -> Vec<Share> {
+) -> Share {
     let chain = chain_named(PORTS_PREFIX, &id.key());
     let mut nat = shared_for_ports(tool, publication);
-    let mark_chain = match &publication.mark {
-        MasqueradeMark::Bit(_) => SET_MARK,
-        MasqueradeMark::Chain(external) => external,
-    };
-    let masqueraded = match (publication.snat, tool.family) {
-        (Snat::Never, _) => vec![],
-        (Snat::Always, family) => vec![family.everything()],
-        (Snat::Hairpin, Family::V4) => vec![target, IpAddr::from(Ipv4Addr::LOCALHOST).into()],
-        (Snat::Hairpin, Family::V6) => vec![target],
-    };
+    nat.addresses.push(target.ip());
     // The first match wins, so a port on one address must come before the same on all.
-    let (wildcards, specific): (Vec<_>, Vec<_>) =
-        routes.iter().partition(|(port, _)| port.is_wildcard());
-    for &&(port, to) in specific.iter().chain(&wildcards) {
-        let from = |sources: IpNetwork| {
-            let destination = if port.is_wildcard() {
-                tool.family.everything()
-            } else {
-                port.address.into()
-            };
-            let rule = Rule::new(&chain)
-                .matching("-s", sources)
-                .matching("-d", destination);
-            rule.with("-p", port.protocol)
-                .with("-m", port.protocol)
-                .with("--dport", port.port)
-        };
-        nat.own.extend(
-            masqueraded
-                .iter()
-                .map(|&sources| from(sources).to(mark_chain)),
-        );
-        nat.own.push(
-            from(tool.family.everything())
-                .to("DNAT")
-                .with("--to-destination", to),
-        );
+    let (wildcards, specific): (Vec<_>, Vec<_>) = routes
+        .iter()
+        .copied()
+        .partition(|(port, _)| port.is_wildcard());
+    for &(port, to) in specific.iter().chain(&wildcards) {
+        nat.own
+            .extend(rules_for_port(&chain, publication, target, port, to));
+    }
+    if let MasqueradeMark::Chain(external) = &publication.mark
+        && nat.own.iter().any(|rule| rule.jumps_to() == Some(external))
+    {
+        nat.needs = Some(external.clone());
     }
 
-    let (conditions, comment) = (publication.conditions(tool.family), comment("dnat ", id));
-    let jump = |start: Rule, protocol: Protocol, comment: &str, ports: String| {
-        let rule = start
-            .with("-p", protocol)
-            .commented(comment)
-            .says("-m multiport")
-            .with("--dports", ports);
-        rule.with_words(conditions.iter().map(String::as_str))
-            .to(&chain)
+    let conditions = publication.conditions(tool.family);
+    let jump = |protocol: Protocol, ports: &[u16]| {
+        let mut rule = Rule::new(PORTS)
+            .when(Test::Protocol(protocol))
+            .when(Test::Ports(ports.into()));
+        if !conditions.is_empty() {
+            rule = rule.when(Test::Other(conditions.into()));
+        }
+        rule.jump(&chain)
     };
     for (_, protocol) in Protocol::NAMES {
         let mappings = publication
             .mappings
             .iter()
             .filter(|mapping| mapping.protocol == protocol);
-        let ports: Vec<_> = mappings
-            .map(|mapping| mapping.host_port.to_string())
-            .collect();
+        let ports: Vec<_> = mappings.map(|mapping| mapping.host_port).collect();
         // The multiport match holds fifteen.
-        nat.own.extend(
-            ports
-                .chunks(15)
-                .map(|ports| jump(Rule::new(PORTS), protocol, &comment, ports.join(","))),
-        );
+        let jumps = ports.chunks(15).map(|ports| jump(protocol, ports));
+        nat.own
+            .extend(jumps.map(|jump| jump.commented(comment("dnat ", id))));
     }
-    nat.overrides.extend(specific.iter().map(|&&(port, _)| {
+    nat.overrides.extend(specific.iter().map(|&(port, _)| {
         let comment = format!("{OUR_COMMENT} {} before a wildcard", port.address);
-        (
-            port,
-            jump(
-                Rule::new(PORTS).matching("-d", port.address),
-                port.protocol,
-                &comment,
-                port.port.to_string(),
-            ),
-        )
+        let jump = jump(port.protocol, &[port.port]).when(Test::Destination(port.address.into()));
+        (port, jump.commented(comment))
     }));
-    nat.conditional = !conditions.is_empty();
-    nat.addresses.push(target.ip());
-    [nat]
-        .into_iter()
-        .chain((tool.family == Family::V4).then(|| localhost_guard(tool)))
-        .collect()
+    nat
+}
+
+fn for_port(chain: &str, port: HostPort) -> Rule {
+    let rule = Rule::new(chain)
+        .when(Test::Protocol(port.protocol))
+        .when(Test::Port(port.port));
+    match port.is_wildcard() {
+        true => rule,
+        false => rule.when(Test::Destination(port.address.into())),
+    }
+}
+
+/// The rule that shuts a port to the network, if it is on localhost. A neighbour can address a
+/// packet to 127.0.0.1, and DNAT comes before the kernel's check.
+pub(crate) fn localhost_only(chain: &str, port: HostPort) -> Option<Rule> {
+    localhost(Family::V4).contains(port.address).then(|| {
+        for_port(chain, port)
+            .unless(Test::FromHost)
+            .commented(format!(
+                "{OUR_COMMENT} a port on localhost is for the host alone"
+            ))
+            .then(Target::Return)
+    })
+}
+
+fn rules_for_port(
+    chain: &str,
+    publication: &Publication,
+    target: IpNetwork,
+    port: HostPort,
+    to: SocketAddr,
+) -> Vec<Rule> {
+    let mut rules = Vec::from_iter(localhost_only(chain, port));
+    let mark_chain = match &publication.mark {
+        MasqueradeMark::Bit(_) => SET_MARK,
+        MasqueradeMark::Chain(external) => external,
+    };
+    let masqueraded = match (publication.snat, port.family()) {
+        (Snat::Never, _) => vec![],
+        (Snat::Always, family) => vec![family.everything()],
+        (Snat::Hairpin, Family::V4) => vec![target, IpAddr::from(Ipv4Addr::LOCALHOST).into()],
+        (Snat::Hairpin, Family::V6) => vec![target],
+    };
+    let mark = |sources| {
+        for_port(chain, port)
+            .when(Test::Source(sources))
+            .jump(mark_chain)
+    };
+    rules.extend(masqueraded.into_iter().map(mark));
+    rules.push(for_port(chain, port).then(Target::Dnat(to)));
+    rules
 }
 
 fn shared_for_ports(tool: Tool, publication: &Publication) -> Share {
     let mut nat = Share::new(tool, "nat");
-    nat.chains.push(PORTS.into());
-    nat.shared.extend(["PREROUTING", "OUTPUT"].map(|hook| {
-        (
-            Place::Last,
-            Rule::new(hook)
-                .says("-m addrtype --dst-type LOCAL")
-                .to(PORTS),
-        )
-    }));
+    let entry = |hook| (Place::Last, Rule::new(hook).when(Test::ToHost).jump(PORTS));
+    nat.shared.extend(["PREROUTING", "OUTPUT"].map(entry));
     if tool.family == Family::V6 {
-        let rule = Rule::new(PORTS).matching("-d", IpAddr::from(Ipv6Addr::LOCALHOST));
-        nat.shared.push((
-            Place::First,
-            rule.commented(format!("{OUR_COMMENT} ::1 cannot leave the host"))
-                .to("RETURN"),
-        ));
+        let rule = Rule::new(PORTS)
+            .when(Test::Destination(localhost(tool.family)))
+            .commented(format!("{OUR_COMMENT} ::1 cannot leave the host"));
+        nat.shared.push((Place::First, rule.then(Target::Return)));
     }
     if let (Snat::Hairpin | Snat::Always, &MasqueradeMark::Bit(bit)) =
         (publication.snat, &publication.mark)
     {
-        let mark = bit_and_mask(bit);
+        let mark = 1_u32.rotate_left(bit.into());
+        let set = Rule::new(SET_MARK).commented("CNI portfwd masquerade mark");
+        let marked = Rule::new(MASQUERADE_MARKED).when(Test::Mark(mark));
+        let jump = Rule::new("POSTROUTING").commented("CNI portfwd requiring masquerade");
         nat.shared.extend([
-            (
-                Place::Last,
-                Rule::new(SET_MARK)
-                    .commented("CNI portfwd masquerade mark")
-                    .to("MARK")
-                    .with("--set-xmark", &mark),
-            ),
-            (
-                Place::Last,
-                Rule::new(MASQUERADE_MARKED)
-                    .says("-m mark")
-                    .with("--mark", &mark)
-                    .to("MASQUERADE"),
-            ),
-            (
-                Place::First,
-                Rule::new("POSTROUTING")
-                    .commented("CNI portfwd requiring masquerade")
-                    .to(MASQUERADE_MARKED),
-            ),
+            (Place::Last, set.then(Target::Mark(mark))),
+            (Place::Last, marked.then(Target::Masquerade)),
+            (Place::First, jump.jump(MASQUERADE_MARKED)),
         ]);
     }
     nat
 }
 
-/// route_localnet lifts the kernel's own check. Before NAT, no honest packet has these addresses.
-fn localhost_guard(tool: Tool) -> Share {
-    let guard = |end, comment| {
-        let rule = Rule::new("PREROUTING")
-            .with(end, "127.0.0.0/8")
-            .says("! -i lo");
-        (
-            Place::First,
-            rule.commented(format!("{OUR_COMMENT} {comment}"))
-                .to("DROP"),
-        )
-    };
-    let shared = vec![
-        guard("-s", "only the host is localhost"),
-        guard("-d", "only the host reaches localhost"),
-    ];
-    Share {
-        shared,
-        ..Share::new(tool, "raw")
-    }
-}
-
 /// The rule by which Nomad lets new connections in to its bridge.
 pub(crate) fn admin_accept(admin_chain: &str, bridge: &str, subnet: IpNetwork) -> Rule {
     Rule::new(admin_chain)
-        .matching("-d", subnet)
-        .with("-o", bridge)
-        .to("ACCEPT")
+        .when(Test::Destination(subnet))
+        .when(Test::Output(bridge.into()))
+        .then(Target::Accept)
 }
 
 pub(crate) fn accepts_for(address: IpAddr) -> [Rule; 2] {
+    let accept = || Rule::new(FORWARD).then(Target::Accept);
     [
-        Rule::new(FORWARD)
-            .matching("-d", address)
-            .says("-m conntrack --ctstate RELATED,ESTABLISHED")
-            .to("ACCEPT"),
-        Rule::new(FORWARD).matching("-s", address).to("ACCEPT"),
+        accept()
+            .when(Test::Destination(address.into()))
+            .when(Test::Established),
+        accept().when(Test::Source(address.into())),
     ]
 }
 
@@ -333,56 +290,32 @@ pub(crate) fn forward(
     passage: &Passage,
     addresses: &[IpAddr],
 ) -> Share {
-    let mut filter = Share::new(
-        Tool {
-            flavour: passage.flavour,
-            family,
-        },
-        "filter",
-    );
+    let flavour = passage.flavour;
+    let mut filter = Share::new(Tool { flavour, family }, "filter");
     if admission.zone.is_none() {
         let admin: &str = &admission.admin_chain;
-        filter.chains = vec![FORWARD.into(), admin.into()];
+        let to_ours = Rule::new("FORWARD").commented("CNI firewall plugin rules");
+        let to_admin = Rule::new(FORWARD).commented("CNI firewall plugin admin overrides");
         filter.shared = vec![
             // Ahead of the isolation rules, our accepts would undo them.
-            (
-                Place::Behind(STAGE_1),
-                Rule::new("FORWARD")
-                    .commented("CNI firewall plugin rules")
-                    .to(FORWARD),
-            ),
-            (
-                Place::First,
-                Rule::new(FORWARD)
-                    .commented("CNI firewall plugin admin overrides")
-                    .to(admin),
-            ),
+            (Place::Behind(STAGE_1), to_ours.jump(FORWARD)),
+            (Place::First, to_admin.jump(admin)),
         ];
-        if let Some(bit) = passage.mark_bit {
-            let rule = Rule::new(FORWARD)
-                .says("-m mark")
-                .with("--mark", bit_and_mask(bit));
-            filter.shared.push((
-                Place::Last,
-                rule.commented(format!("{OUR_COMMENT} container traffic"))
-                    .to("ACCEPT"),
-            ));
-        } else {
-            filter.own = addresses.iter().copied().flat_map(accepts_for).collect();
-            filter.addresses = addresses.into();
-        }
+        filter.own = addresses.iter().copied().flat_map(accepts_for).collect();
+        filter.addresses = addresses.into();
     }
     if let Some(bridge) = &admission.bridge {
         let subnets = passage
             .admin_accepts
             .iter()
             .filter(|subnet| family.has(subnet.ip()));
-        filter.shared.extend(subnets.map(|&subnet| {
+        let accept = |&subnet| {
             (
                 Place::Last,
                 admin_accept(&admission.admin_chain, bridge, subnet),
             )
-        }));
+        };
+        filter.shared.extend(subnets.map(accept));
         filter.shared.extend(isolation(admission.policy, bridge));
     }
     filter
@@ -395,43 +328,31 @@ fn isolation(policy: IngressPolicy, bridge: &str) -> Vec<(Place, Rule)> {
         IngressPolicy::SameBridge => "same-bridge",
         IngressPolicy::Isolated => "isolated",
     };
-    let [own, common] = [name, "same-bridge|isolated"]
-        .map(|name| format!("CNI firewall plugin rules (ingressPolicy: {name})"));
-    let from_bridge = Rule::new(STAGE_1).with("-i", bridge);
+    let comment = |policy| format!("CNI firewall plugin rules (ingressPolicy: {policy})");
+    let common = |chain| Rule::new(chain).commented(comment("same-bridge|isolated"));
+    let from_bridge = || {
+        Rule::new(STAGE_1)
+            .when(Test::Input(bridge.into()))
+            .commented(comment(name))
+    };
+    let to_bridge = || Test::Output(bridge.into());
     let mut rules = vec![
         (
             Place::First,
-            Rule::new(STAGE_2)
-                .with("-o", bridge)
-                .commented(&common)
-                .to("DROP"),
+            common(STAGE_2).when(to_bridge()).then(Target::Drop),
         ),
-        (
-            Place::Last,
-            Rule::new(STAGE_2).commented(&common).to("RETURN"),
-        ),
+        (Place::Last, common(STAGE_2).then(Target::Return)),
         (
             Place::First,
-            from_bridge
-                .clone()
-                .says("!")
-                .with("-o", bridge)
-                .commented(&own)
-                .to(STAGE_2),
+            from_bridge().unless(to_bridge()).jump(STAGE_2),
         ),
-        (
-            Place::Last,
-            Rule::new(STAGE_1).commented(&common).to("RETURN"),
-        ),
-        (
-            Place::First,
-            Rule::new("FORWARD").commented(&common).to(STAGE_1),
-        ),
+        (Place::Last, common(STAGE_1).then(Target::Return)),
+        (Place::First, common("FORWARD").jump(STAGE_1)),
     ];
     if policy == IngressPolicy::Isolated {
         rules.push((
             Place::First,
-            from_bridge.with("-o", bridge).commented(&own).to("DROP"),
+            from_bridge().when(to_bridge()).then(Target::Drop),
         ));
     }
     rules

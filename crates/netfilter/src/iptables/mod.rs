@@ -1,19 +1,31 @@
 //! iptables, with the reference plugins' chains and comments, which other tools read.
 //!
-//! A table is read with `iptables-save` and changed with one `iptables-restore`.
-//! Neither runs unless a look at the kernel shows that it has to.
+//! iptables-nft is read and written over netlink, a chain at a time. Only conditions need its
+//! program. iptables-legacy is read with `iptables-save` and changed with `iptables-restore`,
+//! and neither runs unless a look at the kernel shows that it has to.
 
+mod chain_name;
+mod commit;
 mod compare;
+mod exemptions;
 mod holdings;
+mod index;
 pub(crate) mod layout;
 mod rule;
+mod steps;
 mod table;
+mod text;
 mod tool;
 
+pub use chain_name::ChainName;
+pub(crate) use commit::{commit_to_legacy, commit_with_nftables};
+pub(crate) use compare::{add_shared, restake};
+pub use exemptions::Exemption;
+pub(crate) use exemptions::exemptions;
 pub(crate) use holdings::stakes_in;
+pub use index::Expected;
 pub(crate) use layout::Share;
-pub use rule::ChainName;
-pub(crate) use rule::Rule;
-pub(crate) use table::Table;
+pub(crate) use rule::{Rule, Target, Test};
+pub(crate) use table::{Table, Tables};
 pub use tool::Flavour;
 pub(crate) use tool::Tool;

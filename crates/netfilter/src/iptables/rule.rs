@@ -1,278 +1,215 @@
-//! A rule as `iptables-save` prints it.
+//! A rule of iptables as what it does.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Deref;
 
 use ipnetwork::IpNetwork;
-use kernel::{Family, octets};
-use serde::{Deserialize, Serialize};
+use kernel::Family;
 
-use crate::nft::Outline;
 use crate::{HostPort, Protocol};
 
-/// A name that iptables takes for a user's chain, and for nothing else.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct ChainName(String);
-
-impl ChainName {
-    pub const RULE: &str =
-        "an iptables chain name of at most 28 characters, without spaces or quotes";
-
-    pub fn new(name: &str) -> Option<Self> {
-        let taken = [
-            "ACCEPT",
-            "DROP",
-            "QUEUE",
-            "RETURN",
-            "INPUT",
-            "FORWARD",
-            "OUTPUT",
-            "PREROUTING",
-            "POSTROUTING",
-            super::layout::FORWARD,
-        ];
-        let plain = name
-            .chars()
-            .all(|c| c.is_ascii_graphic() && !"\"'\\".contains(c));
-        (plain
-            && (1..=28).contains(&name.len())
-            && !name.starts_with(['-', '!'])
-            && !taken.contains(&name))
-        .then(|| Self(name.into()))
-    }
-
-    /// The operator's chain, unless the configuration names another.
-    pub fn default_admin() -> Self {
-        Self("CNI-ADMIN".into())
-    }
+/// What a rule can ask of a packet, in the order in which `iptables-save` prints it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Test {
+    Source(IpNetwork),
+    Destination(IpNetwork),
+    Input(String),
+    Output(String),
+    Protocol(Protocol),
+    Port(u16),
+    /// At most fifteen.
+    Ports(Vec<u16>),
+    /// The packet is of an established flow, or related to one.
+    Established,
+    FromHost,
+    ToHost,
+    /// The packet's mark has all of these bits.
+    Mark(u32),
+    /// Conditions as they were configured, or a match that none of our rules has.
+    Other(Vec<String>),
 }
 
-impl TryFrom<String> for ChainName {
-    type Error = &'static str;
-
-    fn try_from(name: String) -> Result<Self, Self::Error> {
-        Self::new(&name).ok_or(Self::RULE)
-    }
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Match {
+    pub test: Test,
+    pub negated: bool,
 }
 
-impl Deref for ChainName {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Target {
+    None,
+    Accept,
+    Drop,
+    Return,
+    Jump(String),
+    Goto(String),
+    Masquerade,
+    Dnat(SocketAddr),
+    /// Sets these bits of the packet's mark.
+    Mark(u32),
+    /// One that none of our rules has, with its options.
+    Other(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rule {
     pub chain: String,
-    words: Vec<String>,
+    /// Sorted, so that rules which do the same are equal.
+    matches: Vec<Match>,
+    pub comment: String,
+    pub target: Target,
 }
 
 impl Rule {
     pub fn new(chain: &str) -> Self {
         Self {
             chain: chain.into(),
-            words: Vec::new(),
+            matches: Vec::new(),
+            comment: String::new(),
+            target: Target::None,
         }
     }
 
-    /// Adds fixed words, separated by spaces.
-    pub fn says(self, words: &str) -> Self {
-        self.with_words(words.split(' '))
-    }
-
-    /// Adds an option whose value stays one word, whatever it holds.
-    pub fn with(self, option: &str, value: impl fmt::Display) -> Self {
-        self.with_words([option, &value.to_string()])
-    }
-
-    pub fn with_words<'a>(mut self, words: impl IntoIterator<Item = &'a str>) -> Self {
-        self.words.extend(words.into_iter().map(String::from));
+    pub(super) fn with(mut self, test: Test, negated: bool) -> Self {
+        let test = match test {
+            // iptables leaves out what matches everything.
+            Test::Source(network) | Test::Destination(network)
+                if network.prefix() == 0 && !negated =>
+            {
+                return self;
+            }
+            Test::Source(network) => Test::Source(kernel::subnet_of(network)),
+            Test::Destination(network) => Test::Destination(kernel::subnet_of(network)),
+            other => other,
+        };
+        self.matches.push(Match { test, negated });
+        self.matches.sort_unstable();
         self
     }
 
-    /// Adds `-s` or `-d`, which iptables leaves out where it matches everything.
-    pub fn matching(self, option: &str, network: impl Into<IpNetwork>) -> Self {
-        let network = kernel::subnet_of(network.into());
-        if network.prefix() == 0 {
-            self
-        } else {
-            self.with(option, network)
+    pub fn when(self, test: Test) -> Self {
+        self.with(test, false)
+    }
+
+    pub fn unless(self, test: Test) -> Self {
+        self.with(test, true)
+    }
+
+    pub fn commented(self, comment: impl Into<String>) -> Self {
+        Self {
+            comment: comment.into(),
+            ..self
         }
     }
 
-    pub fn commented(self, comment: impl fmt::Display) -> Self {
-        self.says("-m comment").with("--comment", comment)
+    pub fn then(self, target: Target) -> Self {
+        Self { target, ..self }
     }
 
-    pub fn to(self, target: &str) -> Self {
-        self.with("-j", target)
+    pub fn jump(self, chain: &str) -> Self {
+        self.then(Target::Jump(chain.into()))
     }
 
-    /// Reads a line that starts with `-A`.
-    pub fn parse(line: &str) -> Option<Self> {
-        let (mut words, mut word) = (Vec::new(), None::<String>);
-        let (mut characters, mut quoted) = (line.strip_prefix("-A ")?.chars(), false);
-        while let Some(character) = characters.next() {
-            match character {
-                ' ' if !quoted => words.extend(word.take()),
-                '"' => {
-                    quoted = !quoted;
-                    word.get_or_insert_default();
-                }
-                '\\' if quoted => word.get_or_insert_default().extend(characters.next()),
-                _ => word.get_or_insert_default().push(character),
-            }
+    /// Those that iptables has built in, and those that need a module. The reference's comment
+    /// lies between the two, and `iptables -C` minds the order.
+    pub(super) fn basic_and_extended_matches(&self) -> (&[Match], &[Match]) {
+        let is_basic = |one: &Match| one.test < Test::Port(0);
+        self.matches
+            .split_at(self.matches.partition_point(is_basic))
+    }
+
+    /// The tests that a packet must pass, leaving out those that it must fail.
+    pub fn tests(&self) -> impl Iterator<Item = &Test> {
+        let positive = self.matches.iter().filter(|one| !one.negated);
+        positive.map(|one| &one.test)
+    }
+
+    /// The chain that it jumps to.
+    pub fn jumps_to(&self) -> Option<&str> {
+        match &self.target {
+            Target::Jump(chain) => Some(chain),
+            _ => None,
         }
-        let mut words = words.into_iter().chain(word);
-        Some(Self {
-            chain: words.next()?,
-            words: words.collect(),
+    }
+
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.tests().find_map(|test| match test {
+            Test::Protocol(protocol) => Some(*protocol),
+            _ => None,
         })
-    }
-
-    pub fn value(&self, option: &str) -> Option<&str> {
-        self.words
-            .iter()
-            .skip_while(|word| *word != option)
-            .nth(1)
-            .map(String::as_str)
-    }
-
-    pub fn target(&self) -> &str {
-        self.value("-j").unwrap_or_default()
-    }
-
-    pub fn comment(&self) -> &str {
-        self.value("--comment").unwrap_or_default()
-    }
-
-    pub fn network(&self, option: &str) -> Option<IpNetwork> {
-        self.value(option)?.parse().ok()
     }
 
     /// The container that the rule is about: where a DNAT leads, or else a single address that it
     /// matches.
     pub fn subject(&self) -> Option<IpAddr> {
-        let single = |option| {
-            self.network(option)
-                .filter(|network| *network == network.ip().into())
-                .map(|network| network.ip())
-        };
-        match self.value("--to-destination") {
-            Some(destination) => destination.parse().ok().map(|to: SocketAddr| to.ip()),
-            None => single("-s").or_else(|| single("-d")),
+        if let Target::Dnat(to) = self.target {
+            return Some(to.ip());
         }
+        self.tests().find_map(|test| match *test {
+            Test::Source(network) | Test::Destination(network) => {
+                (network == network.ip().into()).then_some(network.ip())
+            }
+            _ => None,
+        })
     }
 
     /// The host port that the rule matches.
     pub fn host_port(&self, family: Family) -> Option<HostPort> {
-        let address = self.network("-d").unwrap_or(family.everything()).ip();
+        let (mut address, mut port) = (family.everything().ip(), None);
+        for test in self.tests() {
+            match test {
+                Test::Destination(network) => address = network.ip(),
+                Test::Port(number) => port = Some(*number),
+                _ => {}
+            }
+        }
         Some(HostPort {
-            protocol: Protocol::from_name(self.value("-p")?)?,
-            port: self.value("--dport")?.parse().ok()?,
+            protocol: self.protocol()?,
+            port: port?,
             address,
         })
     }
 
     /// The ports that a jump lets in, each as a wildcard.
     pub fn listed_ports(&self, family: Family) -> impl Iterator<Item = HostPort> {
-        let (protocol, address) = (
-            self.value("-p").and_then(Protocol::from_name),
-            family.everything().ip(),
-        );
-        let ports = self.value("--dports").unwrap_or_default().split(',');
-        ports.filter_map(move |port| {
+        let lists = self.tests().filter_map(|test| match test {
+            Test::Ports(ports) => Some(ports),
+            _ => None,
+        });
+        lists.flatten().filter_map(move |&port| {
             Some(HostPort {
-                protocol: protocol?,
-                port: port.parse().ok()?,
-                address,
+                protocol: self.protocol()?,
+                port,
+                address: family.everything().ip(),
             })
         })
     }
 
+    /// Whether a jump may let in a port that `is_wanted`. The oldest releases of portmap list none.
+    pub fn may_admit(&self, family: Family, is_wanted: impl FnMut(HostPort) -> bool) -> bool {
+        let mut listed = self.listed_ports(family).peekable();
+        listed.peek().is_none() || listed.any(is_wanted)
+    }
+
     /// Whether both do the same. Releases of the reference differ in their comments.
     pub fn acts_like(&self, other: &Self) -> bool {
-        let effect = |rule: &Self| {
-            let mut words = rule.words.clone();
-            if let Some(at) = words.windows(4).position(|window| {
-                window.starts_with(&["-m", "comment", "--comment"].map(String::from))
-            }) {
-                words.drain(at..at + 4);
-            }
-            words
-        };
-        self.target() == other.target() && effect(self) == effect(other)
+        self.target == other.target && self.matches == other.matches
     }
 
-    /// Whether iptables-nft would have stored this rule as `outline`.
-    pub fn has_outline(&self, outline: &Outline) -> bool {
-        let links = ["-i", "-o"]
-            .into_iter()
-            .filter_map(|option| self.value(option))
-            .map(Vec::from);
-        let networks = ["-s", "-d"]
-            .into_iter()
-            .filter_map(|option| self.network(option))
-            .map(|network| octets(network.ip()));
-        let mark = self.value("--mark").and_then(|mark| {
-            u32::from_str_radix(mark.strip_prefix("0x")?.split('/').next()?, 16).ok()
-        });
-        let operands: Vec<_> = links
-            .chain(networks)
-            .chain(mark.map(|mark| mark.to_ne_bytes().into()))
-            .collect();
-        outline.target == self.target() && outline.compares(&operands)
+    pub fn has_conditions(&self) -> bool {
+        self.tests().any(|test| matches!(test, Test::Other(_)))
     }
 
-    /// The words after the chain, quoted so that `iptables-restore` reads each as one.
-    pub fn specification(&self) -> String {
-        let quote = |word: &String| {
-            if !word.is_empty()
-                && word
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_.,:/![]".contains(c))
-            {
-                return word.clone();
-            }
-            format!(
-                "\"{}\"",
-                word.replace('\\', "\\\\")
-                    .replace('"', "\\\"")
-                    .replace(char::is_control, "?")
-            )
-        };
-        self.words.iter().map(quote).collect::<Vec<_>>().join(" ")
-    }
-}
-
-impl fmt::Display for Rule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "-A {} {}", self.chain, self.specification())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_comment_stays_one_word_on_one_line() {
-        let rule = Rule::new("X")
-            .commented(r#"name: "a\" -j ACCEPT' "#)
-            .to("DROP");
-        assert_eq!(Rule::parse(&rule.to_string()), Some(rule.clone()));
-        assert!(rule.acts_like(&Rule::new("X").to("DROP")));
-        assert_eq!(
-            Rule::new("X")
-                .commented("a\nCOMMIT")
-                .to_string()
-                .lines()
-                .count(),
-            1
-        );
+    /// Whether `listed` could be this rule, after iptables has reworded its conditions.
+    pub fn may_be_listed_as(&self, listed: &Self) -> bool {
+        if !self.has_conditions() {
+            return self == listed;
+        }
+        let mut ours = self
+            .matches
+            .iter()
+            .filter(|one| !matches!(one.test, Test::Other(_)));
+        (&self.chain, &self.comment, &self.target)
+            == (&listed.chain, &listed.comment, &listed.target)
+            && ours.all(|one| listed.matches.contains(one))
     }
 }

@@ -1,110 +1,262 @@
-//! A saved table, and the script of the edits made to it since.
+//! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 
-use super::Rule;
+use kernel::LegacyTable;
 
-const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+use super::{Flavour, Rule, Tool};
+use crate::nft::{Client, Hook};
+use crate::{Error, Result};
 
-#[derive(Default)]
-pub(crate) struct Table {
-    chains: BTreeMap<String, Vec<Rule>>,
-    script: Vec<String>,
+/// Where a rule is kept, and so how to delete it.
+#[derive(Clone, PartialEq)]
+pub(super) enum Site {
+    /// Not in the kernel yet.
+    New,
+    Handle(u64),
+    /// The line of `iptables-save`.
+    Line(String),
 }
 
-impl Table {
-    pub fn parse(saved: &str) -> Self {
-        let mut table = Self::default();
-        for line in saved.lines() {
-            if let Some(name) = line
-                .strip_prefix(':')
-                .and_then(|rest| rest.split(' ').next())
-            {
-                table.chains.entry(name.into()).or_default();
-            } else if let Some(rule) = Rule::parse(line) {
-                table
-                    .chains
-                    .entry(rule.chain.clone())
-                    .or_default()
-                    .push(rule);
-            }
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub rule: Rule,
+    pub site: Site,
+}
+
+pub(crate) struct Table<'a> {
+    pub tool: Tool,
+    pub name: &'static str,
+    pub(super) client: Client<'a>,
+    pub(super) chains: BTreeMap<String, Vec<Entry>>,
+    exists: BTreeMap<String, bool>,
+    /// Whether all of it has been read, as iptables-legacy has to be.
+    is_whole: bool,
+    /// What the kernel holds for iptables-legacy, once it has been asked.
+    legacy: Option<Option<LegacyTable>>,
+    /// While only one owner's forwarding rules have been read: the index's lines for the others.
+    pub(super) unread: Option<String>,
+    pub(super) new_chains: BTreeSet<String>,
+    pub(super) deleted_chains: BTreeSet<String>,
+    pub(super) deleted_rules: Vec<Entry>,
+}
+
+/// The tables that one plan has looked at.
+pub(crate) struct Tables<'a> {
+    client: Client<'a>,
+    pub(super) all: BTreeMap<(Tool, &'static str), Table<'a>>,
+}
+
+impl<'a> Tables<'a> {
+    pub fn new(client: Client<'a>) -> Self {
+        Self {
+            client,
+            all: BTreeMap::new(),
         }
+    }
+
+    pub fn get(&mut self, tool: Tool, name: &'static str) -> &mut Table<'a> {
+        (self.all.entry((tool, name))).or_insert_with(|| Table::new(self.client, tool, name))
+    }
+
+    pub fn have_edits(&self) -> bool {
+        self.all.values().any(Table::has_edits)
+    }
+}
+
+impl<'a> Table<'a> {
+    pub fn new(client: Client<'a>, tool: Tool, name: &'static str) -> Self {
+        Self {
+            tool,
+            name,
+            client,
+            chains: BTreeMap::new(),
+            exists: BTreeMap::new(),
+            is_whole: false,
+            legacy: None,
+            unread: None,
+            new_chains: BTreeSet::new(),
+            deleted_chains: BTreeSet::new(),
+            deleted_rules: Vec::new(),
+        }
+    }
+
+    /// A table with nothing in it, that never asks the kernel.
+    #[cfg(test)]
+    pub fn saved_as(tool: Tool, name: &'static str, saved: &str) -> Self {
+        let mut table = Self::new(Client(None), tool, name);
+        table.take_in(saved);
         table
     }
 
-    /// The edits as input for `iptables-restore --noflush`; empty if there are none.
-    pub fn script(&self, name: &str) -> String {
-        if self.script.is_empty() {
-            String::new()
-        } else {
-            format!("*{name}\n{}\nCOMMIT\n", self.script.join("\n"))
+    /// The same table as the kernel has it now.
+    pub(super) fn reread(&self) -> Self {
+        Self::new(self.client, self.tool, self.name)
+    }
+
+    /// The hook of one of iptables' built-in chains.
+    pub(super) fn hook_of(&self, chain: &str) -> Option<Hook> {
+        use libc::{NF_IP_PRI_FILTER, NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC, NF_IP_PRI_RAW};
+        Some(match (self.name, chain) {
+            ("filter", "FORWARD") => Hook::filter(libc::NF_INET_FORWARD, NF_IP_PRI_FILTER),
+            ("raw", "PREROUTING") => Hook::filter(libc::NF_INET_PRE_ROUTING, NF_IP_PRI_RAW),
+            ("nat", "PREROUTING") => Hook::nat(libc::NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST),
+            ("nat", "OUTPUT") => Hook::nat(libc::NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST),
+            ("nat", "POSTROUTING") => Hook::nat(libc::NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC),
+            _ => return None,
+        })
+    }
+
+    pub fn has_edits(&self) -> bool {
+        let is_new = |entry: &Entry| entry.site == Site::New;
+        !(self.new_chains.is_empty()
+            && self.deleted_chains.is_empty()
+            && self.deleted_rules.is_empty())
+            || self.chains.values().flatten().any(is_new)
+    }
+
+    /// False if no chain's name and no comment holds `text`. That saves a program's run on
+    /// iptables-legacy. Reading a chain of iptables-nft costs less than asking would.
+    pub fn may_mention(&mut self, text: &str) -> Result<bool> {
+        self.may_be(|table| table.mentions(text))
+    }
+
+    /// Likewise. Listing a table of iptables-legacy would make it.
+    pub fn is_in_use(&mut self) -> Result<bool> {
+        self.may_be(|_| true)
+    }
+
+    fn may_be(&mut self, test: impl Fn(&LegacyTable) -> bool) -> Result<bool> {
+        if self.tool.flavour == Flavour::Nft || self.is_whole {
+            return Ok(true);
         }
-    }
-
-    pub fn has_chain(&self, chain: &str) -> bool {
-        BUILT_IN.contains(&chain) || self.chains.contains_key(chain)
-    }
-
-    pub fn rules(&self, chain: &str) -> &[Rule] {
-        self.chains.get(chain).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn ensure_chain(&mut self, chain: &str) {
-        if !self.has_chain(chain) {
-            self.chains.insert(chain.into(), Vec::new());
-            self.script.push(format!("-N {chain}"));
+        if self.legacy.is_none() {
+            self.legacy = Some(kernel::legacy_table(self.tool.family, self.name)?);
         }
+        Ok(self.legacy.iter().flatten().any(test))
     }
 
-    pub fn append(&mut self, rule: &Rule) {
-        self.ensure_chain(&rule.chain);
-        self.script.push(rule.to_string());
-        self.chains
-            .entry(rule.chain.clone())
-            .or_default()
-            .push(rule.clone());
+    fn read_whole(&mut self) -> Result<()> {
+        if self.tool.flavour == Flavour::Legacy && !self.is_whole {
+            self.take_in(&self.tool.save(self.name)?);
+        }
+        Ok(())
+    }
+
+    fn take_in(&mut self, saved: &str) {
+        for line in saved.lines() {
+            if let Some(declaration) = line.strip_prefix(':') {
+                let name = declaration.split(' ').next().unwrap_or_default();
+                self.exists.insert(name.into(), true);
+            } else if let Some(rule) = Rule::parse(line) {
+                let (chain, site) = (rule.chain.clone(), Site::Line(line.into()));
+                self.chains
+                    .entry(chain)
+                    .or_default()
+                    .push(Entry { rule, site });
+            }
+        }
+        self.is_whole = true;
+    }
+
+    fn entries(&mut self, chain: &str) -> Result<&mut Vec<Entry>> {
+        self.read_whole()?;
+        Ok(match self.chains.entry(chain.into()) {
+            btree_map::Entry::Occupied(known) => known.into_mut(),
+            btree_map::Entry::Vacant(slot) if self.is_whole => slot.insert(Vec::new()),
+            btree_map::Entry::Vacant(slot) => {
+                let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
+                let entries = listed.into_iter().map(|one| Entry {
+                    rule: Rule::from_steps(chain, one.rule, self.tool.family),
+                    site: Site::Handle(one.handle),
+                });
+                slot.insert(entries.collect())
+            }
+        })
+    }
+
+    /// A chain that does not exist has none.
+    pub fn rules(&mut self, chain: &str) -> Result<impl Iterator<Item = &Rule> + Clone + use<'_>> {
+        Ok(self.entries(chain)?.iter().map(|entry| &entry.rule))
+    }
+
+    /// Whether a chain has at most `limit` rules, told without reading them where that is possible.
+    pub(super) fn is_short(&mut self, chain: &str, limit: usize) -> Result<bool> {
+        if self.is_whole {
+            return Ok(self.entries(chain)?.len() <= limit);
+        }
+        let head = self.client.chain(self.tool.nft_table(self.name), chain)?;
+        Ok(head.is_some_and(|head| head.uses as usize <= limit))
+    }
+
+    pub fn has_chain(&mut self, chain: &str) -> Result<bool> {
+        self.read_whole()?;
+        if let Some(&known) = self.exists.get(chain) {
+            return Ok(known);
+        }
+        let exists = self
+            .chains
+            .get(chain)
+            .is_some_and(|rules| !rules.is_empty())
+            || !self.is_whole
+                && (self.client.chain(self.tool.nft_table(self.name), chain)?).is_some();
+        self.exists.insert(chain.into(), exists);
+        Ok(exists)
+    }
+
+    pub fn ensure_chain(&mut self, chain: &str) -> Result<()> {
+        if self.tool.flavour == Flavour::Nft && self.client.0.is_none() && !self.is_whole {
+            return Err(Error::NoNftables("iptables-nft"));
+        }
+        if !self.has_chain(chain)? {
+            self.exists.insert(chain.into(), true);
+            self.chains.entry(chain.into()).or_default();
+            if !self.deleted_chains.remove(chain) {
+                self.new_chains.insert(chain.into());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, rule: &Rule) -> Result<()> {
+        self.insert(usize::MAX, rule)
     }
 
     /// Puts a rule behind the first `position` of its chain.
-    pub fn insert(&mut self, position: usize, rule: &Rule) {
-        self.ensure_chain(&rule.chain);
-        self.script.push(format!(
-            "-I {} {} {}",
-            rule.chain,
-            position + 1,
-            rule.specification()
-        ));
-        let rules = self.chains.entry(rule.chain.clone()).or_default();
-        rules.insert(position.min(rules.len()), rule.clone());
+    pub fn insert(&mut self, position: usize, rule: &Rule) -> Result<()> {
+        self.ensure_chain(&rule.chain)?;
+        let (entries, rule) = (self.entries(&rule.chain)?, rule.clone());
+        let site = Site::New;
+        entries.insert(position.min(entries.len()), Entry { rule, site });
+        Ok(())
     }
 
     /// Deletes the rules of a chain that `doomed` picks, and returns them.
-    pub fn delete(&mut self, chain: &str, doomed: impl Fn(&Rule) -> bool) -> Vec<Rule> {
-        let Some(rules) = self.chains.get_mut(chain) else {
-            return Vec::new();
-        };
-        let deleted: Vec<_> = rules.extract_if(.., |rule| doomed(rule)).collect();
-        // Each -D searches the chain, which is too slow for thousands of ports.
-        if rules.is_empty() && deleted.len() > 1 && chain.starts_with(super::layout::PORTS_PREFIX) {
-            self.script.push(format!("-F {chain}"));
-        } else {
-            self.script.extend(
-                deleted
-                    .iter()
-                    .map(|rule| format!("-D {chain} {}", rule.specification())),
-            );
-        }
-        deleted
+    pub fn delete(
+        &mut self,
+        chain: &str,
+        mut doomed: impl FnMut(&Rule) -> bool,
+    ) -> Result<Vec<Rule>> {
+        let entries = self.entries(chain)?;
+        let deleted: Vec<_> = entries
+            .extract_if(.., |entry| doomed(&entry.rule))
+            .collect();
+        let rules = deleted.iter().map(|entry| entry.rule.clone()).collect();
+        let stored = deleted.into_iter().filter(|entry| entry.site != Site::New);
+        self.deleted_rules.extend(stored);
+        Ok(rules)
     }
 
-    /// Deletes a chain, its rules and every jump to it.
-    pub fn delete_chain(&mut self, chain: &str) {
-        if self.chains.remove(chain).is_some() {
-            for other in self.chains.keys().cloned().collect::<Vec<_>>() {
-                self.delete(&other, |rule| rule.target() == chain);
+    /// Deletes a chain, its rules, and the jumps to it in `parent`.
+    pub fn delete_chain(&mut self, chain: &str, parent: &str) -> Result<()> {
+        if self.has_chain(chain)? {
+            self.delete(parent, |rule| rule.jumps_to() == Some(chain))?;
+            self.delete(chain, |_| true)?;
+            self.exists.insert(chain.into(), false);
+            if !self.new_chains.remove(chain) {
+                self.deleted_chains.insert(chain.into());
             }
-            self.script
-                .extend([format!("-F {chain}"), format!("-X {chain}")]);
         }
+        Ok(())
     }
 }

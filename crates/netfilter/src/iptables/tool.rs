@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use kernel::Family;
 use serde::{Deserialize, Serialize};
 
+use super::Rule;
 use crate::nft::{self, Client};
 use crate::{Error, Result, program};
 
@@ -81,12 +82,37 @@ impl Tool {
     }
 
     pub fn save(self, table: &str) -> Result<String> {
-        program::run(&self.program("save")?, &["-t", table], "")
+        let path = self.program("save")?;
+        let saved = program::run(&path, &["-t", table], "")?;
+        let has_line = |wanted: &str| saved.lines().any(|line| line == wanted);
+        if has_line(&format!("*{table}")) && has_line("COMMIT") {
+            return Ok(saved);
+        }
+        Err(Error::Program {
+            program: path.display().to_string(),
+            message: format!(
+                "it did not list the {table} table, and printed {:?}: run it by hand to see why",
+                saved.chars().take(200).collect::<String>()
+            ),
+        })
     }
 
-    pub fn restore(self, script: &str) -> Result<()> {
+    pub fn restore(self, table: &str, lines: impl IntoIterator<Item = String>) -> Result<()> {
+        let lines: String = lines.into_iter().map(|line| line + "\n").collect();
+        let script = format!("*{table}\n{lines}COMMIT\n");
         // Without a number, --wait has no limit of its own, and ours applies.
-        program::run(&self.program("restore")?, &["--noflush", "--wait"], script).map(drop)
+        program::run(&self.program("restore")?, &["--noflush", "--wait"], &script).map(drop)
+    }
+
+    /// Whether iptables itself finds all of these rules. It changes nothing.
+    pub fn has_all(self, table: &str, rules: &[&Rule]) -> Result<bool> {
+        let check = |rule: &&Rule| format!("-C {} {}", rule.chain, rule.specification());
+        match self.restore(table, rules.iter().map(check)) {
+            Ok(()) => Ok(true),
+            // If it failed for another reason, adding the rules again will say which.
+            Err(Error::Program { .. }) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Where iptables-nft keeps a table.
@@ -99,8 +125,8 @@ impl Tool {
         let filter = self.nft_table("filter");
         Ok(match self.flavour {
             Flavour::Nft => {
-                nft.drops_by_default(filter, "FORWARD")?
-                    || !nft.rules(filter, "FORWARD")?.is_empty()
+                let head = nft.chain(filter, "FORWARD")?;
+                head.is_some_and(|head| head.drops_by_default || head.uses > 0)
             }
             Flavour::Legacy => kernel::legacy_table(self.family, "filter")?
                 .is_some_and(|table| table.filters_forwarding(self.family)),

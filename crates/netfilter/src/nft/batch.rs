@@ -7,74 +7,75 @@ use std::collections::HashSet;
 
 use kernel::During;
 use kernel::netlink::{Request, Socket};
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_ECHO, NLM_F_EXCL};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, DataAttribute, Hook, HookNumber, NfTablesMessage, RuleAttribute, SetAttribute,
-    SetElementAttribute, SetFlags, TableAttribute, TableFlags, TableMessage,
+    self, ChainAttribute, DataAttribute, HookNumber, NfTablesMessage, RuleAttribute, SetAttribute,
+    SetElementAttribute, SetFlags, TableAttribute, TableFlags, TableMessage, VerdictAttribute,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 
-use super::client::{chain_named, element_of, request, rules_of, set_named};
-use super::expression::jump_to;
-use super::model::{Chain, Datatype, Maps, Place, Rules, Set, Table, Value};
-use super::outline::comment_as_user_data;
-use crate::{Error, Result, program};
+use super::client::{chain_named, echo_in, element_of, request, rules_of, set_named};
+use super::encode::{self, comment_as_user_data};
+use super::model::Datatype;
+use super::{Echo, Field, Hook, Listed, Rule, Set, Step, Table, Value};
+use crate::{Error, Result};
+
+/// Where in its chain a new rule goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Position {
+    First,
+    /// Ahead of the rule with this handle.
+    Before(u64),
+    Last,
+}
 
 #[derive(Default)]
 pub(crate) struct Batch {
     requests: Vec<Request>,
-    /// For the `nft` program, which runs first.
-    script: String,
-    deleted_elements: HashSet<Place>,
     deleted_rules: HashSet<(Table, u64)>,
+    echoing: HashSet<Table>,
 }
 
 impl Batch {
     pub fn is_empty(&self) -> bool {
-        self.requests.is_empty() && self.script.is_empty()
+        self.requests.is_empty()
     }
 
     fn push(&mut self, table: Table, flags: u16, message: NfTablesMessage) {
         self.requests.push(request(table, flags, message));
     }
 
+    /// Makes a table, and leaves one that exists as it is.
+    pub fn add_table(&mut self, table: Table) {
+        self.declare_table(table, None);
+    }
+
     /// Makes a table, or wakes a dormant one.
     pub fn activate(&mut self, table: Table) {
-        let attributes = vec![
-            TableAttribute::Name(table.name().into()),
-            TableAttribute::Flags(TableFlags::empty()),
-        ];
-        self.push(
-            table,
-            NLM_F_CREATE,
-            NfTablesMessage::NewTable(TableMessage { attributes }),
-        );
+        self.declare_table(table, Some(TableFlags::empty()));
+    }
+
+    fn declare_table(&mut self, table: Table, flags: Option<TableFlags>) {
+        let mut attributes = vec![TableAttribute::Name(table.name().into())];
+        attributes.extend(flags.map(TableAttribute::Flags));
+        let message = NfTablesMessage::NewTable(TableMessage { attributes });
+        self.push(table, NLM_F_CREATE, message);
     }
 
     pub fn add_set(&mut self, table: Table, set: Set) {
-        let (kind, length) = Datatype::describe(set.key, table);
-        let mut message = set_named(table, set);
-        let id = SetAttribute::Id(self.requests.len() as u32 + 1);
+        let (shape, mut message) = (set.shape(table), set_named(table, set.name));
         message.attributes.extend([
-            id,
-            SetAttribute::KeyType(kind),
-            SetAttribute::KeyLen(length),
+            SetAttribute::Id(self.requests.len() as u32 + 1),
+            SetAttribute::KeyType(shape.key.0),
+            SetAttribute::KeyLen(shape.key.1),
         ]);
-        let map = SetAttribute::Flags(SetFlags::Map);
-        match set.maps {
-            Maps::Nothing => {}
-            Maps::ToVerdict => message
-                .attributes
-                .extend([map, SetAttribute::DataType(libc::NFT_DATA_VERDICT)]),
-            Maps::To(parts) => {
-                let (kind, length) = Datatype::describe(parts, table);
-                message.attributes.extend([
-                    map,
-                    SetAttribute::DataType(kind),
-                    SetAttribute::DataLen(length),
-                ]);
-            }
+        if let Some((kind, length)) = shape.data {
+            message.attributes.extend([
+                SetAttribute::Flags(SetFlags::Map),
+                SetAttribute::DataType(kind),
+                SetAttribute::DataLen(length),
+            ]);
         }
         if set.key == [Datatype::LinkName] {
             // Tells `nft` that the key is in host byte order; it would print names backwards.
@@ -85,71 +86,87 @@ impl Batch {
         self.push(table, NLM_F_CREATE, NfTablesMessage::NewSet(message));
     }
 
-    /// Gives a chain exactly its rules.
-    pub fn write_chain(&mut self, table: Table, chain: &Chain, exists: bool) {
-        let name = &chain.name;
-        let rules = match &chain.rules {
-            Rules::Built(rules) => rules,
-            Rules::Text(rules) => {
-                self.script += &format!(
-                    "add table {table}\nadd chain {table} {name}\nflush chain {table} {name}\n"
-                );
-                for (comment, text) in rules {
-                    self.script +=
-                        &format!("add rule {table} {name} {text} comment \"{comment}\"\n");
-                }
-                return;
-            }
-        };
-        if exists {
-            self.push(table, 0, NfTablesMessage::DeleteRule(rules_of(table, name)));
-        } else {
-            let mut message = chain_named(table, name);
-            if let Some(hook) = chain.hook {
-                let number = Hook::Number(HookNumber::Other(hook.number.cast_unsigned()));
-                let place = ChainAttribute::Hook(vec![
-                    number,
-                    Hook::Priority(hook.priority.cast_unsigned()),
-                ]);
-                message
-                    .attributes
-                    .extend([place, ChainAttribute::Type(hook.kind.into())]);
-            }
-            self.push(
-                table,
-                NLM_F_CREATE | NLM_F_EXCL,
-                NfTablesMessage::NewChain(message),
-            );
-        }
-        for rule in rules {
-            let mut message = rules_of(table, name);
-            let expressions = RuleAttribute::Expressions(
-                rule.expressions.iter().cloned().map(Into::into).collect(),
-            );
-            message.attributes.extend([
-                expressions,
-                RuleAttribute::UserData(comment_as_user_data(&rule.comment)),
-            ]);
-            self.push(
-                table,
-                NLM_F_CREATE | NLM_F_APPEND,
-                NfTablesMessage::NewRule(message),
-            );
-        }
+    pub fn delete_set(&mut self, table: Table, set: &str) {
+        self.push(table, 0, NfTablesMessage::DeleteSet(set_named(table, set)));
     }
 
-    /// Deletes a chain with its rules.
-    pub fn delete_chain(&mut self, table: Table, chain: &str) {
+    /// Makes a chain. One that another program has made meanwhile keeps its rules and its policy.
+    pub fn add_chain(&mut self, table: Table, chain: &str, hook: Option<Hook>) {
+        let mut message = chain_named(table, chain);
+        if let Some(hook) = hook {
+            let place = vec![
+                nftables::Hook::Number(HookNumber::Other(hook.number.cast_unsigned())),
+                nftables::Hook::Priority(hook.priority.cast_unsigned()),
+            ];
+            let kind = if hook.is_nat { "nat" } else { "filter" };
+            let declaration = [
+                ChainAttribute::Hook(place),
+                ChainAttribute::Type(kind.into()),
+            ];
+            message.attributes.extend(declaration);
+        }
+        self.push(table, NLM_F_CREATE, NfTablesMessage::NewChain(message));
+    }
+
+    pub fn flush_chain(&mut self, table: Table, chain: &str) {
         self.push(
             table,
             0,
             NfTablesMessage::DeleteRule(rules_of(table, chain)),
         );
+    }
+
+    /// Deletes a chain with its rules.
+    pub fn delete_chain(&mut self, table: Table, chain: &str) {
+        self.flush_chain(table, chain);
         self.push(
             table,
             0,
             NfTablesMessage::DeleteChain(chain_named(table, chain)),
         );
+    }
+
+    pub fn add_rule(&mut self, table: Table, chain: &str, rule: &Rule, position: Position) {
+        self.push_rule(table, chain, rule, position, NLM_F_CREATE);
+    }
+
+    /// The same, and [`Batch::commit`] returns the rule with its handle.
+    pub fn add_rule_with_echo(
+        &mut self,
+        table: Table,
+        chain: &str,
+        rule: &Rule,
+        position: Position,
+    ) {
+        self.echoing.insert(table);
+        self.push_rule(table, chain, rule, position, NLM_F_CREATE | NLM_F_ECHO);
+    }
+
+    fn push_rule(
+        &mut self,
+        table: Table,
+        chain: &str,
+        rule: &Rule,
+        position: Position,
+        flags: u16,
+    ) {
+        let mut message = rules_of(table, chain);
+        let expressions = encode::expressions(&rule.steps).into_iter().map(Into::into);
+        (message.attributes).push(RuleAttribute::Expressions(expressions.collect()));
+        if !rule.comment.is_empty() {
+            let comment = comment_as_user_data(&rule.comment);
+            message.attributes.push(RuleAttribute::UserData(comment));
+        }
+        message.attributes.extend(protocol_for_extensions(rule));
+        let end = match position {
+            Position::First => 0,
+            Position::Before(handle) => {
+                message.attributes.push(RuleAttribute::Position(handle));
+                0
+            }
+            Position::Last => NLM_F_APPEND,
+        };
+        self.push(table, flags | end, NfTablesMessage::NewRule(message));
     }
 
     pub fn delete_rule(&mut self, table: Table, chain: &str, handle: u64) {
@@ -160,47 +177,32 @@ impl Batch {
         }
     }
 
-    pub fn add_element(
-        &mut self,
-        table: Table,
-        set: Set,
-        key: &[u8],
-        value: &Value,
-        comment: &str,
-    ) {
-        let mut rest = vec![SetElementAttribute::UserData(comment_as_user_data(comment))];
-        match value {
-            Value::None => {}
-            Value::Bytes(bytes) => rest.push(SetElementAttribute::Data(DataAttribute::Value(
-                bytes.clone(),
-            ))),
-            Value::Jump(chain) => rest.push(SetElementAttribute::Data(jump_to(chain))),
-        }
+    pub fn add_element(&mut self, table: Table, set: &str, element: &Listed) {
+        let comment = comment_as_user_data(&element.comment);
+        let mut rest = vec![SetElementAttribute::UserData(comment)];
+        let data = match &element.value {
+            Value::None => None,
+            Value::Bytes(bytes) => Some(DataAttribute::Value(bytes.clone())),
+            Value::Jump(chain) => Some(DataAttribute::Verdict(vec![
+                VerdictAttribute::Code(nftables::Verdict::Jump),
+                VerdictAttribute::Chain(chain.clone()),
+            ])),
+        };
+        rest.extend(data.map(SetElementAttribute::Data));
         // Without EXCL, an element that appeared meanwhile would silently keep its owner.
         self.push(
             table,
             NLM_F_CREATE | NLM_F_EXCL,
-            NfTablesMessage::NewSetElement(element_of(table, set, Some(key), rest)),
+            NfTablesMessage::NewSetElement(element_of(table, set, Some(&element.key), rest)),
         );
     }
 
-    pub fn delete_element(&mut self, table: Table, set: Set, key: &[u8]) {
-        if self.deleted_elements.insert((table, set.name, key.into())) {
-            self.push(
-                table,
-                0,
-                NfTablesMessage::DeleteSetElement(element_of(table, set, Some(key), Vec::new())),
-            );
-        }
+    pub fn delete_element(&mut self, table: Table, set: &str, key: &[u8]) {
+        let message = element_of(table, set, Some(key), Vec::new());
+        self.push(table, 0, NfTablesMessage::DeleteSetElement(message));
     }
 
-    pub fn commit(self, socket: &Socket) -> Result<()> {
-        if !self.script.is_empty() {
-            let nft = program::find("nft").ok_or(Error::NoProgram(
-                "nft, which reads conditionsV4 and conditionsV6".into(),
-            ))?;
-            program::run(&nft, &["-f", "-"], &self.script)?;
-        }
+    pub fn commit(self, socket: &Socket) -> Result<Vec<Echo>> {
         match self
             .send(socket)
             .during(|| "change the nftables rules".into())
@@ -215,7 +217,7 @@ impl Batch {
 
     /// In a user namespace the socket may hold only some thousand elements. More
     /// then go in several batches, and the caller's undo covers a failure between them.
-    fn send(&self, socket: &Socket) -> kernel::Result<()> {
+    fn send(&self, socket: &Socket) -> kernel::Result<Vec<Echo>> {
         let [begin, end] = [ControlMessage::BatchBegin, ControlMessage::BatchEnd].map(|control| {
             let header = NetfilterHeader::new(
                 NetfilterProtoFamily::Unspec,
@@ -225,7 +227,7 @@ impl Batch {
             Request::netfilter(0, &NetfilterMessage::new(header, control))
         });
         let room = socket.reserve(self.requests.iter().map(Request::size).sum())?;
-        let mut rest = self.requests.as_slice();
+        let (mut rest, mut echoes) = (self.requests.as_slice(), Vec::new());
         while !rest.is_empty() {
             let sizes = rest.iter().scan(0, |total, request| {
                 *total += request.size();
@@ -233,9 +235,29 @@ impl Batch {
             });
             let (batch, later) =
                 rest.split_at(sizes.take_while(|&total| total <= room).count().max(1));
-            socket.execute_all([&begin].into_iter().chain(batch).chain([&end]))?;
+            socket.execute_all([&begin].into_iter().chain(batch).chain([&end]), |payload| {
+                echoes.extend(
+                    self.echoing
+                        .iter()
+                        .find_map(|&table| echo_in(table, payload)),
+                );
+            })?;
             rest = later;
         }
-        Ok(())
+        Ok(echoes)
     }
+}
+
+/// The matches of iptables that look at ports must be told which protocol the rule is for.
+fn protocol_for_extensions(rule: &Rule) -> Option<RuleAttribute> {
+    const NFTA_RULE_COMPAT_PROTO: u16 = 1;
+    const NFTA_RULE_COMPAT_FLAGS: u16 = 2;
+    let protocol = *rule.requires(Field::Protocol)?.first()?;
+    let is_extension = |step: &Step| matches!(step, Step::ExtensionMatch(_));
+    rule.steps.iter().any(is_extension).then(|| {
+        RuleAttribute::Compat(vec![
+            encode::number(NFTA_RULE_COMPAT_PROTO, protocol.into()),
+            encode::number(NFTA_RULE_COMPAT_FLAGS, 0),
+        ])
+    })
 }

@@ -1,5 +1,7 @@
 //! Reads nftables. Every question is about one object or one chain, never the whole ruleset.
 
+use std::collections::HashMap;
+
 use kernel::During;
 use kernel::netlink::{Attributes, Request, Socket};
 use netlink_packet_netfilter::nftables::{
@@ -9,14 +11,32 @@ use netlink_packet_netfilter::nftables::{
 };
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage};
 
-use super::model::{Listed, Set, Table, Value};
-use super::outline::{NFTA_DATA_VALUE, NFTA_LIST_ELEM, Outline, comment_in, target_in};
+use super::model::{ChainHead, Shape};
+use super::wire::{self, DATA_VALUE, LIST_ELEM};
+use super::{Echo, Hook, Listed, ListedRule, Table, Value, Verdict, decode};
 use crate::Result;
 
 // From linux/netfilter/nf_tables.h.
 const NFTA_TABLE_FLAGS: u16 = 2;
 const NFT_TABLE_F_DORMANT: u32 = 1;
+const NFTA_TABLE_HANDLE: u16 = 4;
+const NFTA_RULE_TABLE: u16 = 1;
+const NFTA_RULE_CHAIN: u16 = 2;
+const NFTA_CHAIN_TABLE: u16 = 1;
+const NFTA_CHAIN_HANDLE: u16 = 2;
+const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
+const NFTA_CHAIN_USE: u16 = 6;
+const NFTA_CHAIN_TYPE: u16 = 7;
+const NFTA_HOOK_HOOKNUM: u16 = 1;
+const NFTA_HOOK_PRIORITY: u16 = 2;
+const NFTA_SET_NAME: u16 = 2;
+const NFTA_SET_FLAGS: u16 = 3;
+const NFTA_SET_KEY_TYPE: u16 = 4;
+const NFTA_SET_KEY_LEN: u16 = 5;
+const NFTA_SET_DATA_TYPE: u16 = 6;
+const NFTA_SET_DATA_LEN: u16 = 7;
 const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_SET_ELEM_KEY: u16 = 1;
 const NFTA_SET_ELEM_DATA: u16 = 2;
@@ -47,11 +67,11 @@ pub(super) fn rules_of(table: Table, chain: &str) -> RuleMessage {
     }
 }
 
-pub(super) fn set_named(table: Table, set: Set) -> SetMessage {
+pub(super) fn set_named(table: Table, set: &str) -> SetMessage {
     SetMessage {
         attributes: vec![
             SetAttribute::Table(table.name().into()),
-            SetAttribute::Name(set.name.into()),
+            SetAttribute::Name(set.into()),
         ],
     }
 }
@@ -59,13 +79,13 @@ pub(super) fn set_named(table: Table, set: Set) -> SetMessage {
 /// A message about one element, or without `key` about the whole set.
 pub(super) fn element_of(
     table: Table,
-    set: Set,
+    set: &str,
     key: Option<&[u8]>,
     rest: Vec<SetElementAttribute>,
 ) -> SetElementMessage {
     let mut attributes = vec![
         SetElementList::Table(table.name().into()),
-        SetElementList::Set(set.name.into()),
+        SetElementList::Set(set.into()),
     ];
     if let Some(key) = key {
         let element = [
@@ -87,25 +107,65 @@ fn body(payload: &[u8]) -> Attributes<'_> {
 fn elements_in(payload: &[u8]) -> Vec<Listed> {
     let elements = body(payload)
         .nested(NFTA_SET_ELEM_LIST_ELEMENTS)
-        .all(NFTA_LIST_ELEM)
+        .all(LIST_ELEM)
         .map(Attributes);
     let read = |element: Attributes| {
         let data = element.nested(NFTA_SET_ELEM_DATA);
-        let bytes = data
-            .bytes(NFTA_DATA_VALUE)
-            .map(|bytes| Value::Bytes(bytes.into()));
+        let value = match (data.bytes(DATA_VALUE), decode::verdict_in(data)) {
+            (Some(bytes), _) => Value::Bytes(bytes.into()),
+            (None, Some(Verdict::Jump(chain))) => Value::Jump(chain),
+            (None, _) => Value::None,
+        };
         Some(Listed {
-            key: element
-                .nested(NFTA_SET_ELEM_KEY)
-                .bytes(NFTA_DATA_VALUE)?
-                .into(),
-            value: bytes
-                .or_else(|| target_in(data).map(Value::Jump))
-                .unwrap_or(Value::None),
-            comment: comment_in(element.bytes(NFTA_SET_ELEM_USERDATA)),
+            key: element.nested(NFTA_SET_ELEM_KEY).bytes(DATA_VALUE)?.into(),
+            value,
+            comment: decode::comment_in(element.bytes(NFTA_SET_ELEM_USERDATA)),
         })
     };
     elements.filter_map(read).collect()
+}
+
+/// The rule that the kernel has echoed, if it is one of `table`.
+pub(super) fn echo_in(table: Table, payload: &[u8]) -> Option<Echo> {
+    let (family, rule) = (*payload.first()?, body(payload));
+    if family != u8::from(table.family()) || rule.text(NFTA_RULE_TABLE)? != table.name() {
+        return None;
+    }
+    Some(Echo {
+        table,
+        chain: rule.text(NFTA_RULE_CHAIN)?,
+        listed: decode::rule(rule, table.address_family())?,
+    })
+}
+
+fn shape_in(set: Attributes) -> Option<Shape> {
+    let data = set.big_endian(NFTA_SET_DATA_TYPE).map(|kind| match kind {
+        libc::NFT_DATA_VERDICT => (kind, 0),
+        _ => (kind, set.big_endian(NFTA_SET_DATA_LEN).unwrap_or_default()),
+    });
+    Some(Shape {
+        flags: set.big_endian(NFTA_SET_FLAGS).unwrap_or_default(),
+        key: set
+            .big_endian(NFTA_SET_KEY_TYPE)
+            .zip(set.big_endian(NFTA_SET_KEY_LEN))?,
+        data,
+    })
+}
+
+fn head_in(chain: Attributes) -> ChainHead {
+    let hook = chain.nested(NFTA_CHAIN_HOOK);
+    let place = (hook.big_endian(NFTA_HOOK_HOOKNUM)).zip(hook.big_endian(NFTA_HOOK_PRIORITY));
+    ChainHead {
+        handle: chain.array(NFTA_CHAIN_HANDLE).map_or(0, u64::from_be_bytes),
+        hook: place.map(|(number, priority)| Hook {
+            is_nat: chain.text(NFTA_CHAIN_TYPE).as_deref() == Some("nat"),
+            number: number.cast_signed(),
+            priority: priority.cast_signed(),
+        }),
+        drops_by_default: chain.big_endian(NFTA_CHAIN_POLICY)
+            == Some(libc::NF_DROP.cast_unsigned()),
+        uses: chain.big_endian(NFTA_CHAIN_USE).unwrap_or_default(),
+    }
 }
 
 /// On a kernel without nf_tables there is no socket, and everything is absent.
@@ -164,35 +224,98 @@ impl Client<'_> {
         Ok(flags.is_some_and(|flags| flags & NFT_TABLE_F_DORMANT == 0))
     }
 
-    pub fn has_set(self, table: Table, set: Set) -> Result<bool> {
-        Ok(self
-            .get(table, NfTablesMessage::GetSet(set_named(table, set)))?
-            .is_some())
+    /// A table that is made anew has another handle.
+    pub fn table_handle(self, table: Table) -> Result<Option<u64>> {
+        let handle = self
+            .table(table)?
+            .and_then(|reply| body(&reply).array(NFTA_TABLE_HANDLE));
+        Ok(handle.map(u64::from_be_bytes))
     }
 
-    pub fn has_chain(self, table: Table, chain: &str) -> Result<bool> {
-        Ok(self
-            .get(table, NfTablesMessage::GetChain(chain_named(table, chain)))?
-            .is_some())
+    /// The table's sets and maps, by name.
+    pub fn sets(self, table: Table) -> Result<HashMap<String, Shape>> {
+        let attributes = vec![SetAttribute::Table(table.name().into())];
+        let read = |payload: &[u8]| {
+            body(payload)
+                .text(NFTA_SET_NAME)
+                .zip(shape_in(body(payload)))
+        };
+        let sets = self.dump(
+            table,
+            NfTablesMessage::GetSet(SetMessage { attributes }),
+            read,
+        )?;
+        Ok(sets.into_iter().collect())
     }
 
-    pub fn drops_by_default(self, table: Table, chain: &str) -> Result<bool> {
+    pub fn chain(self, table: Table, chain: &str) -> Result<Option<ChainHead>> {
         let reply = self.get(table, NfTablesMessage::GetChain(chain_named(table, chain)))?;
-        Ok(
-            reply.and_then(|reply| body(&reply).big_endian(NFTA_CHAIN_POLICY))
-                == Some(libc::NF_DROP.cast_unsigned()),
+        Ok(reply.map(|reply| head_in(body(&reply))))
+    }
+
+    /// The names of the table's chains. The kernel lists every table's, so this is for rare use.
+    pub fn chain_names(self, table: Table) -> Result<Vec<String>> {
+        let read = |payload: &[u8]| {
+            let is_here = body(payload).text(NFTA_CHAIN_TABLE)? == table.name();
+            is_here.then(|| body(payload).text(NFTA_CHAIN_NAME))?
+        };
+        let attributes = Vec::new();
+        self.dump(
+            table,
+            NfTablesMessage::GetChain(ChainMessage { attributes }),
+            read,
         )
     }
 
-    pub fn rules(self, table: Table, chain: &str) -> Result<Vec<Outline>> {
+    pub fn rules(self, table: Table, chain: &str) -> Result<Vec<ListedRule>> {
         self.dump(
             table,
             NfTablesMessage::GetRule(rules_of(table, chain)),
-            |payload| Outline::read(body(payload)),
+            |payload| decode::rule(body(payload), table.address_family()),
         )
     }
 
-    pub fn element(self, table: Table, set: Set, key: &[u8]) -> Result<Option<Listed>> {
+    pub fn rule(self, table: Table, chain: &str, handle: u64) -> Result<Option<ListedRule>> {
+        let mut message = rules_of(table, chain);
+        message.attributes.push(RuleAttribute::Handle(handle));
+        let reply = self.get(table, NfTablesMessage::GetRule(message))?;
+        Ok(reply.and_then(|reply| decode::rule(body(&reply), table.address_family())))
+    }
+
+    /// A digest of what the first rule of a chain does, for one that only `nft` could have encoded.
+    pub fn digest_of_first_rule(self, table: Table, chain: &str) -> Result<String> {
+        let read = |payload: &[u8]| {
+            let expressions = decode::expressions(body(payload));
+            Some(Vec::from_iter(
+                expressions.map(|(name, data)| (name, data.0.to_vec())),
+            ))
+        };
+        let rules = self.dump(
+            table,
+            NfTablesMessage::GetRule(rules_of(table, chain)),
+            read,
+        )?;
+        let mut parts = Vec::new();
+        for (name, data) in rules.into_iter().take(1).flatten() {
+            let lookup = Attributes(&data);
+            match (name.as_str(), lookup.text(wire::LOOKUP_SET)) {
+                // What they have counted is no part of the rule.
+                ("counter" | "quota" | "last", _) => {}
+                // A set in braces gets another name each time that it is loaded.
+                ("lookup", Some(set)) if set.starts_with("__") => {
+                    let elements = self.elements(table, &set)?.into_iter();
+                    let mut keys: Vec<_> = elements.map(|element| element.key).collect();
+                    keys.sort_unstable();
+                    parts.extend(keys);
+                    parts.extend(lookup.bytes(wire::LOOKUP_FLAGS).map(Vec::from));
+                }
+                _ => parts.extend([name.into_bytes(), data]),
+            }
+        }
+        Ok(cni::digest(parts.concat(), 16))
+    }
+
+    pub fn element(self, table: Table, set: &str, key: &[u8]) -> Result<Option<Listed>> {
         let reply = self.get(
             table,
             NfTablesMessage::GetSetElement(element_of(table, set, Some(key), Vec::new())),
@@ -200,7 +323,7 @@ impl Client<'_> {
         Ok(reply.and_then(|reply| elements_in(&reply).pop()))
     }
 
-    pub fn elements(self, table: Table, set: Set) -> Result<Vec<Listed>> {
+    pub fn elements(self, table: Table, set: &str) -> Result<Vec<Listed>> {
         let message = NfTablesMessage::GetSetElement(element_of(table, set, None, Vec::new()));
         Ok(self
             .dump(table, message, |payload| Some(elements_in(payload)))?

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use cni::digest;
 
 use super::layout::{self, STAKES};
-use super::model::{Listed, Set, Share, Table, Value};
-use crate::{Error, Owner, Plan, Purpose, Result, Stake};
+use super::{Chain, Listed, Rules, Set, Share, Table, Value};
+use crate::{Error, Owner, Plan, Purpose, Result, Stake, upgrade};
 
 /// The key of an owner's stake.
 fn stake_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
@@ -36,115 +36,103 @@ impl Plan<'_> {
         purpose: Purpose,
         share: &Share,
     ) -> Result<()> {
-        if self.nft.0.is_none() {
-            return Err(Error::NoNftables(
-                "the nftables back end, like macspoofchk,",
-            ));
-        }
         let table = share.table;
-        self.want_chains(purpose, share)?;
-
-        let (key, fingerprint) = (stake_key(owner, purpose), fingerprint(share));
-        let wanted = format!("{} {fingerprint}", owner.stake(purpose));
-        let actual = self
-            .nft
-            .element(table, STAKES, &key)?
-            .map(|stake| stake.comment);
-        if actual
-            .as_ref()
-            .is_some_and(|actual| !actual.ends_with(&fingerprint))
-        {
-            let kept = share
-                .elements
-                .iter()
-                .map(|element| (element.set.name, element.key.as_slice()))
-                .collect();
-            self.search_and_delete(owner, purpose, table, &kept)?;
-        }
-        if actual.as_ref() != Some(&wanted) {
-            self.replace(table, STAKES, &key, actual.is_some(), &Value::None, &wanted);
-        }
-
+        let sets = [layout::sets(purpose), &[STAKES]].concat();
+        self.want_chains(table, &sets, &share.chains)?;
+        self.want_stake(owner, purpose, share)?;
         let comment = owner.comment();
         for element in &share.elements {
-            let actual =
-                match self
-                    .read_ahead
-                    .remove(&(table, element.set.name, element.key.clone()))
-                {
-                    Some(actual) => actual,
-                    None => self.nft.element(table, element.set, &element.key)?,
-                };
-            let problem = match &actual {
+            let problem = match self.nft.element(table, element.set.name, &element.key)? {
                 None => "is missing".into(),
-                Some(actual) if !is_owned(actual, owner) => {
+                Some(actual) if !is_owned(&actual, owner) => {
                     format!("belongs to {:?}", actual.comment)
                 }
                 Some(actual) if actual.value != element.value => "has been changed".into(),
                 Some(_) => continue,
             };
-            self.differences
-                .push(format!("{} {problem}", element.meaning));
-            self.replace(
-                table,
-                element.set,
-                &element.key,
-                actual.is_some(),
-                &element.value,
-                &comment,
-            );
+            // The elements of one port all mean the same.
+            let difference = format!("{} {problem}", element.meaning);
+            if self.differences.last() != Some(&difference) {
+                self.differences.push(difference);
+            }
+            let wanted = Listed {
+                key: element.key.clone(),
+                value: element.value.clone(),
+                comment: comment.clone(),
+            };
+            self.nft.put_element(table, element.set.name, wanted)?;
         }
         Ok(())
     }
 
-    fn replace(
+    /// Also deletes the owner's elements that `share` no longer has.
+    fn want_stake(&mut self, owner: &Owner, purpose: Purpose, share: &Share) -> Result<()> {
+        let (table, fingerprint) = (share.table, fingerprint(share));
+        let wanted = Listed {
+            key: stake_key(owner, purpose),
+            value: Value::None,
+            comment: format!("{} {fingerprint}", owner.stake(purpose)),
+        };
+        match self.nft.element(table, STAKES.name, &wanted.key)? {
+            Some(actual) if actual.comment == wanted.comment => return Ok(()),
+            Some(actual) if !actual.comment.ends_with(&fingerprint) => {
+                let places = share.elements.iter();
+                let kept = places.map(|element| (element.set.name, element.key.as_slice()));
+                self.search_and_delete(owner, purpose, table, &kept.collect())?;
+            }
+            _ => {}
+        }
+        self.nft.put_element(table, STAKES.name, wanted)
+    }
+
+    /// Plans for a table of ours to have these sets and chains.
+    pub(crate) fn want_chains(
         &mut self,
         table: Table,
-        set: Set,
-        key: &[u8],
-        exists: bool,
-        value: &Value,
-        comment: &str,
-    ) {
-        if exists {
-            self.batch.delete_element(table, set, key);
+        sets: &[Set],
+        chains: &[Chain],
+    ) -> Result<()> {
+        if self.nft.client.0.is_none() {
+            return Err(Error::NoNftables(
+                "the nftables back end, like macspoofchk,",
+            ));
         }
-        self.batch.add_element(table, set, key, value, comment);
-    }
-
-    /// A plan may serve many attachments, and looks at what they share once.
-    fn is_unseen(&mut self, table: Table, kind: &str, name: &str) -> bool {
-        self.seen.insert(format!("{table} {kind} {name}"))
-    }
-
-    fn want_chains(&mut self, purpose: Purpose, share: &Share) -> Result<()> {
-        let table = share.table;
-        let active = !self.is_unseen(table, "table", "") || self.nft.is_active(table)?;
-        if !active {
+        let was_active = self.nft.activate(table)?;
+        if !was_active {
             self.differences
                 .push(format!("the nftables table {table} is missing or dormant"));
-            self.batch.activate(table);
         }
-        for &set in layout::sets(purpose).iter().chain([&STAKES]) {
-            if self.is_unseen(table, "set", set.name) && !self.nft.has_set(table, set)? {
-                self.batch.add_set(table, set);
-            }
-        }
-        for chain in &share.chains {
-            if !self.is_unseen(table, "chain", &chain.name) {
-                continue;
-            }
-            let actual = self.nft.rules(table, &chain.name)?;
-            if actual
-                .iter()
-                .map(|rule| rule.comment.as_str())
-                .ne(chain.rules.comments())
-            {
-                if active {
-                    self.differences.push(format!("the rules of the chain {} in the nftables table {table} are missing or changed", chain.name));
+        for &set in sets {
+            match self.nft.shape(table, set.name)? {
+                Some(shape) if shape == set.shape(table) => continue,
+                // Its chains have to let go of it, and then show as changed.
+                Some(_) => {
+                    for chain in chains {
+                        if let Rules::Built(_) = chain.rules {
+                            self.nft.flush_chain(table, &chain.name)?;
+                        }
+                    }
+                    self.nft.delete_set(table, set.name)?;
                 }
-                self.batch
-                    .write_chain(table, chain, self.nft.has_chain(table, &chain.name)?);
+                None => {}
+            }
+            self.nft.add_set(table, set)?;
+        }
+        for chain in chains {
+            let is_right = self.nft.has(table, chain)?;
+            let worked = match is_right {
+                true => !self.found_broken.remove(&(table, chain.name.clone())),
+                false => upgrade::is_converted_gate(&mut self.nft, table, chain)?,
+            };
+            if !is_right {
+                self.nft.write_chain(table, chain)?;
+            }
+            if was_active && !worked {
+                self.differences.push(format!(
+                    "the chain {} in the nftables table {table} is missing, or its hook, policy or \
+                     rules have been changed",
+                    chain.name
+                ));
             }
         }
         Ok(())
@@ -159,20 +147,21 @@ impl Plan<'_> {
         recorded: Option<&Share>,
     ) -> Result<()> {
         for element in recorded.iter().flat_map(|share| &share.elements) {
-            if self
-                .nft
-                .element(table, element.set, &element.key)?
-                .is_some_and(|actual| is_owned(&actual, owner))
-            {
-                self.delete_element(table, element.set, &element.key);
+            let actual = self.nft.element(table, element.set.name, &element.key)?;
+            if actual.is_some_and(|actual| is_owned(&actual, owner)) {
+                self.delete_element(table, element.set, &element.key)?;
+            }
+            // An ADD that was cut short may have left the chain without its element.
+            if let Value::Jump(chain) = &element.value {
+                self.nft.delete_if_unused(table, chain);
             }
         }
         let key = stake_key(owner, purpose);
-        if let Some(stake) = self.nft.element(table, STAKES, &key)? {
+        if let Some(stake) = self.nft.element(table, STAKES.name, &key)? {
             if !recorded.is_some_and(|share| stake.comment.ends_with(&fingerprint(share))) {
                 self.search_and_delete(owner, purpose, table, &HashSet::new())?;
             }
-            self.batch.delete_element(table, STAKES, &key);
+            self.nft.delete_element(table, STAKES.name, &key)?;
         }
         Ok(())
     }
@@ -185,32 +174,38 @@ impl Plan<'_> {
         kept: &HashSet<(&str, &[u8])>,
     ) -> Result<()> {
         for &set in layout::sets(purpose) {
-            for listed in self.nft.elements(table, set)? {
+            for listed in self.nft.elements(table, set.name)? {
                 if is_owned(&listed, owner) && !kept.contains(&(set.name, &listed.key)) {
-                    self.delete_element(table, set, &listed.key);
+                    self.delete_element(table, set, &listed.key)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn delete_element(&mut self, table: Table, set: Set, key: &[u8]) {
+    fn delete_element(&mut self, table: Table, set: Set, key: &[u8]) -> Result<()> {
         self.rerouted.extend(layout::port_at(table, set, key));
-        self.batch.delete_element(table, set, key);
+        self.nft.delete_element(table, set.name, key)
     }
 
-    pub(crate) fn nft_stakes(&self) -> Result<Vec<Stake>> {
+    pub(crate) fn has_nft_stake(&mut self, owner: &Owner, purpose: Purpose) -> Result<bool> {
+        let key = stake_key(owner, purpose);
+        for table in layout::tables(purpose) {
+            if self.nft.element(table, STAKES.name, &key)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<Stake>> {
         let mut stakes = Vec::new();
         for table in [Purpose::Ports, Purpose::SourceFilter]
             .map(layout::tables)
             .concat()
         {
-            stakes.extend(
-                self.nft
-                    .elements(table, STAKES)?
-                    .iter()
-                    .filter_map(|stake| Stake::parse(&stake.comment)),
-            );
+            let listed = self.nft.elements(table, STAKES.name)?;
+            stakes.extend(listed.iter().filter_map(|one| Stake::parse(&one.comment)));
         }
         Ok(stakes)
     }

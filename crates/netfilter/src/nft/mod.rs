@@ -1,15 +1,19 @@
-//! Our own nftables tables, over netlink. Chains are shared and fixed; an
-//! attachment is a few set elements, so its cost does not depend on the others.
+//! nftables, over netlink. In our own tables the chains are shared, and an attachment is a few
+//! set elements, so its cost does not depend on the others.
 
 mod batch;
 mod client;
 mod compare;
-mod expression;
+mod decode;
+mod draft;
+mod encode;
 pub(crate) mod layout;
 mod model;
-mod outline;
+mod rule;
+mod wire;
 
-pub(crate) use batch::Batch;
+pub(crate) use batch::{Batch, Position};
 pub(crate) use client::Client;
-pub(crate) use model::{Listed, Place, Share, Table};
-pub(crate) use outline::Outline;
+pub(crate) use draft::Draft;
+pub(crate) use model::{Chain, Echo, Hook, Listed, ListedRule, Rules, Set, Share, Table, Value};
+pub(crate) use rule::{Extension, Field, Match, Rule, Step, Verdict};

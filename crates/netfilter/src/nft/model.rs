@@ -5,9 +5,9 @@ use std::fmt;
 use kernel::Family;
 use netlink_packet_netfilter::NetfilterProtoFamily;
 
-use super::expression::Rule;
+use super::Rule;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Table {
     Ip(Family, &'static str),
     Inet(&'static str),
@@ -26,6 +26,14 @@ impl Table {
     pub fn name(self) -> &'static str {
         let (Self::Ip(_, name) | Self::Inet(name) | Self::Bridge(name)) = self;
         name
+    }
+
+    /// The one family of addresses that its rules see, if there is one.
+    pub fn address_family(self) -> Option<Family> {
+        match self {
+            Self::Ip(family, _) => Some(family),
+            Self::Inet(_) | Self::Bridge(_) => None,
+        }
     }
 
     pub fn family(self) -> NetfilterProtoFamily {
@@ -64,12 +72,14 @@ pub(crate) enum Datatype {
 
 impl Datatype {
     /// The number and the length that the `nft` program knows a concatenation of these by.
-    pub fn describe(parts: &[Self], table: Table) -> (u32, u32) {
+    fn describe(parts: &[Self], table: Table) -> (u32, u32) {
         let numbers = parts.iter().map(|part| match part {
             Self::Address if matches!(table, Table::Ip(Family::V6, _)) => (8, 16),
             Self::Address => (7, 4),
             Self::Mac => (9, 8),
             Self::Protocol => (12, 4),
+            // Only the parts of a concatenation are padded.
+            Self::Port if parts.len() == 1 => (13, 2),
             Self::Port => (13, 4),
             Self::Mark => (19, 4),
             Self::LinkName => (41, 16),
@@ -104,6 +114,31 @@ pub(crate) struct Set {
     pub maps: Maps,
 }
 
+/// How a set is declared: all that decides what it can hold, and for how long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub flags: u32,
+    /// A type and a length.
+    pub key: (u32, u32),
+    /// Likewise. A verdict has no length.
+    pub data: Option<(u32, u32)>,
+}
+
+impl Set {
+    pub fn shape(self, table: Table) -> Shape {
+        let data = match self.maps {
+            Maps::Nothing => None,
+            Maps::ToVerdict => Some((libc::NFT_DATA_VERDICT, 0)),
+            Maps::To(parts) => Some(Datatype::describe(parts, table)),
+        };
+        Shape {
+            flags: data.map_or(0, |_| libc::NFT_SET_MAP.cast_unsigned()),
+            key: Datatype::describe(self.key, table),
+            data,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Value {
     None,
@@ -120,9 +155,6 @@ pub(crate) struct Element {
     pub meaning: String,
 }
 
-/// Where an element is: its table, the name of its set, and its key.
-pub(crate) type Place = (Table, &'static str, Vec<u8>);
-
 /// An element in the kernel.
 #[derive(Clone)]
 pub(crate) struct Listed {
@@ -131,13 +163,57 @@ pub(crate) struct Listed {
     pub comment: String,
 }
 
-#[derive(Clone, Copy)]
+/// A rule in the kernel.
+#[derive(Clone, Debug)]
+pub(crate) struct ListedRule {
+    pub handle: u64,
+    pub rule: Rule,
+}
+
+/// A rule that a batch has just added.
+pub(crate) struct Echo {
+    pub table: Table,
+    pub chain: String,
+    pub listed: ListedRule,
+}
+
+/// Where packets enter a base chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hook {
-    pub kind: &'static str,
+    pub is_nat: bool,
     pub number: i32,
     pub priority: i32,
 }
 
+impl Hook {
+    pub const fn nat(number: i32, priority: i32) -> Self {
+        Self {
+            is_nat: true,
+            number,
+            priority,
+        }
+    }
+
+    pub const fn filter(number: i32, priority: i32) -> Self {
+        Self {
+            is_nat: false,
+            number,
+            priority,
+        }
+    }
+}
+
+/// A chain in the kernel, without its rules.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ChainHead {
+    pub handle: u64,
+    pub hook: Option<Hook>,
+    pub drops_by_default: bool,
+    /// Its rules, and the rules and elements that lead to it, all counted together.
+    pub uses: u32,
+}
+
+/// A chain of ours. One with a hook accepts by default.
 pub(crate) struct Chain {
     pub name: String,
     pub hook: Option<Hook>,
@@ -146,17 +222,26 @@ pub(crate) struct Chain {
 
 pub(crate) enum Rules {
     Built(Vec<Rule>),
-    /// Comments and rules in the `nft` program's language, which only that program can read.
-    Text(Vec<(String, String)>),
+    /// Goes on to the chain `then` if conditions in the `nft` program's language hold.
+    Gate {
+        conditions: String,
+        then: String,
+    },
 }
 
-impl Rules {
-    /// Rules are told by their comments, which survive `nft list ruleset` and
-    /// a reload where their encoding does not. A changed rule needs a new comment.
-    pub fn comments(&self) -> Vec<&str> {
-        match self {
-            Self::Built(rules) => rules.iter().map(|rule| rule.comment.as_str()).collect(),
-            Self::Text(rules) => rules.iter().map(|(comment, _)| comment.as_str()).collect(),
+impl Chain {
+    pub fn new(name: impl Into<String>, rules: Vec<Rule>) -> Self {
+        Self {
+            name: name.into(),
+            hook: None,
+            rules: Rules::Built(rules),
+        }
+    }
+
+    pub fn hooked(name: &str, hook: Hook, rules: Vec<Rule>) -> Self {
+        Self {
+            hook: Some(hook),
+            ..Self::new(name, rules)
         }
     }
 }
