@@ -160,7 +160,7 @@ fn connect(host: &Node, outside: &Node) {
     ip_batch(host, &HOST.configuration(&OUTSIDE));
 }
 
-fn ip_batch(node: &Node, commands: &str) {
+pub(super) fn ip_batch(node: &Node, commands: &str) {
     node.sh(&format!("exec ip -batch - <<END\n{commands}\nEND"));
 }
 

@@ -11,6 +11,9 @@
 mod boot;
 mod container;
 mod firewall;
+mod neighbour;
+mod nftables;
+mod operator;
 mod options;
 mod programs;
 
@@ -23,6 +26,8 @@ use tempfile::TempDir;
 use crate::{Missing, Node};
 
 pub use container::Container;
+pub use neighbour::Neighbour;
+pub use nftables::{NftChain, NftRule};
 pub use options::{Backend, Flavour, HostOptions, Plugins, VarLib};
 
 pub const HOST_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -60,7 +65,7 @@ impl Host {
         HostOptions::default()
     }
 
-    /// The host's only neighbour. Each is the other's default route.
+    /// The host's first neighbour. Each is the other's default route.
     pub fn outside(&self) -> &Node {
         &self.outside
     }

@@ -8,6 +8,8 @@
 //! # }
 //! ```
 
+mod apt;
+mod release;
 mod unpack;
 
 use std::collections::BTreeMap;
@@ -18,6 +20,8 @@ use std::process::Command;
 
 use crate::Missing;
 
+pub use release::Release;
+
 pub const BUSYBOX: Package = Package::debian(&["busybox-static"], &["busybox"]).never_from_path();
 pub const CNITOOL: Package = Package::conda(&["cni"], &["cnitool"]);
 pub const CONNTRACK: Package = Package::debian(&["conntrack"], &["conntrack"]);
@@ -25,6 +29,9 @@ pub const CONTAINERD: Package = Package::debian(
     &["containerd", "runc"],
     &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],
 );
+/// nft 0.9.8 and iptables 1.8.7.
+pub const DEBIAN_11_FIREWALL: Package =
+    Package::debian_11(&["nftables", "iptables"], &["nft", "xtables-nft-multi"]);
 pub const DOCKER: Package = Package::debian(&["docker.io"], &["dockerd", "docker", "docker-proxy"]);
 pub const GRPCURL: Package = Package::conda(&["grpcurl"], &["grpcurl"]);
 pub const IPROUTE2: Package = Package::debian(&["iproute2"], &["ip", "bridge", "tc"]);
@@ -84,6 +91,7 @@ pub fn search_path() -> Vec<PathBuf> {
 #[derive(Clone, Copy, Debug)]
 enum Source {
     Debian,
+    Debian11,
     CondaForge,
 }
 
@@ -104,6 +112,18 @@ impl Package {
             names,
             programs,
             from_path: true,
+        }
+    }
+
+    /// Debian 11's packages `names`, with their libraries. Those would break newer programs,
+    /// so keep the [`Tool::env`] to these.
+    pub const fn debian_11(
+        names: &'static [&'static str],
+        programs: &'static [&'static str],
+    ) -> Self {
+        Self {
+            source: Source::Debian11,
+            ..Self::debian(names, programs).never_from_path()
         }
     }
 
@@ -133,7 +153,7 @@ impl Package {
         Ok(Tool {
             programs: self.find_in(&PROGRAM_DIRS.map(|dir| root.join(dir)))?,
             env: match self.source {
-                Source::Debian => debian_environment(&root),
+                Source::Debian | Source::Debian11 => debian_environment(&root),
                 Source::CondaForge => Vec::new(),
             },
         })
@@ -141,7 +161,7 @@ impl Package {
 
     /// Unpacks the packages, unless that has been done, and returns the root of their tree.
     pub fn unpack(&self) -> Result<PathBuf, Missing> {
-        unpack::once(self.source, self.names)
+        unpack::packages(self.source, self.names)
             .map_err(|error| Missing::new(self.names.join(" and "), format!("{error:#}")))
     }
 

@@ -1,6 +1,6 @@
 //! Fetches packages and unpacks them into a directory. Nothing is installed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Source;
+use super::apt::Apt;
 
 /// Written last, so that an interrupted attempt starts again.
 const COMPLETE: &str = ".complete";
@@ -16,11 +17,22 @@ const COMPLETE: &str = ".complete";
 /// Remembered so that a machine with no network waits for each package once, not once a test.
 static FAILURES: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
 
-pub(super) fn once(source: Source, names: &[&str]) -> Result<PathBuf> {
+pub(super) fn packages(source: Source, names: &[&str]) -> Result<PathBuf> {
     let name = names.join("+").replace('=', "-");
+    match source {
+        Source::Debian => once(&name, |root| from_debian(names, root)),
+        Source::Debian11 => once(&format!("debian11-{name}"), |root| {
+            from_debian_11(names, root)
+        }),
+        Source::CondaForge => once(&name, |root| from_conda_forge(names, root)),
+    }
+}
+
+/// The directory `name` among the tools. Of all the tests that want it, one runs `fill`.
+pub(super) fn once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let tools = super::directory();
     fs::create_dir_all(&tools).with_context(|| format!("creating {}", tools.display()))?;
-    let root = tools.canonicalize()?.join(&name);
+    let root = tools.canonicalize()?.join(name);
     if root.join(COMPLETE).exists() {
         return Ok(root);
     }
@@ -32,44 +44,34 @@ pub(super) fn once(source: Source, names: &[&str]) -> Result<PathBuf> {
         bail!("{failure}");
     }
     if !root.join(COMPLETE).exists() {
-        unpack(source, names, &root).inspect_err(|error| {
+        fill_afresh(&root, fill).inspect_err(|error| {
             failures().insert(root.clone(), format!("{error:#}"));
         })?;
     }
     Ok(root)
 }
 
-fn unpack(source: Source, names: &[&str], root: &Path) -> Result<()> {
+fn fill_afresh(root: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if root.exists() {
         fs::remove_dir_all(root)?;
     }
-    match source {
-        Source::Debian => from_debian(names, root)?,
-        Source::CondaForge => from_conda_forge(names, root)?,
-    }
+    fill(root)?;
     Ok(fs::write(root.join(COMPLETE), "")?)
 }
 
 fn from_debian(names: &[&str], root: &Path) -> Result<()> {
-    let simulate = ["--simulate", "--no-install-recommends", "install"];
-    let plan = run(Command::new("apt-get").args(simulate).args(names))?;
-    let lacking = plan
-        .lines()
-        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
-    let packages: BTreeSet<&str> = lacking.chain(names.iter().copied()).collect();
+    let apt = Apt::default();
+    apt.extract(names, &apt.would_install(names)?, root)
+}
 
-    let downloads = root.join(".downloads");
-    fs::create_dir_all(&downloads)?;
-    run(Command::new("apt-get")
-        // In a user namespace there is no other user for apt to become.
-        .args(["--option", "APT::Sandbox::User=root", "download"])
-        .args(packages)
-        .current_dir(&downloads))?;
-    for archive in fs::read_dir(&downloads)? {
-        let archive = archive?.path();
-        run(Command::new("dpkg-deb").arg("-x").arg(archive).arg(root))?;
-    }
-    Ok(fs::remove_dir_all(downloads)?)
+fn from_debian_11(names: &[&str], root: &Path) -> Result<()> {
+    let state = root.join(".apt");
+    let apt = Apt::for_suite("bullseye", &state)?;
+    let mut libraries = apt.would_install(names)?;
+    // The C library has to match the loader, which is this machine's.
+    libraries.retain(|package| package.starts_with("lib") && package != "libc6");
+    apt.extract(names, &libraries, root)?;
+    Ok(fs::remove_dir_all(state)?)
 }
 
 fn from_conda_forge(names: &[&str], root: &Path) -> Result<()> {
@@ -83,7 +85,7 @@ fn from_conda_forge(names: &[&str], root: &Path) -> Result<()> {
     .map(drop)
 }
 
-fn run(command: &mut Command) -> Result<String> {
+pub(super) fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command
         .env("LC_ALL", "C")

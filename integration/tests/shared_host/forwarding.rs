@@ -1,0 +1,105 @@
+//! `firewall` writes the reference's two rules an address, in a form that iptables takes for its own.
+
+use holdfast_integration::*;
+
+use crate::support::*;
+
+on_each_backend!(iptables_finds_and_prints_the_references_rules);
+
+/// `prefix` goes before `iptables` and its kin, to choose the build that reads the rules.
+#[track_caller]
+fn assert_rules_are_the_references(host: &Host, prefix: &str) {
+    let options = Host::options().plugins(Plugins::Reference);
+    let theirs = need!(options.flavour(host.flavour()).start());
+    theirs.launch(web_on(&dual_stack()));
+    let web = host.launch(web_on(&dual_stack()));
+    let forwarding = |host: &Host, program: &str| {
+        host.sh(&format!("{program}-save -t filter | grep CNI-FORWARD"))
+    };
+
+    for (program, address) in [
+        ("iptables", web.result().ipv4()),
+        ("ip6tables", web.result().ipv6()),
+    ] {
+        let ours = format!("{prefix}{program}");
+        assert_eq!(forwarding(host, &ours), forwarding(&theirs, program));
+        host.sh(&format!(
+            "{ours} -C FORWARD -m comment --comment 'CNI firewall plugin rules' -j CNI-FORWARD
+             {ours} -C CNI-FORWARD -m comment --comment 'CNI firewall plugin admin overrides' -j CNI-ADMIN
+             {ours} -C CNI-FORWARD -d {address} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+             {ours} -C CNI-FORWARD -s {address} -j ACCEPT"
+        ));
+    }
+
+    // Once iptables has written them in its own way, they are still known for ours.
+    for program in ["iptables", "ip6tables"] {
+        host.sh(&format!(
+            "{prefix}{program}-save > /run/saved; {prefix}{program}-restore < /run/saved"
+        ));
+    }
+    host.check_only(&web.attachment).unwrap();
+    host.del(&web.attachment).unwrap();
+    host.assert_clean();
+}
+
+fn iptables_finds_and_prints_the_references_rules(host: Host) {
+    assert_rules_are_the_references(&host, "");
+}
+
+#[test]
+fn debian_11s_iptables_finds_and_prints_the_references_rules() {
+    for backend in [Backend::Nftables, Backend::IptablesNft] {
+        let host = need!(Host::options().backend(backend).start());
+        need!(install_debian_11_firewall(&host, SCRATCH));
+        assert_rules_are_the_references(&host, &format!("{SCRATCH}/xtables-nft-multi "));
+    }
+}
+
+/// Calls find their rules through an index in `/run`, which goes by the number of rules.
+#[test]
+fn a_container_that_the_reference_put_in_anothers_place_is_checked_and_removed() {
+    let host = need!(Host::new());
+    let network = ipv4().set("bridge", "ipMasq", false);
+    let [stays, leaves] = ["stays", "leaves"].map(|id| host.launch(Attachment::new(&network, id)));
+    need!(host.install_reference(&["bridge", "firewall", "host-local"]));
+    host.del(&leaves.attachment).unwrap();
+    let theirs = host.launch(Attachment::new(&network, "theirs"));
+    host.install_ours();
+
+    host.check_only(&theirs.attachment).unwrap();
+    for workload in [&theirs, &leaves, &stays] {
+        host.del(&workload.attachment).unwrap();
+    }
+    host.assert_clean();
+}
+
+#[test]
+fn an_index_that_is_lost_damaged_or_old_changes_no_outcome() {
+    let host = need!(Host::new());
+    let first = host.launch(Attachment::new(&ipv4(), "first"));
+    let index = "/run/holdfast/forwarding-*.ipv4";
+    host.sh(&format!("cp {index} /run/old"));
+    for (number, damage) in [
+        format!("rm {index}"),
+        format!("sed -i '2,$ s/[0-9]/7/' {index}"),
+        format!("sed -i '2,$ d' {index}"),
+        format!("cp /run/old {index}"),
+    ]
+    .iter()
+    .enumerate()
+    {
+        let before = host.leftovers();
+        let mut web = host.launch(Attachment::new(&ipv4(), &format!("web-{number}")));
+        let attached = host.leftovers();
+
+        host.sh(damage);
+        host.check_only(&web.attachment).expect(damage);
+        host.add(&mut web.attachment).expect(damage);
+        assert_eq!(host.leftovers(), attached, "{damage}");
+
+        host.sh(damage);
+        host.del(&web.attachment).expect(damage);
+        assert_eq!(host.leftovers(), before, "{damage}");
+    }
+    host.check_only(&first.attachment).unwrap();
+}

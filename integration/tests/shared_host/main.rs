@@ -1,0 +1,24 @@
+//! Where the reference plugins work, Holdfast works, and it leaves the rest of the host alone.
+
+mod admin_chains;
+mod bridge;
+mod exemptions;
+mod forwarding;
+mod gates;
+mod gc;
+mod localhost;
+mod marks;
+mod moving_back;
+mod native_rules;
+mod no_programs;
+mod routes;
+mod run_directory;
+mod saved_rulesets;
+mod settings;
+mod shared_chains;
+mod status;
+mod support;
+mod system_bus;
+mod tampering;
+mod udp_flows;
+mod unreliable_programs;
