@@ -1,0 +1,142 @@
+//! What a seed means: a host, and what happens on it. Nothing here touches the kernel.
+
+use std::fmt;
+
+use holdfast_integration::Flavour;
+
+use crate::addresses::{Bystander, Family, HOST_PORTS};
+use crate::networks::{Port, Settings, Workload};
+use crate::parts::Part;
+use crate::random::Random;
+
+pub struct Scenario {
+    pub flavour: Flavour,
+    /// Whether `HOLDFAST_BACKEND=iptables` is set.
+    pub iptables_backend: bool,
+    pub parts: Vec<Part>,
+    pub networks: Vec<Settings>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Add(Workload),
+    Del(Workload),
+    Reload(Reload),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reload {
+    /// Every rule is flushed, and the host's own are loaded again.
+    Everything,
+    /// `iptables-restore` loads the host's own iptables rules.
+    Iptables,
+    /// `nft flush ruleset`, and then the host's own nftables rules, as `nftables.service` does.
+    Nftables,
+    /// Every rule is saved, flushed and restored.
+    Saved,
+}
+
+impl Reload {
+    pub const ALL: [Self; 4] = [
+        Self::Everything,
+        Self::Iptables,
+        Self::Nftables,
+        Self::Saved,
+    ];
+}
+
+impl Scenario {
+    pub fn from_seed(seed: u64) -> Self {
+        let random = &mut Random::new(seed);
+        let networks = Settings::draw(random);
+        Self {
+            flavour: random.pick(&Flavour::ALL),
+            iptables_backend: random.percent(25),
+            parts: Part::draw(random, seed),
+            steps: draw_steps(random, &networks),
+            networks,
+        }
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.parts.contains(&part)
+    }
+
+    /// The host has IPv6 if one of its networks has.
+    pub fn families(&self) -> &'static [Family] {
+        Family::list(self.networks.iter().any(|network| network.dual_stack))
+    }
+
+    pub fn bystanders(&self) -> Vec<Bystander> {
+        let mut all: Vec<_> = self.parts.iter().filter_map(|p| p.bystander()).collect();
+        all.dedup_by_key(|bystander| bystander.name);
+        all
+    }
+}
+
+fn draw_steps(random: &mut Random, networks: &[Settings]) -> Vec<Step> {
+    let mut steps = Vec::new();
+    let mut living: Vec<Workload> = Vec::new();
+    for index in 1..=3 + random.below(4) {
+        let add_chance = [100, 65, 35, 0][living.len()];
+        steps.push(if random.percent(add_chance) {
+            let workload = draw_workload(random, format!("c{index}"), networks, &living);
+            living.push(workload.clone());
+            Step::Add(workload)
+        } else if random.percent(40) {
+            Step::Del(living.remove(random.below(living.len())))
+        } else {
+            Step::Reload(random.pick(&Reload::ALL))
+        });
+    }
+    steps
+}
+
+/// It takes the lowest free address and any free port, so it meets whatever a DEL left behind.
+fn draw_workload(
+    random: &mut Random,
+    name: String,
+    networks: &[Settings],
+    living: &[Workload],
+) -> Workload {
+    let network = random.pick(networks);
+    let is_taken = |n| living.iter().any(|w| w.network == network && w.number == n);
+    let mut free_ports = HOST_PORTS.to_vec();
+    free_ports.retain(|&port| !living.iter().any(|workload| workload.publishes(port)));
+    let port = random.pick(&free_ports);
+    Workload {
+        name,
+        network,
+        number: (2..u8::MAX).find(|&number| !is_taken(number)).unwrap(),
+        port: random.percent(75).then(|| Port::draw(random, port)),
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Add(workload) => write!(f, "ADD {workload}"),
+            Self::Del(workload) => write!(f, "DEL {}", workload.name),
+            Self::Reload(reload) => write!(f, "reload {reload:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let backend = match self.iptables_backend {
+            true => "HOLDFAST_BACKEND=iptables",
+            false => "the default back end",
+        };
+        writeln!(f, "  iptables-{}, {backend}", self.flavour.name())?;
+        writeln!(f, "  parts {:?}", self.parts)?;
+        for network in &self.networks {
+            writeln!(f, "  network {network}")?;
+        }
+        for (number, step) in (1..).zip(&self.steps) {
+            writeln!(f, "  step {number}: {step}")?;
+        }
+        Ok(())
+    }
+}
