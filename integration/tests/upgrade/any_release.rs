@@ -1,0 +1,113 @@
+//! What holds for the move from every past release.
+
+use holdfast_integration::*;
+
+use crate::scene::{Scene, dual_stack};
+use crate::{RELEASES, on_each_kind_of_host};
+
+/// A chain's later plugins go first, so that no old plugin meets a newer record in an ADD.
+const ORDER_OF_INSTALLATION: [&str; product::PLUGINS.len()] = [
+    "checkpoint",
+    "portmap",
+    "firewall",
+    "bridge",
+    "host-local",
+    "loopback",
+];
+
+on_each_kind_of_host!(
+    containers_start_while_the_plugins_are_replaced_one_by_one,
+    every_verb_works_after_the_upgrade,
+    containers_whose_journals_were_lost_keep_their_traffic,
+);
+
+fn for_each_release(options: HostOptions, test: impl Fn(&Scene, &Host)) {
+    for &release in RELEASES {
+        println!("From {release:?}");
+        let scene = need!(Scene::start(options.clone(), release));
+        test(&scene, &scene.host);
+    }
+}
+
+/// Starts a container with a port on each of the scene's networks, and asserts that both work.
+fn launch_pair(host: &Host, number: u16) -> [Workload; 2] {
+    let job = Attachment::nomad(&format!("job-{number}")).port(9000 + number, SERVED_PORT);
+    let web =
+        Attachment::new(&dual_stack(), &format!("web-{number}")).port(9100 + number, SERVED_PORT);
+    [job, web].map(|attachment| {
+        let workload = host.launch(attachment);
+        host.assert_works(&workload);
+        workload
+    })
+}
+
+fn check_and_remove(host: &Host, workloads: &[Workload]) {
+    for workload in workloads {
+        host.assert_works(workload);
+        host.check_only(&workload.attachment).unwrap();
+        host.del(&workload.attachment).unwrap();
+    }
+}
+
+fn containers_start_while_the_plugins_are_replaced_one_by_one(options: HostOptions) {
+    for_each_release(options, |scene, host| {
+        let mut newcomers = Vec::new();
+        for (number, plugin) in (0..).zip(ORDER_OF_INSTALLATION) {
+            scene.without_a_gap(&format!("ADD with the new {plugin}"), || {
+                host.install_plugins(product::directory(), &[plugin]);
+                newcomers.extend(launch_pair(host, number));
+            });
+        }
+        scene.assert_all_pass_check();
+        scene.without_a_gap("DEL of the newcomers", || {
+            check_and_remove(host, &newcomers)
+        });
+        scene.assert_del_leaves_nothing();
+    });
+}
+
+fn every_verb_works_after_the_upgrade(options: HostOptions) {
+    for_each_release(options, |scene, host| {
+        let veterans = launch_pair(host, 0);
+        let rules = scene.rules();
+        host.install_ours();
+
+        scene.without_a_gap("CHECK and doctor", || {
+            scene.assert_all_pass_check();
+            assert_eq!(host.findings("error"), [""; 0]);
+        });
+        assert_eq!(scene.rules(), rules, "looking changed the rules");
+
+        let newcomers = scene.without_a_gap("ADD", || launch_pair(host, 1));
+        scene.without_a_gap("A repeated ADD of an old container", || {
+            let again = host.attach(scene.web.attachment.clone());
+            assert_eq!(again.added().addresses(), scene.web.result().addresses());
+        });
+        scene.without_a_gap("Repair", || {
+            host.check_and_repair(&scene.job.attachment).unwrap();
+            host.sh("exec holdfast repair");
+        });
+        scene.without_a_gap("DEL", || {
+            check_and_remove(host, &veterans);
+            check_and_remove(host, &newcomers);
+        });
+        scene.assert_all_pass_check();
+        assert_eq!(host.findings("error"), [""; 0]);
+        scene.assert_del_leaves_nothing();
+    });
+}
+
+fn containers_whose_journals_were_lost_keep_their_traffic(options: HostOptions) {
+    for_each_release(options, |scene, host| {
+        host.sh(&format!("rm -r {STATE_DIR}"));
+        host.install_ours();
+
+        scene.without_a_gap("ADD, repair, gc and DEL of others", || {
+            let newcomers = launch_pair(host, 0);
+            host.sh("holdfast repair; holdfast gc");
+            check_and_remove(host, &newcomers);
+        });
+        scene.assert_all_pass_check();
+        scene.assert_del_leaves_nothing();
+    });
+}
