@@ -13,7 +13,7 @@ mod firewall;
 mod portmap;
 
 use cni::json::Field;
-use cni::{Args, Config, Outcome};
+use cni::{Args, CniResult, Config};
 use ipam::Request;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -68,9 +68,9 @@ fn ranges_offer_what_they_list(request: &Request) {
     }
 }
 
-fn a_result_survives_being_passed_on(config: &Config, previous: &Outcome) {
+fn a_result_survives_being_passed_on(config: &Config, previous: &CniResult) {
     if let Some(printed) = accepted(previous.to_json(config.version)) {
-        let reread = Outcome::read(&Field::root(&printed)).expect("our own result is valid");
+        let reread = CniResult::read(&Field::root(&printed)).expect("our own result is valid");
         assert_eq!(reread.to_json(config.version), Ok(printed));
     }
 }

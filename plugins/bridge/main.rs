@@ -5,14 +5,14 @@ mod config;
 use std::process::ExitCode;
 
 use attachment::{Host, Part, settings};
-use cni::{Config, Outcome, Plugin, Result, Target, Verb};
+use cni::{CniResult, Config, Plugin, Result, Target, Verb};
 
 struct Bridge;
 
 impl Plugin for Bridge {
     const NAME: &str = "bridge";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let request = config::read(config, Some(&target.args))?;
         Ok(Host::open()?.add_interface(target, &request)?)
     }

@@ -6,7 +6,7 @@ mod config;
 use std::process::ExitCode;
 
 use attachment::{Clues, Host};
-use cni::{Code, Config, Outcome, Plugin, Result, Target, Verb};
+use cni::{CniResult, Code, Config, Plugin, Result, Target, Verb};
 
 use crate::config::Settings;
 
@@ -15,7 +15,7 @@ struct Checkpoint;
 impl Plugin for Checkpoint {
     const NAME: &str = "checkpoint";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let Settings {
             plugins,
             repair,

@@ -5,14 +5,14 @@ mod config;
 use std::process::ExitCode;
 
 use attachment::{Clues, Host, Part, settings};
-use cni::{Config, Outcome, Plugin, Result, Target};
+use cni::{CniResult, Config, Plugin, Result, Target};
 
 struct Firewall;
 
 impl Plugin for Firewall {
     const NAME: &str = "firewall";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let (request, previous) = (config::read(config)?, config.require_previous()?);
         Host::open()?.add_forwarding(target, &request, &previous)?;
         Ok(previous)

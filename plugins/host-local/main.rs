@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use attachment::{Clues, Host, Part, settings};
-use cni::{Config, Outcome, Plugin, Result, Target};
+use cni::{CniResult, Config, Plugin, Result, Target};
 use ipam::Request;
 
 struct HostLocal;
@@ -11,7 +11,7 @@ struct HostLocal;
 impl Plugin for HostLocal {
     const NAME: &str = "host-local";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let request = Request::read(config, &target.args)?;
         Ok(Host::open()?.add_leases(target, &request)?)
     }

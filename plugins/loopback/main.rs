@@ -3,17 +3,17 @@
 use std::process::ExitCode;
 
 use attachment::Host;
-use cni::{Code, Config, Interface, IpConfig, Outcome, Plugin, Result, Target};
-use kernel::{Family, LOOPBACK_INDEX, Link, LinkChange, Stack};
+use cni::{CniResult, Code, Config, Interface, IpConfig, Plugin, Result, Target};
+use kernel::{Family, LOOPBACK_INDEX, Link, LinkChange, RouteSocket};
 
 struct Loopback;
 
 impl Plugin for Loopback {
     const NAME: &str = "loopback";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let (previous, namespace) = (config.previous()?, target.namespace()?);
-        let (stack, mut ips) = (namespace.stack(), Vec::new());
+        let (stack, mut ips) = (namespace.route_socket(), Vec::new());
         let link = loopback(stack)?;
         for family in Family::BOTH {
             if let Some(address) = stack
@@ -42,20 +42,20 @@ impl Plugin for Loopback {
             sandbox: Some(target.sandbox.clone()),
             ..Interface::default()
         };
-        Ok(previous.unwrap_or(Outcome {
+        Ok(previous.unwrap_or(CniResult {
             interfaces: vec![interface],
             ips,
-            ..Outcome::default()
+            ..CniResult::default()
         }))
     }
 
     fn check(_: &Config, target: &Target) -> Result<()> {
         let namespace = target.namespace()?;
-        let link = loopback(namespace.stack())?;
+        let link = loopback(namespace.route_socket())?;
         if link.up {
             Ok(())
         } else if Host::open()?.repairs(target) {
-            Ok(namespace.stack().change(&link, LinkChange::Up)?)
+            Ok(namespace.route_socket().change(&link, LinkChange::Up)?)
         } else {
             Err(Code::OTHER.because("the loopback interface lo is down"))
         }
@@ -70,10 +70,10 @@ impl Plugin for Loopback {
         // Some kernels put idle tunnel links, such as tunl0, in every namespace.
         let in_use =
             |link: &Link| link.index != LOOPBACK_INDEX && (link.up || link.mac.is_assignable());
-        if !namespace.stack().links()?.iter().any(in_use) {
+        if !namespace.route_socket().links()?.iter().any(in_use) {
             namespace
-                .stack()
-                .change(&loopback(namespace.stack())?, LinkChange::Down)?;
+                .route_socket()
+                .change(&loopback(namespace.route_socket())?, LinkChange::Down)?;
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Plugin for Loopback {
     }
 }
 
-fn loopback(stack: &Stack) -> Result<Link> {
+fn loopback(stack: &RouteSocket) -> Result<Link> {
     stack
         .link_at(LOOPBACK_INDEX)?
         .ok_or_else(|| Code::OTHER.because("the network namespace has no loopback interface"))

@@ -2,9 +2,9 @@ use std::collections::HashSet;
 
 use attachment::BackendKind;
 use cni::json::Field;
-use cni::{Code, Config, Outcome, Result};
+use cni::{CniResult, Code, Config, Result};
 use kernel::Family;
-use netfilter::{Backend, ChainName, Mapping, MasqueradeMark, Protocol, Publication, Snat};
+use netfilter::{Backend, ChainName, Mapping, MasqueradeMark, PortMappings, Protocol, Snat};
 
 /// Every port on both TCP and UDP, and a little more.
 const MAPPING_LIMIT: usize = 131_072;
@@ -79,10 +79,10 @@ impl Settings {
     /// to publish.
     pub fn publish(
         self,
-        previous: &Outcome,
+        previous: &CniResult,
         ifname: &str,
         backend: impl FnOnce() -> attachment::Result<Backend>,
-    ) -> Result<Option<Publication>> {
+    ) -> Result<Option<PortMappings>> {
         let first = |family: Family| {
             previous
                 .ips_of(ifname)
@@ -101,7 +101,7 @@ impl Settings {
             conditions_v6,
             ..
         } = self;
-        Ok(Some(Publication {
+        Ok(Some(PortMappings {
             backend: backend()?,
             targets,
             mappings,

@@ -5,7 +5,7 @@ mod config;
 use std::process::ExitCode;
 
 use attachment::{Clues, Host, Part};
-use cni::{Code, Config, Outcome, Plugin, Result, Target};
+use cni::{CniResult, Code, Config, Plugin, Result, Target};
 use netfilter::{Backend, Nat};
 
 use crate::config::Settings;
@@ -15,7 +15,7 @@ struct Portmap;
 impl Plugin for Portmap {
     const NAME: &str = "portmap";
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome> {
+    fn add(config: &Config, target: &Target) -> Result<CniResult> {
         let (settings, previous) = (Settings::read(config)?, config.require_previous()?);
         let (host, configured) = (Host::open()?, settings.backend);
         let backend = || host.backend_for(Nat::Ports, configured);

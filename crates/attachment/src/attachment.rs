@@ -254,7 +254,7 @@ impl Attachment<'_> {
         }
         // Without a witness, the best evidence is the old namespace itself.
         let placement = &self.record.placement;
-        if placement.origin.witnessed || placement.cookie == namespace.stack().cookie()? {
+        if placement.origin.witnessed || placement.cookie == namespace.route_socket().cookie()? {
             return Ok(false);
         }
         let Some(old) = self.host.namespace_of(&self.record)? else {
@@ -271,14 +271,14 @@ impl Attachment<'_> {
 
 fn cookie_of(namespace: Option<&Namespace>) -> Result<Option<u64>> {
     Ok(namespace
-        .map(|namespace| namespace.stack().cookie())
+        .map(|namespace| namespace.route_socket().cookie())
         .transpose()?
         .flatten())
 }
 
 /// The addresses on the container's interface `ifname`.
 pub(crate) fn addresses_inside(namespace: &Namespace, ifname: &str) -> Result<Vec<IpAddr>> {
-    let (stack, mut addresses) = (namespace.stack(), Vec::new());
+    let (stack, mut addresses) = (namespace.route_socket(), Vec::new());
     if let Some(link) = stack.link_named(ifname)? {
         for family in Family::BOTH {
             addresses.extend(

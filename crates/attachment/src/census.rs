@@ -143,7 +143,7 @@ impl Host {
     }
 
     pub(crate) fn staked_origin(&self, key: &Key) -> Result<Option<Origin>> {
-        let stakes = self.netfilter()?.plan()?.stakes()?;
+        let stakes = self.netfilter()?.plan()?.owner_markers()?;
         Ok(stakes
             .iter()
             .filter(|stake| stake.key == *key)
@@ -199,7 +199,7 @@ impl Host {
         let stakes = self
             .netfilter()?
             .plan()?
-            .stakes()?
+            .owner_markers()?
             .into_iter()
             .filter(|stake| network.is_none_or(|network| stake.is_on(network)));
         let staked = stakes.map(|stake| (Origin::parse(&stake.origin), stake.key));

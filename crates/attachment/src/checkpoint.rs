@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use cni::{Outcome, Target};
+use cni::{CniResult, Target};
 use kernel::Namespace;
 
 use crate::attachment::{Attachment, addresses_inside};
@@ -13,7 +13,7 @@ use crate::{Checkpoint, Error, Host, Part, Result, witness};
 
 impl Host {
     /// ADD of a `checkpoint` that is last in its chain.
-    pub fn add_checkpoint(&self, target: &Target, result: &Outcome, repair: bool) -> Result<()> {
+    pub fn add_checkpoint(&self, target: &Target, result: &CniResult, repair: bool) -> Result<()> {
         let namespace = target.namespace()?;
         self.add(target, Some(&namespace), Part::Checkpoint, |attachment| {
             if let Some(interface) = &mut attachment.record.interface {
@@ -26,7 +26,7 @@ impl Host {
     pub fn check_checkpoint(
         &self,
         target: &Target,
-        previous: &Outcome,
+        previous: &CniResult,
         repair: bool,
     ) -> Result<()> {
         let namespace = target.namespace()?;
@@ -67,7 +67,7 @@ impl Host {
     pub fn delete_checkpoint(
         &self,
         target: &Target,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
         unrecorded: Vec<cni::Invocation>,
     ) -> Result<()> {
         let _chain = self.lock(Guarded::Chain(&target.id.key()))?;
@@ -77,7 +77,7 @@ impl Host {
     }
 }
 
-pub(crate) fn addresses_of(result: &Outcome, target: &Target) -> Vec<IpAddr> {
+pub(crate) fn addresses_of(result: &CniResult, target: &Target) -> Vec<IpAddr> {
     result
         .ips_of(&target.id.ifname)
         .map(|ip| ip.address.ip())
@@ -99,7 +99,7 @@ impl Attachment<'_> {
     /// Commits `result` as the attachment's.
     pub fn checkpoint(
         &mut self,
-        result: &Outcome,
+        result: &CniResult,
         repair: bool,
         namespace: &Namespace,
     ) -> Result<()> {
@@ -116,7 +116,7 @@ impl Attachment<'_> {
     /// Returns the addresses of `result` that are on the container's end.
     pub fn witness_foreign_link(
         &mut self,
-        result: &Outcome,
+        result: &CniResult,
         namespace: &Namespace,
     ) -> Result<Vec<IpAddr>> {
         let id = &self.record.id;
@@ -155,7 +155,7 @@ impl Attachment<'_> {
             }
             None => {
                 placement.origin.boot_id != self.host.boot_id
-                    || placement.cookie != namespace.stack().cookie()?
+                    || placement.cookie != namespace.route_socket().cookie()?
             }
         };
         if moved {

@@ -4,7 +4,7 @@ use std::{fs, io};
 
 use cni::{Key, digest};
 use journal::{Disk, Journal, Lock, Locks, RealDisk, Store};
-use kernel::Stack;
+use kernel::RouteSocket;
 use netfilter::Netfilter;
 
 use crate::error::best_effort;
@@ -17,7 +17,7 @@ const RUN_DIRECTORY: &str = "/run/holdfast";
 ///
 /// Dropping it may wait for the kernel, so let it outlive every lock.
 pub struct Host {
-    pub(crate) stack: Stack,
+    pub(crate) stack: RouteSocket,
     pub(crate) store: Store,
     pub(crate) boot_id: String,
     pub(crate) cookie: Option<u64>,
@@ -78,7 +78,7 @@ pub(crate) enum Flag {
 
 impl Host {
     pub fn open() -> Result<Self> {
-        let stack = Stack::current()?;
+        let stack = RouteSocket::current()?;
         Ok(Self {
             cookie: stack.cookie()?,
             stack,
@@ -90,7 +90,7 @@ impl Host {
         })
     }
 
-    pub fn stack(&self) -> &Stack {
+    pub fn route_socket(&self) -> &RouteSocket {
         &self.stack
     }
 

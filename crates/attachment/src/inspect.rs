@@ -165,7 +165,7 @@ impl Host {
 
 /// `loopback` keeps no record, but `lo` has an IPv4 address only if it has once been up.
 pub(crate) fn reconcile_loopback(pass: &mut Pass) -> Result<()> {
-    if let Some(stack) = pass.namespace.map(Namespace::stack)
+    if let Some(stack) = pass.namespace.map(Namespace::route_socket)
         && let Some(link) = stack
             .link_at(kernel::LOOPBACK_INDEX)?
             .filter(|link| !link.up)

@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use cni::Key;
 use kernel::sysctl::Setting;
 use kernel::{Family, Link};
-use netfilter::{Backend, Flavour, Guard, Publication, Snat, WideGuard};
+use netfilter::{Backend, Flavour, Guard, PortMappings, Snat, WideGuard};
 
 use crate::attachment::Attachment;
 use crate::pass::{Aim, Pass};
@@ -150,7 +150,7 @@ impl Host {
 
 impl Attachment<'_> {
     /// `None` if no port needs the setting, or the container has no link on the host.
-    pub fn localnet(&self, publication: &Publication, pass: &Pass) -> Result<Option<Localnet>> {
+    pub fn localnet(&self, publication: &PortMappings, pass: &Pass) -> Result<Option<Localnet>> {
         let mut targets = publication.routes().map(|(_, to)| to.ip());
         let Some(target) = targets.find(IpAddr::is_ipv4) else {
             return Ok(None);

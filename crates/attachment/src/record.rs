@@ -8,9 +8,9 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use cni::{AttachmentId, Invocation, Outcome};
+use cni::{AttachmentId, CniResult, Invocation};
 use ipam::RangeSet;
-use netfilter::{Admission, HostPort, Publication};
+use netfilter::{Forwarding, HostPort, PortMappings};
 use serde::{Deserialize, Serialize};
 
 use crate::{Interface, Stamp};
@@ -44,8 +44,8 @@ pub struct Record {
     pub dead_since: Option<Stamp>,
     pub leases: Option<Leases>,
     pub interface: Option<Interface>,
-    pub forwarding: Option<Admission>,
-    pub ports: Option<Publication>,
+    pub forwarding: Option<Forwarding>,
+    pub ports: Option<PortMappings>,
     /// Host ports that a newer ADD took. Repair leaves them until this attachment's next ADD.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub displaced: Vec<Displacement>,
@@ -95,7 +95,7 @@ pub struct Displacement {
 /// The end of a chain, as `checkpoint` saw it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub result: Outcome,
+    pub result: CniResult,
     /// The result's addresses that really were on the container's interface.
     pub addresses: Vec<IpAddr>,
     pub repair: bool,
@@ -105,10 +105,10 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chain {
     /// The result of the plugins before that `checkpoint`.
-    pub input: Option<Outcome>,
+    pub input: Option<CniResult>,
     pub steps: Vec<Step>,
     /// While the chain is run again: its last result, whose addresses and MAC it should keep.
-    pub former: Option<Outcome>,
+    pub former: Option<CniResult>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,7 +116,7 @@ pub struct Step {
     pub configured: Invocation,
     /// What it was given; `None` until it is started.
     pub sent: Option<Invocation>,
-    pub result: Option<Outcome>,
+    pub result: Option<CniResult>,
 }
 
 impl Record {

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use cni::{Config, Invocation, LinkName, Outcome, Target, Verb};
+use cni::{CniResult, Config, Invocation, LinkName, Target, Verb};
 use kernel::{Family, Link, Namespace};
-use netfilter::{Admission, ChainName, Expected, IngressPolicy, Owner, Plan, Purpose, Ruleset};
+use netfilter::{ChainName, Expected, Forwarding, IngressPolicy, Owner, Plan, Purpose, Ruleset};
 
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
@@ -20,7 +20,7 @@ use crate::{Action, Host, Part, Result, witness};
 /// the journal does not know, as for a container of the reference plugins.
 #[derive(Clone, Default)]
 pub struct Clues {
-    pub previous: Option<Outcome>,
+    pub previous: Option<CniResult>,
     pub lease_directory: Option<PathBuf>,
     pub bridge: Option<LinkName>,
     /// An IPAM plugin other than host-local.
@@ -273,7 +273,7 @@ impl Attachment<'_> {
             Some(zone) if is_unrecorded && netfilter::firewalld_answers()? => Some(zone.clone()),
             _ => None,
         };
-        let presumed = zone.map(|zone| Admission {
+        let presumed = zone.map(|zone| Forwarding {
             addresses: owner.addresses.clone(),
             zone: Some(zone),
             admin_chain: ChainName::default_admin(),
@@ -395,7 +395,7 @@ impl Attachment<'_> {
 }
 
 fn strip(namespace: &Namespace, port: &Link) -> Result<()> {
-    let stack = namespace.stack();
+    let stack = namespace.route_socket();
     if let Some(inside) = stack.link_at(port.peer)? {
         for family in Family::BOTH {
             stack

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use cni::Key;
-use netfilter::{Expected, HostPort, Owner, Plan, Publication, Purpose, Rival, Ruleset};
+use netfilter::{Expected, HostPort, Owner, Plan, PortConflict, PortMappings, Purpose, Ruleset};
 
 use crate::attachment::Attachment;
 use crate::error::{best_effort, summarise};
@@ -19,7 +19,7 @@ impl Host {
         &self,
         pass: &mut Pass,
         key: &Key,
-        ports: Option<&Publication>,
+        ports: Option<&PortMappings>,
         mut draw_up: impl FnMut(&mut Plan) -> Result<()>,
     ) -> Result<()> {
         // Programs that do not take our lock, such as Nomad and Docker, may get in a plan's way.
@@ -89,7 +89,7 @@ impl Host {
         pass: &mut Pass,
         plan: &mut Plan,
         key: &Key,
-        ports: Option<&Publication>,
+        ports: Option<&PortMappings>,
     ) {
         if plan.rerouted.is_empty() {
             return;
@@ -102,7 +102,7 @@ impl Host {
             .expect(self, key, rerouted, pass.aim == Aim::Repair);
     }
 
-    fn has_died(&self, rival: &Rival) -> Result<bool> {
+    fn has_died(&self, rival: &PortConflict) -> Result<bool> {
         let Some(key) = &rival.key else {
             return rival
                 .target
@@ -118,9 +118,9 @@ impl Host {
     }
 
     /// Tells each loser's journal, before its rules go, so that no repair brings them back.
-    fn displace(&self, losers: &[Rival], winner: &str) -> Result<()> {
+    fn displace(&self, losers: &[PortConflict], winner: &str) -> Result<()> {
         let mut lost: HashMap<_, Vec<_>> = HashMap::new();
-        for Rival { key, port, .. } in losers {
+        for PortConflict { key, port, .. } in losers {
             lost.entry(key).or_default().push(*port);
         }
         for (key, ports) in lost {
@@ -215,7 +215,7 @@ impl Attachment<'_> {
         host.settle(pass, &self.key, Some(publication), |plan| {
             let mut losers = Vec::new();
             winners.clear();
-            for rival in plan.rivals(&owner, &(&wanted - &displaced), aim == Aim::Add)? {
+            for rival in plan.port_conflicts(&owner, &(&wanted - &displaced), aim == Aim::Add)? {
                 let same_port = wanted.contains(&rival.port);
                 // Which of the reference's own rules came first is not for us to undo.
                 let tolerated = !same_port || (style.inherited && rival.key.is_none());
@@ -276,7 +276,7 @@ impl Attachment<'_> {
     }
 
     /// A winner that was killed before it changed any rule has displaced nothing yet.
-    fn displaced_ports(&self, publication: &Publication) -> Result<HashSet<HostPort>> {
+    fn displaced_ports(&self, publication: &PortMappings) -> Result<HashSet<HostPort>> {
         let mut ports: HashSet<_> = self
             .record
             .displaced
@@ -290,7 +290,10 @@ impl Attachment<'_> {
                 &Ruleset::ports(&self.record.id, publication, &HashSet::new()),
                 false,
             )?;
-            if plan.differences.is_empty() && plan.rivals(&self.owner(), &ports, false)?.is_empty()
+            if plan.differences.is_empty()
+                && plan
+                    .port_conflicts(&self.owner(), &ports, false)?
+                    .is_empty()
             {
                 ports.clear();
             }
@@ -320,7 +323,7 @@ impl Attachment<'_> {
     }
 }
 
-fn group(rivals: Vec<Rival>) -> HashMap<String, Vec<HostPort>> {
+fn group(rivals: Vec<PortConflict>) -> HashMap<String, Vec<HostPort>> {
     let mut groups: HashMap<_, Vec<_>> = HashMap::new();
     for rival in rivals {
         groups.entry(rival.name).or_default().push(rival.port);

@@ -200,7 +200,11 @@ impl Host {
 
     /// The host's end of the veth called `ifname` in `namespace`, if it is one.
     pub(crate) fn peer_of(&self, namespace: &Namespace, ifname: &str) -> Result<Option<Link>> {
-        let Some(inside) = namespace.stack().link_named(ifname)?.filter(Link::is_veth) else {
+        let Some(inside) = namespace
+            .route_socket()
+            .link_named(ifname)?
+            .filter(Link::is_veth)
+        else {
             return Ok(None);
         };
         match self.stack.link_at(inside.peer)? {
@@ -228,7 +232,7 @@ impl Host {
                     && placement.origin.host == self.cookie;
                 same_host
                     && placement.cookie.is_some()
-                    && placement.cookie == namespace.stack().cookie()?
+                    && placement.cookie == namespace.route_socket().cookie()?
             }
         };
         Ok(same.then_some(namespace))

@@ -10,7 +10,7 @@ use crate::args::parse_boolean;
 use crate::error::excerpt;
 use crate::identity::{CONTAINER_ID_LIMIT, NETWORK_NAME_LIMIT, is_name, name_rule};
 use crate::json::{self, Field};
-use crate::{Args, AttachmentId, Code, Error, LinkName, Outcome, Result, Version};
+use crate::{Args, AttachmentId, CniResult, Code, Error, LinkName, Result, Version};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
@@ -95,13 +95,13 @@ impl Config {
     }
 
     /// What the plugins before this one made.
-    pub fn previous(&self) -> Result<Option<Outcome>> {
+    pub fn previous(&self) -> Result<Option<CniResult>> {
         let field = self.get("prevResult");
-        field.is_set().then(|| Outcome::read(&field)).transpose()
+        field.is_set().then(|| CniResult::read(&field)).transpose()
     }
 
     /// The same, for a call that cannot do without.
-    pub fn require_previous(&self) -> Result<Outcome> {
+    pub fn require_previous(&self) -> Result<CniResult> {
         let expected = "the result of the chain so far, as this must be called as a chained plugin";
         self.previous()?
             .ok_or_else(|| self.get("prevResult").invalid(expected))

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::excerpt;
 use crate::json::{self, Field};
-use crate::{Code, Config, Error, Outcome, Result, Target, Verb};
+use crate::{CniResult, Code, Config, Error, Result, Target, Verb};
 
 /// Set for every plugin that we run. It is not for operators.
 const DELEGATED: &str = "HOLDFAST_INTERNAL_DELEGATED";
@@ -74,13 +74,13 @@ impl Invocation {
         })
     }
 
-    pub fn add(&self, target: &Target, previous: Option<&Outcome>) -> Result<Outcome> {
+    pub fn add(&self, target: &Target, previous: Option<&CniResult>) -> Result<CniResult> {
         let output = self.run(Verb::Add, Some(target), previous, &[])?;
         let result = json::parse(
             &format!("the result of the plugin {:?}", self.plugin),
             &output,
         )?;
-        Outcome::read(&Field::root(&result))
+        CniResult::read(&Field::root(&result))
             .map_err(|error| self.blame(Verb::Add, error.code, &error.message))
     }
 
@@ -89,7 +89,7 @@ impl Invocation {
         &self,
         verb: Verb,
         target: Option<&Target>,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
     ) -> Result<()> {
         self.call_with(verb, target, previous, &[])
     }
@@ -99,7 +99,7 @@ impl Invocation {
         &self,
         verb: Verb,
         target: Option<&Target>,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
         environment: &[(&str, &str)],
     ) -> Result<()> {
         if self.config()?.version < verb.since() {
@@ -112,7 +112,7 @@ impl Invocation {
         &self,
         verb: Verb,
         target: Option<&Target>,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
         environment: &[(&str, &str)],
     ) -> Result<Vec<u8>> {
         let mut config = self.config()?;

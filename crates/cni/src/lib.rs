@@ -7,7 +7,7 @@ mod error;
 mod identity;
 pub mod json;
 mod last_wins;
-mod outcome;
+mod result;
 mod serve;
 mod version;
 
@@ -16,6 +16,6 @@ pub use call::{Config, Target, Verb};
 pub use delegate::{Invocation, is_delegated};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
-pub use outcome::{Dns, Interface, IpConfig, Outcome, read_routes};
+pub use result::{CniResult, Dns, Interface, IpConfig, read_routes};
 pub use serve::{Plugin, serve, warn};
 pub use version::Version;

@@ -8,7 +8,7 @@ use std::process::{self, ExitCode};
 use serde_json::{Value, json};
 
 use crate::call::variable;
-use crate::{Code, Config, Error, Outcome, Result, Target, Verb, Version, json};
+use crate::{CniResult, Code, Config, Error, Result, Target, Verb, Version, json};
 
 /// The release of the reference plugins that we stand in for. Nomad and nerdctl
 /// read it from the banner, and go without features if it is older or has a `-suffix`.
@@ -17,7 +17,7 @@ const REFERENCE_RELEASE: &str = "v1.9.1";
 pub trait Plugin {
     const NAME: &str;
 
-    fn add(config: &Config, target: &Target) -> Result<Outcome>;
+    fn add(config: &Config, target: &Target) -> Result<CniResult>;
     fn check(config: &Config, target: &Target) -> Result<()>;
     fn del(config: &Config, target: &Target) -> Result<()>;
     fn gc(config: &Config) -> Result<()>;

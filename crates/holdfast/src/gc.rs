@@ -69,7 +69,7 @@ impl Trace<'_> {
             .iter()
             .find_map(|address| links.get(address)?.master);
         let bridge = master
-            .map(|index| host.stack().link_at(index))
+            .map(|index| host.route_socket().link_at(index))
             .transpose()?;
         Ok(bridge
             .flatten()

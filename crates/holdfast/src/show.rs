@@ -3,7 +3,7 @@
 use anyhow::Result;
 use attachment::{Depth, Host, Interface, Part, Record};
 use journal::Cursor;
-use netfilter::{Admission, Backend};
+use netfilter::{Backend, Forwarding};
 use serde::Serialize;
 
 use crate::cli::Show;
@@ -151,7 +151,7 @@ fn interface(interface: &Interface, ifname: &str) -> Vec<String> {
     lines
 }
 
-fn forwarding(admission: &Admission) -> Vec<String> {
+fn forwarding(admission: &Forwarding) -> Vec<String> {
     let zone = admission
         .zone
         .iter()

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::{self, PathBuf};
 
 use cni::json::{Field, parse_address, parse_cidr};
-use cni::{Args, Code, Config, Dns, IpConfig, Outcome, Result, Version};
+use cni::{Args, CniResult, Code, Config, Dns, IpConfig, Result, Version};
 
 use crate::{Range, RangeSet, resolv_conf};
 
@@ -25,7 +25,7 @@ pub struct Request {
     /// Names the workload, so that it can inherit its dead predecessor's addresses.
     pub sticky: Option<String>,
     /// The result, still without addresses.
-    template: Outcome,
+    template: CniResult,
     resolv_conf: Option<PathBuf>,
 }
 
@@ -72,9 +72,9 @@ impl Request {
             sets: read_sets(config)?,
             asked: Vec::new(),
             sticky: None,
-            template: Outcome {
+            template: CniResult {
                 routes: cni::read_routes(&ipam.get("routes"))?,
-                ..Outcome::default()
+                ..CniResult::default()
             },
             resolv_conf: ipam.get("resolvConf").text()?.map(PathBuf::from),
         })
@@ -125,10 +125,10 @@ impl Request {
     }
 
     /// The addresses and routes of a container that holds `addresses`.
-    pub fn outcome(&self, addresses: &[IpAddr]) -> Outcome {
+    pub fn outcome(&self, addresses: &[IpAddr]) -> CniResult {
         let grant =
             |&address| -> Option<IpConfig> { self.sets.iter().find_map(|set| set.grant(address)) };
-        Outcome {
+        CniResult {
             ips: addresses.iter().filter_map(grant).collect(),
             ..self.template.clone()
         }

@@ -5,7 +5,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 
 use crate::netlink::{Attributes, Request, number_at};
-use crate::{During, Family, Link, Result, Stack, address_from};
+use crate::{During, Family, Link, Result, RouteSocket, address_from};
 
 /// An address on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ fn message(link: &Link, address: IpNetwork) -> AddressMessage {
     message
 }
 
-impl Stack {
+impl RouteSocket {
     /// Every address of one family in this namespace.
     pub fn addresses(&self, family: Family) -> Result<Vec<Address>> {
         self.list_addresses(family, AddressMessage::default())

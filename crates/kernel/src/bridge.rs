@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::link::{LINK_HEADER_LENGTH, link_message};
 use crate::netlink::{Attributes, Request, number_at};
-use crate::{During, Link, Mac, Result, Stack};
+use crate::{During, Link, Mac, Result, RouteSocket};
 
 /// The kernel numbers a bridge's ports with ten bits, and does not use zero.
 pub const BRIDGE_PORT_LIMIT: usize = 1023;
@@ -63,7 +63,7 @@ fn bridge_info(vlan_filtering: bool) -> LinkAttribute {
     LinkAttribute::LinkInfo(info)
 }
 
-impl Stack {
+impl RouteSocket {
     /// Makes a bridge that is up, unless a link has that name already. A MAC
     /// given at creation stays; otherwise it would follow the lowest port's.
     pub fn create_bridge(&self, name: &str, mac: Mac, mtu: Option<u32>, vlans: bool) -> Result<()> {

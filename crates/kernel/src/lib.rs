@@ -22,6 +22,6 @@ pub use error::{During, Error, Result};
 pub use family::{Family, address_from, octets, subnet_of};
 pub use link::{LOOPBACK_INDEX, Link, LinkChange, VethEnd};
 pub use mac::Mac;
-pub use namespace::{Namespace, Stack};
+pub use namespace::{Namespace, RouteSocket};
 pub use route::{MAIN_TABLE, Precedence, Route};
 pub use sys::{LegacyTable, legacy_table};

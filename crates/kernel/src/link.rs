@@ -10,7 +10,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use crate::bridge::{self, PortFlags};
 use crate::netlink::{Attributes, Request, number_at};
 use crate::sys::Errand;
-use crate::{During, Mac, Namespace, Result, Stack, sys};
+use crate::{During, Mac, Namespace, Result, RouteSocket, sys};
 
 /// The kernel gives every namespace's loopback link this index, whatever it is called.
 pub const LOOPBACK_INDEX: u32 = 1;
@@ -150,7 +150,7 @@ fn deletion(link: &Link) -> Request {
     Request::new(libc::RTM_DELLINK, 0, &link_message(link.index, Vec::new()))
 }
 
-impl Stack {
+impl RouteSocket {
     pub fn link_named(&self, name: &str) -> Result<Option<Link>> {
         if name.len() >= libc::IFNAMSIZ {
             return Ok(None);

@@ -16,13 +16,13 @@ use crate::{During, Result, sys};
 const CURRENT: &str = "/proc/thread-self/ns/net";
 const NETNSA_NSID: u16 = 1;
 
-/// The links, addresses and routes of one network namespace.
-pub struct Stack {
+/// The way to the links, addresses and routes of one network namespace.
+pub struct RouteSocket {
     pub(crate) socket: Socket,
 }
 
-impl Stack {
-    /// The stack of the namespace that this thread is in.
+impl RouteSocket {
+    /// A socket in the namespace that this thread is in.
     pub fn current() -> Result<Self> {
         Ok(Self {
             socket: Socket::route()?,
@@ -56,7 +56,7 @@ impl Stack {
 pub struct Namespace {
     file: File,
     home: File,
-    stack: Stack,
+    route_socket: RouteSocket,
     procfs: OnceCell<Procfs>,
 }
 
@@ -77,11 +77,11 @@ impl Namespace {
             }
             let (file, home) = (File::open(path)?, File::open(CURRENT)?);
             // setns refuses the other kinds of namespace.
-            let stack = visit(&file, &home, Stack::current).unless(&[libc::EINVAL])?;
-            Ok::<_, crate::Error>(stack.map(|stack| Self {
+            let route_socket = visit(&file, &home, RouteSocket::current).unless(&[libc::EINVAL])?;
+            Ok::<_, crate::Error>(route_socket.map(|route_socket| Self {
                 file,
                 home,
-                stack,
+                route_socket,
                 procfs: OnceCell::new(),
             }))
         };
@@ -126,8 +126,8 @@ impl Namespace {
         identity(self.file.metadata()).is_some_and(|it| Some(it) == identity(self.home.metadata()))
     }
 
-    pub fn stack(&self) -> &Stack {
-        &self.stack
+    pub fn route_socket(&self) -> &RouteSocket {
+        &self.route_socket
     }
 
     /// Applies sysctls inside, as far as the kernel has them.

@@ -10,7 +10,7 @@ use netlink_packet_route::route::{
 use serde::{Deserialize, Serialize};
 
 use crate::netlink::{Attributes, Request, number_at};
-use crate::{During, Family, Link, Result, Stack, address_from, subnet_of};
+use crate::{During, Family, Link, Result, RouteSocket, address_from, subnet_of};
 
 pub const MAIN_TABLE: u32 = 254;
 const ROUTE_HEADER_LENGTH: usize = 12;
@@ -130,7 +130,7 @@ fn message_for(destination: IpNetwork) -> RouteMessage {
     message
 }
 
-impl Stack {
+impl RouteSocket {
     /// The routes of one family through `link`, in every table.
     pub fn routes(&self, link: &Link, family: Family) -> Result<Vec<Route>> {
         let mut filter = RouteMessage::default();

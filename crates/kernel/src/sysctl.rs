@@ -10,7 +10,7 @@ use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use crate::netlink::{Attributes, Request};
-use crate::{During, Family, Result, Stack};
+use crate::{During, Family, Result, RouteSocket};
 
 /// A sysctl and the value that it should have.
 pub struct Setting {
@@ -72,7 +72,7 @@ impl Setting {
     }
 }
 
-impl Stack {
+impl RouteSocket {
     /// Whether [`Setting::forwarding`] is on.
     pub fn forwards(&self, family: Family) -> Result<bool> {
         // From linux/netconf.h.

@@ -4,6 +4,7 @@
 //! [`Plan`] compares that with the host, lists the differences, and can apply
 //! the changes that remove them.
 
+mod conflicts;
 mod error;
 mod firewalld;
 mod guard;
@@ -14,22 +15,21 @@ mod owner;
 mod plan;
 mod program;
 mod reference;
-mod rivals;
 mod ruleset;
 mod upgrade;
 mod wanted;
 
+pub use conflicts::PortConflict;
 pub use error::{Error, Result};
 pub use firewalld::answers as firewalld_answers;
 pub use guard::Guard;
 pub use host::{Nat, Netfilter};
 pub use iptables::{ChainName, Exemption, Expected, Flavour};
-pub use owner::{Owner, Purpose, Stake};
+pub use owner::{Owner, OwnerMarker, Purpose};
 pub use plan::Plan;
-pub use rivals::Rival;
 pub use ruleset::Ruleset;
 pub use upgrade::WideGuard;
 pub use wanted::{
-    Admission, Backend, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, Protocol,
-    Publication, Snat,
+    Backend, Forwarding, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, PortMappings,
+    Protocol, Snat,
 };

@@ -71,12 +71,12 @@ impl Owner {
         Key::parse(comment.split(' ').next()?)
     }
 
-    pub(crate) fn stake(&self, purpose: Purpose) -> Stake {
+    pub(crate) fn stake(&self, purpose: Purpose) -> OwnerMarker {
         let network = self.id.as_ref().map_or("", |id| &id.network);
-        Stake {
+        OwnerMarker {
             purpose,
             key: self.key.clone(),
-            network: Stake::tag(network),
+            network: OwnerMarker::tag(network),
             origin: self.origin.clone(),
         }
     }
@@ -85,14 +85,14 @@ impl Owner {
 /// Says that an owner has rules of one purpose in one table. It is made and
 /// removed with them, so where there is no stake there is nothing to look for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Stake {
+pub struct OwnerMarker {
     pub(crate) purpose: Purpose,
     pub key: Key,
     network: String,
     pub origin: String,
 }
 
-impl Stake {
+impl OwnerMarker {
     fn tag(network: &str) -> String {
         digest(network, 8)
     }
@@ -116,7 +116,7 @@ impl Stake {
     }
 }
 
-impl fmt::Display for Stake {
+impl fmt::Display for OwnerMarker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,

@@ -8,7 +8,7 @@ use crate::firewalld::Source;
 use crate::iptables::{self, Tables, Tool, stakes_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
-    Backend, Expected, Flavour, HostPort, Owner, Purpose, Result, Ruleset, Stake, WideGuard,
+    Backend, Expected, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset, WideGuard,
 };
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -179,7 +179,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Every stake on the host. This reads all of them.
-    pub fn stakes(&mut self) -> Result<HashSet<Stake>> {
+    pub fn owner_markers(&mut self) -> Result<HashSet<OwnerMarker>> {
         let mut stakes = HashSet::from_iter(self.nft_stakes()?);
         for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
             let found = stakes_in(self.iptables.get(tool, name))?;

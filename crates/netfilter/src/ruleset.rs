@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use kernel::{Family, Mac};
 
 use crate::iptables::Tool;
-use crate::{Admission, Backend, HostPort, Publication, Purpose, iptables, nft};
+use crate::{Backend, Forwarding, HostPort, PortMappings, Purpose, iptables, nft};
 
 /// One attachment's rules of one purpose, with the shared ones that they rely on.
 pub struct Ruleset {
@@ -72,7 +72,7 @@ impl Ruleset {
     }
 
     /// Publishes every port but those that are `lost` to another attachment.
-    pub fn ports(id: &AttachmentId, publication: &Publication, lost: &HashSet<HostPort>) -> Self {
+    pub fn ports(id: &AttachmentId, publication: &PortMappings, lost: &HashSet<HostPort>) -> Self {
         let mut rules = Self::empty(Purpose::Ports);
         for &target in &publication.targets {
             let family = Family::of(target.ip());
@@ -96,7 +96,7 @@ impl Ruleset {
         rules
     }
 
-    pub fn forward(admission: &Admission) -> Self {
+    pub fn forward(admission: &Forwarding) -> Self {
         let mut rules = Self::empty(Purpose::Forward);
         rules.zone = admission
             .zone

@@ -14,7 +14,7 @@ use crate::iptables::layout::{self as iptables_layout, FORWARD};
 use crate::iptables::{self, Target, Test, Tool, restake, stakes_in};
 use crate::nft::layout::{self, GATE_PREFIX, HAIRPIN_PREFIX, HAIRPINS, STAKES, Scope};
 use crate::nft::{Chain, Draft, Listed, Rule, Rules, Step, Table, Value, Verdict};
-use crate::{Backend, Flavour, Guard, Owner, Plan, Purpose, Result, Stake, guard};
+use crate::{Backend, Flavour, Guard, Owner, OwnerMarker, Plan, Purpose, Result, guard};
 
 const FORWARDED: &str = "forwarded";
 const MARK_COMMENT: &str = "holdfast: container traffic";
@@ -62,7 +62,7 @@ impl Plan<'_> {
         let (table, flavour) = (Table::ours(family), Flavour::Nft);
         let mut stakes = HashMap::new();
         for listed in self.nft.elements(table, STAKES.name)? {
-            if let Some(stake) = Stake::parse(&listed.comment)
+            if let Some(stake) = OwnerMarker::parse(&listed.comment)
                 && stake.purpose == Purpose::Forward
             {
                 self.nft.delete_element(table, STAKES.name, &listed.key)?;

@@ -144,7 +144,7 @@ pub enum MasqueradeMark {
 
 /// A container's published ports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Publication {
+pub struct PortMappings {
     pub backend: Backend,
     /// The container's address in each family.
     pub targets: Vec<IpNetwork>,
@@ -156,7 +156,7 @@ pub struct Publication {
     pub conditions_v6: Vec<String>,
 }
 
-impl Publication {
+impl PortMappings {
     /// Each host port that leads to `target`, with the container's end of it.
     pub(crate) fn routes_to(&self, target: IpAddr) -> impl Iterator<Item = (HostPort, SocketAddr)> {
         self.mappings.iter().filter_map(move |mapping| {
@@ -199,7 +199,7 @@ pub struct Passage {
 
 /// A container's permission to have its traffic forwarded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Admission {
+pub struct Forwarding {
     pub addresses: Vec<IpAddr>,
     /// With a zone, firewalld admits the addresses and `passages` serve only `policy`.
     pub zone: Option<String>,

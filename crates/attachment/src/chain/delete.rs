@@ -1,6 +1,6 @@
 //! DEL replays what was recorded, whatever the configuration says by now.
 
-use cni::{Invocation, Outcome, Target};
+use cni::{CniResult, Invocation, Target};
 
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
@@ -25,7 +25,7 @@ impl Attachment<'_> {
     pub fn delete_chains(
         &mut self,
         target: &Target,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
         unrecorded: Vec<Invocation>,
     ) -> Result<()> {
         let sandbox = self.sandbox_for_deletion(target)?;
@@ -66,7 +66,7 @@ impl Attachment<'_> {
             Some(namespace) => {
                 placement.cookie.is_none()
                     || (placement.origin.boot_id == self.host.boot_id
-                        && placement.cookie == namespace.stack().cookie()?)
+                        && placement.cookie == namespace.route_socket().cookie()?)
             }
             None => false,
         };

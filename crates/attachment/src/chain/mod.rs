@@ -3,7 +3,7 @@
 mod delete;
 mod steps;
 
-use cni::{Invocation, IpConfig, Outcome, Target, Verb};
+use cni::{CniResult, Invocation, IpConfig, Target, Verb};
 use kernel::{LinkChange, Namespace};
 
 pub(crate) use steps::asking_for;
@@ -22,10 +22,10 @@ impl Host {
     pub fn add_chain(
         &self,
         target: &Target,
-        input: Option<Outcome>,
+        input: Option<CniResult>,
         plugins: Vec<Invocation>,
         repair: bool,
-    ) -> Result<Outcome> {
+    ) -> Result<CniResult> {
         let namespace = target.namespace()?;
         plugins
             .iter()
@@ -87,7 +87,7 @@ impl Host {
     pub fn check_chain(
         &self,
         target: &Target,
-        previous: &Outcome,
+        previous: &CniResult,
         plugins: Vec<Invocation>,
     ) -> Result<()> {
         let namespace = target.namespace()?;
@@ -146,13 +146,13 @@ impl Attachment<'_> {
 
     /// The addresses and MAC that the attachment has, for a chain whose result is lost or never
     /// came.
-    fn present_result(&self, target: &Target, namespace: &Namespace) -> Result<Outcome> {
+    fn present_result(&self, target: &Target, namespace: &Namespace) -> Result<CniResult> {
         let (id, link) = (&target.id, self.link()?);
         let addresses = link.as_ref().map_or(self.record.addresses(), |link| {
             witness::addresses_on(link, &id.network)
         });
         let inside = link
-            .map(|link| namespace.stack().link_at(link.peer))
+            .map(|link| namespace.route_socket().link_at(link.peer))
             .transpose()?
             .flatten();
         let mac = inside.map(|inside| inside.mac).or(self
@@ -171,10 +171,10 @@ impl Attachment<'_> {
             gateway: None,
             interface: None,
         });
-        Ok(Outcome {
+        Ok(CniResult {
             interfaces: vec![inside],
             ips: ips.collect(),
-            ..Outcome::default()
+            ..CniResult::default()
         })
     }
 
@@ -194,7 +194,7 @@ impl Attachment<'_> {
         first: usize,
         target: &Target,
         namespace: &Namespace,
-    ) -> Result<Outcome> {
+    ) -> Result<CniResult> {
         if let Some(mut old) = self.record.chains.get(slot).cloned() {
             // Until it is through, the old chain must not pass for a whole one, nor forget its
             // addresses.
@@ -280,8 +280,8 @@ impl Attachment<'_> {
     /// For a plugin such as `ptp`, which cannot be asked for a MAC.
     fn restore_mac(
         &self,
-        result: &mut Outcome,
-        former: &Outcome,
+        result: &mut CniResult,
+        former: &CniResult,
         namespace: &Namespace,
     ) -> Result<()> {
         let ifname = &self.record.id.ifname;
@@ -293,11 +293,13 @@ impl Attachment<'_> {
             inside.zip(former.inside(ifname).and_then(cni::Interface::ethernet))
             && self.record.interface.is_none()
             && let Some(link) = namespace
-                .stack()
+                .route_socket()
                 .link_named(ifname)?
                 .filter(|link| link.is_veth() && link.mac != mac)
         {
-            namespace.stack().change(&link, LinkChange::Mac(mac))?;
+            namespace
+                .route_socket()
+                .change(&link, LinkChange::Mac(mac))?;
             inside.mac = Some(mac.to_string());
         }
         Ok(())
@@ -327,7 +329,7 @@ impl Attachment<'_> {
     pub fn verify_chain(
         &mut self,
         slot: usize,
-        result: &Outcome,
+        result: &CniResult,
         target: &Target,
         namespace: &Namespace,
         repairs: bool,

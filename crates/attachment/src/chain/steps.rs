@@ -1,14 +1,14 @@
 //! A recorded chain, and the calls that need nothing else.
 
 use cni::json::{self, Field};
-use cni::{Invocation, Outcome, Target, Verb};
+use cni::{CniResult, Invocation, Target, Verb};
 use serde_json::{Value, json};
 
 use crate::error::Failures;
 use crate::{Chain, Result, Step};
 
 impl Chain {
-    pub(super) fn new(input: Option<Outcome>, plugins: Vec<Invocation>) -> Self {
+    pub(super) fn new(input: Option<CniResult>, plugins: Vec<Invocation>) -> Self {
         let steps = plugins.into_iter().map(|configured| Step {
             configured,
             sent: None,
@@ -22,7 +22,7 @@ impl Chain {
     }
 
     /// A chain that may have been run without a record of it.
-    pub(super) fn presumed(plugins: Vec<Invocation>, result: Option<&Outcome>) -> Self {
+    pub(super) fn presumed(plugins: Vec<Invocation>, result: Option<&CniResult>) -> Self {
         let steps = plugins.into_iter().map(|plugin| Step {
             sent: Some(plugin.clone()),
             configured: plugin,
@@ -36,12 +36,12 @@ impl Chain {
     }
 
     /// The final result, once every plugin has run.
-    pub fn result(&self) -> Option<&Outcome> {
+    pub fn result(&self) -> Option<&CniResult> {
         self.steps.last()?.result.as_ref()
     }
 
     /// The result after the first `count` plugins, or as far as they came.
-    pub(super) fn result_after(&self, count: usize) -> Option<&Outcome> {
+    pub(super) fn result_after(&self, count: usize) -> Option<&CniResult> {
         self.steps
             .iter()
             .take(count)
@@ -98,7 +98,7 @@ impl Chain {
     pub(super) fn check(
         &self,
         target: &Target,
-        result: &Outcome,
+        result: &CniResult,
         environment: &[(&str, &str)],
     ) -> Option<(usize, cni::Error)> {
         let result = moved_to(result, &target.sandbox);
@@ -118,7 +118,7 @@ impl Chain {
     }
 }
 
-pub(super) fn moved_to(result: &Outcome, sandbox: &str) -> Outcome {
+pub(super) fn moved_to(result: &CniResult, sandbox: &str) -> CniResult {
     let mut result = result.clone();
     // A virtual machine's interface has its ID there, and not a path.
     let paths = result
@@ -134,7 +134,7 @@ pub(super) fn moved_to(result: &Outcome, sandbox: &str) -> Outcome {
 /// the MAC. `None` where there is nobody to ask, or the caller has asked already.
 pub(crate) fn asking_for(
     plugin: &Invocation,
-    former: &Outcome,
+    former: &CniResult,
     ifname: &str,
 ) -> Option<Invocation> {
     let config = plugin.config().ok()?;

@@ -16,7 +16,7 @@ impl Interface {
         namespace: &Namespace,
         inside: &Link,
     ) -> Result<()> {
-        let (stack, name) = (namespace.stack(), &inside.name);
+        let (stack, name) = (namespace.route_socket(), &inside.name);
         // Of two networks' default routes the later ADD's wins, as under the reference. A repair
         // takes nothing over.
         let precedence = match pass.aim {

@@ -17,7 +17,7 @@ impl Attachment<'_> {
     /// Fails if the container has an interface by our name, when we have none in it.
     pub fn refuse_foreign_interface(&self, namespace: &Namespace) -> Result<()> {
         let id = &self.record.id;
-        match namespace.stack().link_named(&id.ifname)? {
+        match namespace.route_socket().link_named(&id.ifname)? {
             None => Ok(()),
             Some(_) => Err(Error::Refused(format!(
                 "the container's interface {:?} already exists and does not belong to {id}: remove \
@@ -111,7 +111,7 @@ impl Attachment<'_> {
         let Some(namespace) = pass.namespace else {
             return Ok(());
         };
-        let stack = namespace.stack();
+        let stack = namespace.route_socket();
         let inside = if self.host.leads_into(port, namespace)? {
             stack.link_at(port.peer)?
         } else {
@@ -191,9 +191,11 @@ impl Attachment<'_> {
             .into_iter()
             .filter(|address| !wanted.contains(address))
         {
-            let present = namespace.stack().addresses_on(inside, Family::of(stale))?;
+            let present = namespace
+                .route_socket()
+                .addresses_on(inside, Family::of(stale))?;
             for address in present.into_iter().filter(|address| address.ip() == stale) {
-                namespace.stack().remove_address(inside, address)?;
+                namespace.route_socket().remove_address(inside, address)?;
             }
         }
         self.host.witness(port, &self.record.id, &wanted).map(drop)
@@ -208,7 +210,7 @@ impl Attachment<'_> {
         namespace: &Namespace,
         inside: &Link,
     ) -> Result<()> {
-        let (host, container) = (&self.host.stack, namespace.stack());
+        let (host, container) = (&self.host.stack, namespace.route_socket());
         let gateways = interface.gateways();
         let holder = interface.settings.gateway_link();
         let mut waiting_for = String::new();

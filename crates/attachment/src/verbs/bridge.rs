@@ -1,6 +1,6 @@
 use std::net::IpAddr;
 
-use cni::{Dns, Invocation, IpConfig, Outcome, Target, Verb};
+use cni::{CniResult, Dns, Invocation, IpConfig, Target, Verb};
 use ipam::{Range, Request};
 use kernel::{BRIDGE_PORT_LIMIT, Family, Link, Mac, Namespace, Route};
 use netfilter::{Nat, Purpose};
@@ -65,7 +65,7 @@ impl BridgeRequest {
         Ok(plugin.call(Verb::Status, None, None)?)
     }
 
-    fn clues(&self, previous: Option<&Outcome>) -> Clues {
+    fn clues(&self, previous: Option<&CniResult>) -> Clues {
         let lease_directory = self.local().map(|request| request.directory.clone());
         Clues {
             previous: previous.cloned(),
@@ -77,7 +77,7 @@ impl BridgeRequest {
 
     /// Gives the interface what IPAM granted, with the gateways and default routes that the
     /// settings add.
-    fn address(&self, interface: &mut Interface, granted: Outcome) {
+    fn address(&self, interface: &mut Interface, granted: CniResult) {
         let complete = |ip: IpConfig| {
             let gateway = ip
                 .gateway
@@ -116,7 +116,7 @@ impl BridgeRequest {
 
 impl Interface {
     /// Takes over what the plugins after `bridge` changed, from the chain's final result.
-    pub(crate) fn defer_to(&mut self, result: &Outcome, ifname: &str) {
+    pub(crate) fn defer_to(&mut self, result: &CniResult, ifname: &str) {
         if let Some(mac) = result.inside(ifname).and_then(cni::Interface::ethernet) {
             (self.mac, self.mac_is_final) = (mac, true);
         }
@@ -130,7 +130,7 @@ impl Interface {
 }
 
 impl Host {
-    pub fn add_interface(&self, target: &Target, request: &BridgeRequest) -> Result<Outcome> {
+    pub fn add_interface(&self, target: &Target, request: &BridgeRequest) -> Result<CniResult> {
         let namespace = target.namespace()?;
         let dns = request
             .local()
@@ -156,7 +156,7 @@ impl Host {
                     let addresses = attachment.lease(local, true)?;
                     request.address(
                         &mut interface,
-                        Outcome {
+                        CniResult {
                             dns: dns.clone(),
                             ..local.outcome(&addresses)
                         },
@@ -207,7 +207,7 @@ impl Host {
         &self,
         target: &Target,
         request: &BridgeRequest,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
     ) -> Result<()> {
         let (namespace, mut failures) = (target.namespace()?, Failures::default());
         failures.keep(self.check(
@@ -294,7 +294,7 @@ impl Attachment<'_> {
         let (stack, old) = (&self.host.stack, self.record.interface.as_ref());
         let inside = match link.zip(namespace) {
             Some((link, namespace)) if self.host.leads_into(link, namespace)? => {
-                namespace.stack().link_at(link.peer)?
+                namespace.route_socket().link_at(link.peer)?
             }
             _ => None,
         };
@@ -353,7 +353,7 @@ impl Attachment<'_> {
         )))
     }
 
-    fn outcome(&self, interface: &Interface, target: &Target) -> Result<Outcome> {
+    fn outcome(&self, interface: &Interface, target: &Target) -> Result<CniResult> {
         let entry = |name: &str, mac: Mac| cni::Interface {
             name: name.into(),
             mac: Some(mac.to_string()),
@@ -383,7 +383,7 @@ impl Attachment<'_> {
         {
             interfaces.extend(on_host(&name)?);
         }
-        Ok(Outcome {
+        Ok(CniResult {
             interfaces,
             ips: interface.ips.clone(),
             routes: interface.routes.clone(),
@@ -395,7 +395,7 @@ impl Attachment<'_> {
     fn presume_interface(
         &mut self,
         request: &BridgeRequest,
-        previous: &Outcome,
+        previous: &CniResult,
         pass: &mut Pass,
     ) -> Result<()> {
         let ifname = self.record.id.ifname.clone();

@@ -1,6 +1,6 @@
 //! `bridge` with an IPAM plugin other than host-local.
 
-use cni::{Invocation, Outcome, Target, Verb};
+use cni::{CniResult, Invocation, Target, Verb};
 
 use crate::attachment::Attachment;
 use crate::chain::asking_for;
@@ -17,13 +17,13 @@ impl Attachment<'_> {
         is_live: bool,
         target: &Target,
         pass: &mut Pass,
-    ) -> Result<Outcome> {
+    ) -> Result<CniResult> {
         let old = self.record.interface.clone();
-        let former = old.as_ref().map(|old| Outcome {
+        let former = old.as_ref().map(|old| CniResult {
             ips: old.ips.clone(),
             routes: old.routes.clone(),
             dns: old.dns.clone(),
-            ..Outcome::default()
+            ..CniResult::default()
         });
         let old_plugin = old.and_then(|old| old.ipam);
         let unchanged = old_plugin

@@ -1,8 +1,8 @@
-use cni::{LinkName, Outcome, Target};
+use cni::{CniResult, LinkName, Target};
 use ipnetwork::IpNetwork;
 use kernel::{Family, subnet_of};
 use netfilter::{
-    Admission, Backend, ChainName, Flavour, IngressPolicy, Netfilter, Passage, Purpose,
+    Backend, ChainName, Flavour, Forwarding, IngressPolicy, Netfilter, Passage, Purpose,
 };
 
 use super::host_local::unavailable;
@@ -49,7 +49,7 @@ impl Host {
         &self,
         target: &Target,
         request: &FirewallRequest,
-        previous: &Outcome,
+        previous: &CniResult,
     ) -> Result<()> {
         let namespace = target.namespace()?;
         // Before a zone is recorded, which DEL could then neither see nor leave out.
@@ -76,7 +76,7 @@ impl Host {
         &self,
         target: &Target,
         request: &FirewallRequest,
-        previous: &Outcome,
+        previous: &CniResult,
     ) -> Result<()> {
         self.check(
             target,
@@ -141,8 +141,8 @@ impl Attachment<'_> {
         &self,
         target: &Target,
         request: &FirewallRequest,
-        previous: &Outcome,
-    ) -> Result<Admission> {
+        previous: &CniResult,
+    ) -> Result<Forwarding> {
         let host = self.host;
         let ips: Vec<IpNetwork> = previous
             .ips
@@ -201,7 +201,7 @@ impl Attachment<'_> {
         let mut addresses: Vec<_> = ips.iter().map(|ip| ip.ip()).collect();
         addresses.sort_unstable();
         addresses.dedup();
-        Ok(Admission {
+        Ok(Forwarding {
             addresses,
             zone,
             admin_chain: request.admin_chain.clone(),

@@ -1,6 +1,6 @@
 use std::net::IpAddr;
 
-use cni::{Code, Outcome, Target};
+use cni::{CniResult, Code, Target};
 use ipam::{LeaseDirectory, RangeSet, Request};
 use journal::Store;
 
@@ -22,14 +22,14 @@ fn leases(request: &Request, ifname: &str, addresses: Vec<IpAddr>) -> Leases {
 
 impl Host {
     /// host-local never enters the namespace, and its callers may name none that exists.
-    pub fn add_leases(&self, target: &Target, request: &Request) -> Result<Outcome> {
+    pub fn add_leases(&self, target: &Target, request: &Request) -> Result<CniResult> {
         let (namespace, dns) = (target.find_namespace()?, request.dns()?);
         self.add(target, namespace.as_ref(), Part::Leases, |attachment| {
             let before = attachment.record.leases.clone();
             let addresses = attachment.lease(request, false)?;
             attachment.commit()?;
             attachment.drop_old_leases(before)?;
-            Ok(Outcome {
+            Ok(CniResult {
                 dns: dns.clone(),
                 ..request.outcome(&addresses)
             })
@@ -40,7 +40,7 @@ impl Host {
         &self,
         target: &Target,
         request: &Request,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
     ) -> Result<()> {
         self.check(
             target,
@@ -145,7 +145,7 @@ impl Attachment<'_> {
     pub(super) fn presume_leases(
         &mut self,
         request: &Request,
-        previous: Option<&Outcome>,
+        previous: Option<&CniResult>,
     ) -> Result<()> {
         if self.record.leases.is_some() {
             return Ok(());

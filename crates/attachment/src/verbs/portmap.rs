@@ -1,12 +1,12 @@
 use cni::Target;
-use netfilter::{Nat, Publication, Purpose};
+use netfilter::{Nat, PortMappings, Purpose};
 
 use crate::pass::{Aim, Pass};
 use crate::{BackendKind, Clues, Host, Part, Result};
 
 impl Host {
     /// ADD of `portmap`. With no ports, it only removes those of an earlier ADD.
-    pub fn add_ports(&self, target: &Target, wanted: Option<&Publication>) -> Result<()> {
+    pub fn add_ports(&self, target: &Target, wanted: Option<&PortMappings>) -> Result<()> {
         let namespace = target.namespace()?;
         let Some(wanted) = wanted else {
             if self.peek(&target.id).record.ports.is_none() {
@@ -19,7 +19,7 @@ impl Host {
         self.add(target, Some(&namespace), Part::Ports, |attachment| {
             // Conditions are not compared word for word, so a change in them takes a fresh start.
             let conditions =
-                |ports: &Publication| (ports.conditions_v4.clone(), ports.conditions_v6.clone());
+                |ports: &PortMappings| (ports.conditions_v4.clone(), ports.conditions_v6.clone());
             if attachment
                 .record
                 .ports
@@ -39,7 +39,7 @@ impl Host {
     pub fn check_ports(
         &self,
         target: &Target,
-        given: Option<&Publication>,
+        given: Option<&PortMappings>,
         configured: Option<BackendKind>,
     ) -> Result<()> {
         let namespace = target.namespace()?;
@@ -52,7 +52,7 @@ impl Host {
                 (Some(recorded), Some(given)) => {
                     // Nomad sends the mappings in the same order each time, but nothing says that
                     // it must.
-                    let sorted = |ports: &Publication| {
+                    let sorted = |ports: &PortMappings| {
                         ports.routes().collect::<std::collections::HashSet<_>>()
                     };
                     if sorted(recorded) != sorted(given) {
@@ -66,7 +66,7 @@ impl Host {
                         Some(backend) => backend,
                         None => self.backend_for(Nat::Ports, configured)?,
                     };
-                    attachment.record.ports = Some(Publication {
+                    attachment.record.ports = Some(PortMappings {
                         backend,
                         ..given.clone()
                     });

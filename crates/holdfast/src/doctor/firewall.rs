@@ -74,7 +74,7 @@ fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Op
         .any(|record| record.ports.is_some() && !is_gateway(record));
     let setting = Setting::forwarding(family);
     Ok(
-        (is_needed && !host.stack().forwards(family)?).then(|| Finding {
+        (is_needed && !host.route_socket().forwards(family)?).then(|| Finding {
             severity: Severity::Error,
             kind: "forwarding",
             summary: format!("published {family} ports cannot be reached from other hosts"),

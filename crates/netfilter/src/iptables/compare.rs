@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::holdings::Holdings;
 use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
 use super::{Rule, Table, Target, Test, Tool};
-use crate::{Error, Owner, Plan, Purpose, Result, Stake, upgrade};
+use crate::{Error, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
 /// How an owner's rules differed from those that it should have.
 #[derive(Default)]
@@ -339,7 +339,7 @@ fn write_own_chain(
 }
 
 /// Leaves `stake` on exactly these addresses.
-pub(crate) fn restake(table: &mut Table, stake: &Stake, addresses: &[IpAddr]) -> Result<()> {
+pub(crate) fn restake(table: &mut Table, stake: &OwnerMarker, addresses: &[IpAddr]) -> Result<()> {
     let on = |&address: &IpAddr| {
         Rule::new(STAKES)
             .when(Test::Source(address.into()))

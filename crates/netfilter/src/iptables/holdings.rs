@@ -5,7 +5,7 @@ use kernel::Family;
 
 use super::layout::{self, STAKES};
 use super::{Rule, Table, Target};
-use crate::{HostPort, Owner, Purpose, Result, Stake};
+use crate::{HostPort, Owner, OwnerMarker, Purpose, Result};
 
 /// Tells an owner's rules from the others in a table.
 ///
@@ -21,11 +21,11 @@ pub(super) struct Holdings {
     sibling_ports: HashSet<HostPort>,
 }
 
-pub(crate) fn stakes_in(table: &mut Table) -> Result<Vec<(Stake, IpAddr)>> {
+pub(crate) fn stakes_in(table: &mut Table) -> Result<Vec<(OwnerMarker, IpAddr)>> {
     if !table.may_mention(STAKES)? {
         return Ok(Vec::new());
     }
-    let read = |rule: &Rule| Stake::parse(&rule.comment).zip(rule.subject());
+    let read = |rule: &Rule| OwnerMarker::parse(&rule.comment).zip(rule.subject());
     Ok(table.rules(STAKES)?.filter_map(read).collect())
 }
 
@@ -42,7 +42,7 @@ impl Holdings {
             stakes.partition(|(stake, _)| stake.key == owner.key);
         let ours: Vec<_> = ours.into_iter().map(|(_, address)| address).collect();
         let is_sibling =
-            |stake: &Stake| stake.key.reference_digest() == owner.key.reference_digest();
+            |stake: &OwnerMarker| stake.key.reference_digest() == owner.key.reference_digest();
         let siblings: Vec<_> = others
             .iter()
             .filter(|(stake, at)| is_sibling(stake) && !ours.contains(at))

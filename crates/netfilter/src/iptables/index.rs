@@ -14,7 +14,7 @@ use super::layout::{FORWARD, STAKES};
 use super::table::{Entry, Site};
 use super::{Rule, Table, Test};
 use crate::nft::Echo;
-use crate::{Owner, Result, Stake};
+use crate::{Owner, OwnerMarker, Result};
 
 const CHAINS: [&str; 3] = ["FORWARD", FORWARD, STAKES];
 /// In place of an address or an owner.
@@ -45,7 +45,7 @@ fn line_of(rule: &Rule, handle: u64) -> Option<String> {
         false if rule.chain == "FORWARD" => return None,
         false => rule.subject()?.to_string(),
     };
-    let stake = Stake::parse(&rule.comment);
+    let stake = OwnerMarker::parse(&rule.comment);
     let owner = stake.as_ref().map_or(NONE, |stake| &stake.key);
     Some(format!("{} {handle} {address} {owner}", rule.chain))
 }

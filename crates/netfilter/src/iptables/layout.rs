@@ -9,8 +9,8 @@ use kernel::Family;
 use super::{Rule, Target, Test, Tool};
 use crate::nft::layout::{localhost, multicast};
 use crate::{
-    Admission, ChainName, HostPort, IngressPolicy, MasqueradeMark, Passage, Protocol, Publication,
-    Purpose, Snat,
+    ChainName, Forwarding, HostPort, IngressPolicy, MasqueradeMark, Passage, PortMappings,
+    Protocol, Purpose, Snat,
 };
 
 pub(crate) const PORTS: &str = "CNI-HOSTPORT-DNAT";
@@ -138,7 +138,7 @@ pub(crate) fn masquerade(tool: Tool, id: &AttachmentId, addresses: &[IpNetwork])
 pub(crate) fn ports(
     tool: Tool,
     id: &AttachmentId,
-    publication: &Publication,
+    publication: &PortMappings,
     target: IpNetwork,
     routes: &[(HostPort, SocketAddr)],
 ) -> Share {
@@ -214,7 +214,7 @@ pub(crate) fn localhost_only(chain: &str, port: HostPort) -> Option<Rule> {
 
 fn rules_for_port(
     chain: &str,
-    publication: &Publication,
+    publication: &PortMappings,
     target: IpNetwork,
     port: HostPort,
     to: SocketAddr,
@@ -240,7 +240,7 @@ fn rules_for_port(
     rules
 }
 
-fn shared_for_ports(tool: Tool, publication: &Publication) -> Share {
+fn shared_for_ports(tool: Tool, publication: &PortMappings) -> Share {
     let mut nat = Share::new(tool, "nat");
     let entry = |hook| (Place::Last, Rule::new(hook).when(Test::ToHost).jump(PORTS));
     nat.shared.extend(["PREROUTING", "OUTPUT"].map(entry));
@@ -286,7 +286,7 @@ pub(crate) fn accepts_for(address: IpAddr) -> [Rule; 2] {
 
 pub(crate) fn forward(
     family: Family,
-    admission: &Admission,
+    admission: &Forwarding,
     passage: &Passage,
     addresses: &[IpAddr],
 ) -> Share {

@@ -6,7 +6,7 @@ use cni::digest;
 
 use super::layout::{self, STAKES};
 use super::{Chain, Listed, Rules, Set, Share, Table, Value};
-use crate::{Error, Owner, Plan, Purpose, Result, Stake, upgrade};
+use crate::{Error, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
 /// The key of an owner's stake.
 fn stake_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
@@ -198,14 +198,18 @@ impl Plan<'_> {
         Ok(false)
     }
 
-    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<Stake>> {
+    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<OwnerMarker>> {
         let mut stakes = Vec::new();
         for table in [Purpose::Ports, Purpose::SourceFilter]
             .map(layout::tables)
             .concat()
         {
             let listed = self.nft.elements(table, STAKES.name)?;
-            stakes.extend(listed.iter().filter_map(|one| Stake::parse(&one.comment)));
+            stakes.extend(
+                listed
+                    .iter()
+                    .filter_map(|one| OwnerMarker::parse(&one.comment)),
+            );
         }
         Ok(stakes)
     }

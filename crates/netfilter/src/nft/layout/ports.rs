@@ -14,7 +14,7 @@ use super::{HAIRPIN_PREFIX, localhost, name_for};
 use crate::nft::model::Datatype::{self, Address, Port};
 use crate::nft::model::{Element, Maps, concatenate};
 use crate::nft::{Chain, Field, Hook, Match, Rule, Rules, Set, Share, Step, Table, Value, Verdict};
-use crate::{HostPort, Protocol, Publication, Snat};
+use crate::{HostPort, PortMappings, Protocol, Snat};
 
 pub(crate) const GATE_PREFIX: &str = "ports_if_";
 const DISPATCH: &str = "host_ports";
@@ -134,7 +134,7 @@ pub(crate) fn port_at(table: Table, set: Set, key: &[u8]) -> Option<HostPort> {
 }
 
 pub(crate) fn ports(
-    publication: &Publication,
+    publication: &PortMappings,
     target: IpNetwork,
     routes: &[(HostPort, SocketAddr)],
 ) -> Share {

@@ -11,7 +11,7 @@ use crate::json::Field;
 use crate::{Code, Result, Version};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct CniResult {
     pub interfaces: Vec<Interface>,
     pub ips: Vec<IpConfig>,
     pub routes: Vec<Route>,
@@ -34,7 +34,7 @@ pub struct Interface {
 pub struct IpConfig {
     pub address: IpNetwork,
     pub gateway: Option<IpAddr>,
-    /// An index into [`Outcome::interfaces`].
+    /// An index into [`CniResult::interfaces`].
     pub interface: Option<usize>,
 }
 
@@ -46,10 +46,10 @@ pub struct Dns {
     pub options: Vec<String>,
 }
 
-impl Outcome {
+impl CniResult {
     /// Reads a result of any version, told by its shape.
     pub fn read(result: &Field) -> Result<Self> {
-        let mut outcome = Self {
+        let mut read = Self {
             interfaces: result
                 .get("interfaces")
                 .each(|item| Interface::read(&item))?,
@@ -64,10 +64,10 @@ impl Outcome {
             .iter()
             .filter(|old| old.is_set())
         {
-            outcome.ips.push(IpConfig::read(old, "ip")?);
-            outcome.routes.extend(read_routes(&old.get("routes"))?);
+            read.ips.push(IpConfig::read(old, "ip")?);
+            read.routes.extend(read_routes(&old.get("routes"))?);
         }
-        Ok(outcome)
+        Ok(read)
     }
 
     pub fn to_json(&self, version: Version) -> Result<Value> {

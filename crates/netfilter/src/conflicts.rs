@@ -15,7 +15,7 @@ use crate::{Flavour, HostPort, Owner, Plan, Purpose, Result, reference};
 
 /// Another's rule for a host port.
 #[derive(Clone, Debug)]
-pub struct Rival {
+pub struct PortConflict {
     pub port: HostPort,
     /// `None` for a rule of the reference plugins.
     pub key: Option<Key>,
@@ -36,12 +36,12 @@ enum Site {
 impl Plan<'_> {
     /// The others that hold one of `ports`. With `overlapping`, also those that
     /// hold the same port on more addresses or fewer, and could shadow it.
-    pub fn rivals(
+    pub fn port_conflicts(
         &mut self,
         owner: &Owner,
         ports: &HashSet<HostPort>,
         overlapping: bool,
-    ) -> Result<Vec<Rival>> {
+    ) -> Result<Vec<PortConflict>> {
         let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
         let mut rivals = Vec::new();
         for family in Family::BOTH
@@ -64,7 +64,7 @@ impl Plan<'_> {
                 let placed = listed.filter_map(|one| Some((port_at(table, map, &one.key)?, one)));
                 elements.extend(placed.filter(|(port, _)| !ports.contains(port)));
             }
-            rivals.extend(elements.into_iter().map(|(port, listed)| Rival {
+            rivals.extend(elements.into_iter().map(|(port, listed)| PortConflict {
                 port,
                 key: Owner::named_in(&listed.comment),
                 name: listed.comment.rsplit(' ').next().unwrap_or_default().into(),
@@ -74,19 +74,19 @@ impl Plan<'_> {
             let is_wanted = |port| widened.contains(&port);
             rivals.extend(self.holders_in_other_tables(family, Some(owner), &is_wanted)?);
         }
-        let overlaps = |rival: &Rival| {
+        let overlaps = |rival: &PortConflict| {
             // In our own table, a port on one address comes before the same on all.
             let is_wider = widened.contains(&rival.port) && !matches!(rival.site, Site::Element);
             is_wider || ports.contains(&rival.port.widened())
         };
         let contests =
-            |rival: &Rival| ports.contains(&rival.port) || (overlapping && overlaps(rival));
+            |rival: &PortConflict| ports.contains(&rival.port) || (overlapping && overlaps(rival));
         rivals.retain(|rival| contests(rival) && rival.key.as_ref() != Some(&owner.key));
         Ok(rivals)
     }
 
     /// Every host port that a rule of the reference plugins holds.
-    pub fn reference_ports(&mut self) -> Result<Vec<Rival>> {
+    pub fn reference_ports(&mut self) -> Result<Vec<PortConflict>> {
         let mut holders = self.holders_in_other_tables(Family::V4, None, &|_| true)?;
         holders.extend(self.holders_in_other_tables(Family::V6, None, &|_| true)?);
         holders.retain(|holder| holder.key.is_none());
@@ -100,7 +100,7 @@ impl Plan<'_> {
         family: Family,
         except: Option<&Owner>,
         is_wanted: &dyn Fn(HostPort) -> bool,
-    ) -> Result<Vec<Rival>> {
+    ) -> Result<Vec<PortConflict>> {
         let mut holders = Vec::new();
         let container = except
             .and_then(|owner| owner.id.as_ref())
@@ -114,7 +114,7 @@ impl Plan<'_> {
                 if let Some(port) =
                     reference::host_port(family, &rule).filter(|_| Some(&rule.comment) != container)
                 {
-                    holders.push(Rival {
+                    holders.push(PortConflict {
                         port,
                         key: None,
                         target: rule.dnat_address(),
@@ -140,7 +140,7 @@ impl Plan<'_> {
         &mut self,
         tool: Tool,
         is_wanted: &dyn Fn(HostPort) -> bool,
-    ) -> Result<Vec<Rival>> {
+    ) -> Result<Vec<PortConflict>> {
         let table = self.iptables.get(tool, "nat");
         let mut names = HashMap::new();
         for jump in table
@@ -167,7 +167,7 @@ impl Plan<'_> {
             for rule in table.rules(&chain)? {
                 if let (Some(port), Target::Dnat(to)) = (rule.host_port(tool.family), &rule.target)
                 {
-                    holders.push(Rival {
+                    holders.push(PortConflict {
                         port,
                         key: owners.get(&(chain.clone(), to.ip())).cloned(),
                         target: Some(to.ip()),
@@ -181,9 +181,9 @@ impl Plan<'_> {
     }
 
     /// Takes their ports from these rivals, and leaves them the rest.
-    pub fn evict(&mut self, rivals: &[Rival]) -> Result<()> {
+    pub fn evict(&mut self, rivals: &[PortConflict]) -> Result<()> {
         let mut chains: HashMap<_, HashSet<_>> = HashMap::new();
-        for Rival { port, site, .. } in rivals {
+        for PortConflict { port, site, .. } in rivals {
             self.rerouted.insert(*port);
             match site {
                 Site::Element => {
