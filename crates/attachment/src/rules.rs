@@ -29,7 +29,8 @@ impl Host {
             Rules::Into(mut plan) => {
                 let drawn =
                     draw_up(&mut plan).map(|()| self.expect_flows(pass, &mut plan, key, ports));
-                pass.differences.append(&mut plan.differences);
+                pass.differences
+                    .extend(plan.faults.drain(..).map(|fault| fault.to_string()));
                 pass.rules = Rules::Into(plan);
                 return drawn;
             }
@@ -46,7 +47,8 @@ impl Host {
             };
             draw_up(&mut plan)?;
             if attempt == 1 {
-                pass.differences.append(&mut plan.differences);
+                pass.differences
+                    .extend(plan.faults.drain(..).map(|fault| fault.to_string()));
             }
             if !pass.mends() {
                 break;
@@ -212,16 +214,19 @@ impl Attachment<'_> {
 
         let localnet = self.localnet(publication, pass)?;
         let mut winners = Vec::new();
+        let mut taken = Vec::new();
+        let known = pass.differences.len();
         host.settle(pass, &self.key, Some(publication), |plan| {
             let mut losers = Vec::new();
             winners.clear();
+            taken.clear();
             for rival in plan.port_conflicts(&owner, &(&wanted - &displaced), aim == Aim::Add)? {
                 let same_port = wanted.contains(&rival.port);
                 // Which of the reference's own rules came first is not for us to undo.
                 let tolerated = !same_port || (style.inherited && rival.key.is_none());
                 if (same_port && aim == Aim::Add) || host.has_died(&rival)? {
                     if !tolerated {
-                        plan.differences.push(format!(
+                        taken.push(format!(
                             "a rule of {} takes the port {}",
                             rival.name, rival.port
                         ));
@@ -252,6 +257,7 @@ impl Attachment<'_> {
             }
             Ok(())
         })?;
+        pass.differences.splice(known..known, taken);
         if let Some(localnet) = &localnet {
             localnet.reconcile(host, pass)?;
         }
@@ -290,7 +296,7 @@ impl Attachment<'_> {
                 &Ruleset::ports(&self.record.id, publication, &HashSet::new()),
                 false,
             )?;
-            if plan.differences.is_empty()
+            if plan.faults.is_empty()
                 && plan
                     .port_conflicts(&self.owner(), &ports, false)?
                     .is_empty()

@@ -12,7 +12,7 @@ use crate::iptables::layout::{OUR_COMMENT, Place};
 use crate::iptables::{self, Target, Test, Tool, add_shared};
 use crate::nft::layout::localhost;
 use crate::nft::{self, Chain, Field, Hook, Match, Step, Table, Verdict};
-use crate::{Backend, Flavour, Plan, Result};
+use crate::{Backend, Fault, Flavour, Plan, Result};
 
 const TABLE: Table = Table::ours(Family::V4);
 const NFT_LINKS: &str = "localnet_links";
@@ -85,7 +85,7 @@ impl Guard {
 impl Plan<'_> {
     /// The containers of the reference plugins, which are `inherited`, do without a guard.
     pub fn want_guard(&mut self, guard: &Guard, inherited: bool) -> Result<()> {
-        let known = self.differences.len();
+        let known = self.faults.len();
         let was_whole = match guard.backend {
             Backend::Nftables => self.guard_in_nftables(guard)?,
             Backend::Iptables(flavour) => {
@@ -93,15 +93,13 @@ impl Plan<'_> {
                 self.guard_in_iptables(tool(flavour), guard)?
             }
         };
-        let was_whole = was_whole && self.differences.len() == known;
-        self.differences.truncate(known);
+        let was_whole = was_whole && self.faults.len() == known;
+        self.faults.truncate(known);
         let is_covered =
             (self.wide_guards.iter()).any(|wide| wide.backend == guard.backend && wide.works);
         if !was_whole && !is_covered && !inherited {
-            self.differences.push(format!(
-                "the rules that keep {} from the host's 127.0.0.0/8 are missing or changed",
-                guard.link
-            ));
+            let link = guard.link.clone();
+            self.faults.push(Fault::Guard { link });
         }
         Ok(())
     }

@@ -1,11 +1,12 @@
 //! NAT and forwarding rules on nftables, iptables and firewalld.
 //!
 //! What an attachment needs is plain data, which becomes a [`Ruleset`]. A
-//! [`Plan`] compares that with the host, lists the differences, and can apply
+//! [`Plan`] compares that with the host, lists the faults, and can apply
 //! the changes that remove them.
 
 mod conflicts;
 mod error;
+mod fault;
 mod firewalld;
 mod guard;
 mod host;
@@ -21,6 +22,7 @@ mod wanted;
 
 pub use conflicts::PortConflict;
 pub use error::{Error, Result};
+pub use fault::{ElementProblem, Fault, Role};
 pub use firewalld::answers as firewalld_answers;
 pub use guard::Guard;
 pub use host::{Nat, Netfilter};

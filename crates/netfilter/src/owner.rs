@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use cni::{AttachmentId, Key, digest};
 
 /// The kinds of rule that an attachment can have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Purpose {
     Ports,
     Forward,
@@ -86,7 +86,7 @@ impl Owner {
 /// removed with them, so where there is no stake there is nothing to look for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OwnerMarker {
-    pub(crate) purpose: Purpose,
+    pub purpose: Purpose,
     pub key: Key,
     network: String,
     pub origin: String,

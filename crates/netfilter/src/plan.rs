@@ -8,7 +8,8 @@ use crate::firewalld::Source;
 use crate::iptables::{self, Tables, Tool, stakes_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
-    Backend, Expected, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset, WideGuard,
+    Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
+    WideGuard,
 };
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -26,7 +27,7 @@ pub struct Plan<'a> {
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
-    pub differences: Vec<String>,
+    pub faults: Vec<Fault>,
     /// The host ports that will lead elsewhere afterwards.
     pub rerouted: HashSet<HostPort>,
     /// The links that will have no guard afterwards, and must lose `route_localnet` first.
@@ -54,7 +55,7 @@ impl<'a> Plan<'a> {
             leaving: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
-            differences: Vec::new(),
+            faults: Vec::new(),
             rerouted: HashSet::new(),
             unguarded: Vec::new(),
         }
@@ -73,7 +74,7 @@ impl<'a> Plan<'a> {
     /// Plans for `owner` to have `rules`. An `inherited` attachment may have been
     /// made by the reference plugins, whose rules then count as ours.
     pub fn want(&mut self, owner: &Owner, rules: &Ruleset, inherited: bool) -> Result<()> {
-        let known = self.differences.len();
+        let known = self.faults.len();
         for share in &rules.nft {
             self.want_share(owner, rules.purpose, share)?;
         }
@@ -83,17 +84,17 @@ impl<'a> Plan<'a> {
         }
         for source in sources(Some(rules)) {
             if !source.exists()? {
-                self.differences.push(format!(
-                    "the source {} is missing from the firewalld zone {:?}",
-                    source.address, source.zone
-                ));
+                self.faults.push(Fault::FirewalldSource {
+                    zone: source.zone.clone(),
+                    address: source.address,
+                });
                 self.new_sources.push(source);
             }
         }
         if inherited && self.reference_covers(owner, rules)? {
-            self.differences.truncate(known);
+            self.faults.truncate(known);
         }
-        if self.differences.len() > known {
+        if self.faults.len() > known {
             self.rerouted.extend(&rules.ports);
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::holdings::Holdings;
 use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
 use super::{Rule, Table, Target, Test, Tool};
-use crate::{Error, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
+use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
 /// How an owner's rules differed from those that it should have.
 #[derive(Default)]
@@ -47,15 +47,19 @@ impl Plan<'_> {
         // first release make a chain for a family that has no port.
         let has_effect = purpose != Purpose::Ports || share.own.iter().any(is_dnat);
         let matters = |rule: &&Rule| has_effect && !(inherited && is_our_addition(rule));
-        let meaning = meaning(purpose);
         let missing = changes.missing.iter().filter(matters);
-        self.differences.extend(
-            missing.map(|rule| format!("{meaning} is missing from {tool}: -t {name} {rule}")),
-        );
-        self.differences
-            .extend(changes.altered.filter(|_| !inherited).map(|chain| {
-                format!("the chain {chain} in {tool} has other rules, or its own in another order")
-            }));
+        self.faults.extend(missing.map(|rule| Fault::IptablesRule {
+            purpose,
+            tool: tool.to_string(),
+            table: name,
+            rule: rule.to_string(),
+        }));
+        if let Some(chain) = changes.altered
+            && !inherited
+        {
+            let tool = tool.to_string();
+            self.faults.push(Fault::IptablesChain { tool, chain });
+        }
         self.note_rerouted(tool, &changes.deleted);
         Ok(())
     }
@@ -138,14 +142,6 @@ impl Plan<'_> {
             .iter()
             .filter_map(|rule| rule.host_port(tool.family));
         self.rerouted.extend(ports);
-    }
-}
-
-fn meaning(purpose: Purpose) -> &'static str {
-    match purpose {
-        Purpose::Ports => "a port rule",
-        Purpose::Masquerade => "a masquerade rule",
-        Purpose::Forward | Purpose::SourceFilter => "a forwarding rule",
     }
 }
 

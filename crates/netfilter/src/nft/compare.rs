@@ -6,7 +6,7 @@ use cni::digest;
 
 use super::layout::{self, STAKES};
 use super::{Chain, Listed, Rules, Set, Share, Table, Value};
-use crate::{Error, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
+use crate::{ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
 /// The key of an owner's stake.
 fn stake_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
@@ -43,17 +43,18 @@ impl Plan<'_> {
         let comment = owner.comment();
         for element in &share.elements {
             let problem = match self.nft.element(table, element.set.name, &element.key)? {
-                None => "is missing".into(),
+                None => ElementProblem::Missing,
                 Some(actual) if !is_owned(&actual, owner) => {
-                    format!("belongs to {:?}", actual.comment)
+                    ElementProblem::BelongsTo(actual.comment)
                 }
-                Some(actual) if actual.value != element.value => "has been changed".into(),
+                Some(actual) if actual.value != element.value => ElementProblem::Changed,
                 Some(_) => continue,
             };
-            // The elements of one port all mean the same.
-            let difference = format!("{} {problem}", element.meaning);
-            if self.differences.last() != Some(&difference) {
-                self.differences.push(difference);
+            // The elements of one port all have the same role.
+            let role = element.role.clone();
+            let fault = Fault::Element { role, problem };
+            if self.faults.last() != Some(&fault) {
+                self.faults.push(fault);
             }
             let wanted = Listed {
                 key: element.key.clone(),
@@ -99,8 +100,8 @@ impl Plan<'_> {
         }
         let was_active = self.nft.activate(table)?;
         if !was_active {
-            self.differences
-                .push(format!("the nftables table {table} is missing or dormant"));
+            let table = table.to_string();
+            self.faults.push(Fault::Table { table });
         }
         for &set in sets {
             match self.nft.shape(table, set.name)? {
@@ -128,11 +129,10 @@ impl Plan<'_> {
                 self.nft.write_chain(table, chain)?;
             }
             if was_active && !worked {
-                self.differences.push(format!(
-                    "the chain {} in the nftables table {table} is missing, or its hook, policy or \
-                     rules have been changed",
-                    chain.name
-                ));
+                self.faults.push(Fault::Chain {
+                    table: table.to_string(),
+                    chain: chain.name.clone(),
+                });
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ use kernel::Family;
 use netlink_packet_netfilter::NetfilterProtoFamily;
 
 use super::Rule;
+use crate::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Table {
@@ -151,8 +152,7 @@ pub(crate) struct Element {
     pub set: Set,
     pub key: Vec<u8>,
     pub value: Value,
-    /// What it does, for an error message.
-    pub meaning: String,
+    pub role: Role,
 }
 
 /// An element in the kernel.

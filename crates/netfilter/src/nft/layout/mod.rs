@@ -14,7 +14,7 @@ use libc::NF_INET_POST_ROUTING;
 use super::model::Datatype::{self, Address, LinkName, Mark};
 use super::model::{Element, Maps, concatenate};
 use super::{Chain, Field, Hook, Match, Rule, Set, Share, Step, Table, Value, Verdict};
-use crate::Purpose;
+use crate::{Purpose, Role};
 
 pub(crate) use ports::{GATE_PREFIX, HAIRPINS, Scope, port_at, port_chains, ports};
 
@@ -109,7 +109,7 @@ pub(crate) fn masquerade(family: Family, addresses: &[IpNetwork]) -> Share {
             set: MASQUERADED,
             key: octets(address.ip()),
             value: Value::Jump(name.clone()),
-            meaning: format!("the masquerade rule for {}", address.ip()),
+            role: Role::Masquerade(address.ip()),
         });
         chains.push(Chain::new(name, rules));
     }
@@ -133,11 +133,11 @@ pub(crate) fn source_filter(port: &str, mac: Mac) -> Share {
         .unless_listed(&[Field::InputName, Field::SourceMac], PORT_MACS)
         .verdict(Verdict::Drop);
     let hook = Hook::filter(libc::NF_BR_PRE_ROUTING, libc::NF_BR_PRI_NAT_DST_BRIDGED);
-    let element = |set, key, meaning| Element {
+    let element = |set, key, role| Element {
         set,
         key,
         value: Value::None,
-        meaning,
+        role,
     };
     Share {
         table: Table::OUR_BRIDGE,
@@ -146,13 +146,9 @@ pub(crate) fn source_filter(port: &str, mac: Mac) -> Share {
             element(
                 PORT_MACS,
                 concatenate(&[&name, &mac.0]),
-                format!("the macspoofchk rule that admits {mac}"),
+                Role::AllowedMac(mac),
             ),
-            element(
-                FILTERED_PORTS,
-                name,
-                format!("the macspoofchk rule for {port}"),
-            ),
+            element(FILTERED_PORTS, name, Role::FilteredLink(port.into())),
         ],
     }
 }

@@ -14,7 +14,7 @@ use super::{HAIRPIN_PREFIX, localhost, name_for};
 use crate::nft::model::Datatype::{self, Address, Port};
 use crate::nft::model::{Element, Maps, concatenate};
 use crate::nft::{Chain, Field, Hook, Match, Rule, Rules, Set, Share, Step, Table, Value, Verdict};
-use crate::{HostPort, PortMappings, Protocol, Snat};
+use crate::{HostPort, PortMappings, Protocol, Role, Snat};
 
 pub(crate) const GATE_PREFIX: &str = "ports_if_";
 const DISPATCH: &str = "host_ports";
@@ -167,7 +167,7 @@ pub(crate) fn ports(
                         set,
                         key: Scope::key_of(port),
                         value,
-                        meaning: format!("the rule for port {port} to {to}"),
+                        role: Role::Port { port, to },
                     }),
             );
         }
@@ -177,10 +177,7 @@ pub(crate) fn ports(
             set: HAIRPINS,
             key: octets(target.ip()),
             value: Value::Jump(hairpin.name.clone()),
-            meaning: format!(
-                "the hairpin masquerade rule for the ports of {}",
-                target.ip()
-            ),
+            role: Role::Hairpin(target.ip()),
         });
         chains.push(hairpin);
     }
