@@ -1,6 +1,7 @@
 //! Who else holds a host port, wherever their rule is: a rule in iptables or in
 //! the reference's table would shadow ours, and ours would outlive theirs.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
@@ -8,7 +9,7 @@ use cni::Key;
 use kernel::Family;
 
 use crate::iptables::layout::{PORTS, PORTS_PREFIX, chain_named, own_chain};
-use crate::iptables::{Rule, Target, Tool, stakes_in};
+use crate::iptables::{Rule, Target, Tool, Topic, markers_about};
 use crate::nft::layout::{Scope, port_at};
 use crate::nft::{ListedRule, Table};
 use crate::{Flavour, HostPort, Owner, Plan, Purpose, Result, reference};
@@ -36,6 +37,8 @@ enum Site {
 impl Plan<'_> {
     /// The others that hold one of `ports`. With `overlapping`, also those that
     /// hold the same port on more addresses or fewer, and could shadow it.
+    ///
+    /// It sees the changes planned so far. Other attachments of the same container count as others.
     pub fn port_conflicts(
         &mut self,
         owner: &Owner,
@@ -43,36 +46,23 @@ impl Plan<'_> {
         overlapping: bool,
     ) -> Result<Vec<PortConflict>> {
         let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
+        let topics = Topic::ports(&widened);
         let mut rivals = Vec::new();
         for family in Family::BOTH
             .into_iter()
             .filter(|&family| ports.iter().any(|port| port.family() == family))
         {
-            let table = Table::ours(family);
-            let mut elements = Vec::new();
+            let mut contested = HashSet::new();
             for &port in ports.iter().filter(|port| port.family() == family) {
-                let (map, key) = (Scope::of(port).holders(), Scope::key_of(port));
-                elements.extend(
-                    self.nft
-                        .element(table, map.name, &key)?
-                        .map(|listed| (port, listed)),
-                );
+                contested.insert(port);
+                if overlapping && port.is_wildcard() {
+                    contested.extend(self.narrower_than(port)?);
+                }
             }
-            if overlapping && ports.iter().any(HostPort::is_wildcard) {
-                let map = Scope::OneAddress.holders();
-                let listed = self.nft.elements(table, map.name)?.into_iter();
-                let placed = listed.filter_map(|one| Some((port_at(table, map, &one.key)?, one)));
-                elements.extend(placed.filter(|(port, _)| !ports.contains(port)));
+            for port in contested {
+                rivals.extend(self.holder_in_our_table(port)?);
             }
-            rivals.extend(elements.into_iter().map(|(port, listed)| PortConflict {
-                port,
-                key: Owner::named_in(&listed.comment),
-                name: listed.comment.rsplit(' ').next().unwrap_or_default().into(),
-                target: None,
-                site: Site::Element,
-            }));
-            let is_wanted = |port| widened.contains(&port);
-            rivals.extend(self.holders_in_other_tables(family, Some(owner), &is_wanted)?);
+            rivals.extend(self.holders_in_other_tables(family, Some(owner), Some(&topics))?);
         }
         let overlaps = |rival: &PortConflict| {
             // In our own table, a port on one address comes before the same on all.
@@ -85,41 +75,71 @@ impl Plan<'_> {
         Ok(rivals)
     }
 
+    fn holder_in_our_table(&mut self, port: HostPort) -> Result<Option<PortConflict>> {
+        let (table, map) = (Table::ours(port.family()), Scope::of(port).holders());
+        let holder = self.nft.element(table, map.name, &Scope::key_of(port))?;
+        Ok(holder.map(|listed| PortConflict {
+            port,
+            key: Owner::named_in(&listed.comment),
+            name: listed.comment.rsplit(' ').next().unwrap_or_default().into(),
+            target: None,
+            site: Site::Element,
+        }))
+    }
+
+    /// The same port on the single addresses where our table may have it.
+    fn narrower_than(&mut self, wildcard: HostPort) -> Result<HashSet<HostPort>> {
+        let narrower = match self.narrower_ports.entry(wildcard.family()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                let (table, map) = (Table::ours(wildcard.family()), Scope::OneAddress.holders());
+                let listed = self.nft.elements(table, map.name)?;
+                let narrower = slot.insert(HashMap::new());
+                for port in listed
+                    .iter()
+                    .filter_map(|one| port_at(table, map, &one.key))
+                {
+                    narrower.entry(port.widened()).or_default().insert(port);
+                }
+                narrower
+            }
+        };
+        Ok(narrower.get(&wildcard).cloned().unwrap_or_default())
+    }
+
     /// Every host port that a rule of the reference plugins holds.
     pub fn reference_ports(&mut self) -> Result<Vec<PortConflict>> {
-        let mut holders = self.holders_in_other_tables(Family::V4, None, &|_| true)?;
-        holders.extend(self.holders_in_other_tables(Family::V6, None, &|_| true)?);
+        let mut holders = self.holders_in_other_tables(Family::V4, None, None)?;
+        holders.extend(self.holders_in_other_tables(Family::V6, None, None)?);
         holders.retain(|holder| holder.key.is_none());
         Ok(holders)
     }
 
     /// Leaves out the rules that the reference plugins made for `except`, and may leave out
-    /// the ports whose wildcard is not wanted.
+    /// the ports that `topics` do not name.
     fn holders_in_other_tables(
         &mut self,
         family: Family,
         except: Option<&Owner>,
-        is_wanted: &dyn Fn(HostPort) -> bool,
+        topics: Option<&[Topic]>,
     ) -> Result<Vec<PortConflict>> {
         let mut holders = Vec::new();
         let container = except
             .and_then(|owner| owner.id.as_ref())
             .map(|id| &id.container);
         for chain in reference::PORT_CHAINS {
-            for ListedRule { handle, rule } in self
-                .nft
-                .client
-                .rules(reference::port_table(family), chain)?
+            for ListedRule { handle, rule } in
+                self.nft.rules(reference::port_table(family), chain)?
             {
                 if let Some(port) =
-                    reference::host_port(family, &rule).filter(|_| Some(&rule.comment) != container)
+                    reference::host_port(family, rule).filter(|_| Some(&rule.comment) != container)
                 {
                     holders.push(PortConflict {
                         port,
                         key: None,
                         target: rule.dnat_address(),
-                        name: rule.comment,
-                        site: Site::ReferenceRule(chain, handle),
+                        name: rule.comment.clone(),
+                        site: Site::ReferenceRule(chain, *handle),
                     });
                 }
             }
@@ -127,7 +147,7 @@ impl Plan<'_> {
         let own = except.and_then(|owner| own_chain(Purpose::Ports, &owner.key));
         for tool in Flavour::BOTH.map(|flavour| Tool { flavour, family }) {
             if self.iptables.get(tool, "nat").may_mention(PORTS_PREFIX)? {
-                let found = self.holders_in_iptables(tool, is_wanted)?.into_iter();
+                let found = self.holders_in_iptables(tool, topics)?.into_iter();
                 holders.extend(found.filter(|holder| {
                     holder.key.is_some() || !matches!(&holder.site, Site::Chain(_, chain) if Some(chain) == own.as_ref())
                 }));
@@ -139,14 +159,15 @@ impl Plan<'_> {
     fn holders_in_iptables(
         &mut self,
         tool: Tool,
-        is_wanted: &dyn Fn(HostPort) -> bool,
+        topics: Option<&[Topic]>,
     ) -> Result<Vec<PortConflict>> {
         let table = self.iptables.get(tool, "nat");
         let mut names = HashMap::new();
-        for jump in table
-            .rules(PORTS)?
-            .filter(|jump| jump.may_admit(tool.family, is_wanted))
-        {
+        let jumps: Vec<_> = match topics {
+            Some(topics) => table.rules_about(PORTS, topics)?.collect(),
+            None => table.rules(PORTS)?.collect(),
+        };
+        for jump in jumps {
             if let Some(chain) = jump
                 .jumps_to()
                 .filter(|chain| chain.starts_with(PORTS_PREFIX))
@@ -154,65 +175,113 @@ impl Plan<'_> {
                 names.insert(chain.to_owned(), holder_named_in(jump));
             }
         }
-        if names.is_empty() {
-            return Ok(Vec::new());
-        }
-        let stakes = stakes_in(table)?.into_iter();
-        let owners: HashMap<_, _> = stakes
-            .filter(|(stake, _)| stake.purpose == Purpose::Ports)
-            .map(|(stake, address)| ((chain_named(PORTS_PREFIX, &stake.key), address), stake.key))
-            .collect();
         let mut holders = Vec::new();
         for (chain, name) in names {
-            for rule in table.rules(&chain)? {
-                if let (Some(port), Target::Dnat(to)) = (rule.host_port(tool.family), &rule.target)
-                {
-                    holders.push(PortConflict {
-                        port,
-                        key: owners.get(&(chain.clone(), to.ip())).cloned(),
-                        target: Some(to.ip()),
-                        name: name.clone(),
-                        site: Site::Chain(tool, chain.clone()),
-                    });
-                }
+            let routes: Vec<_> = (table.rules(&chain)?)
+                .filter_map(|rule| route_of(rule, tool.family))
+                .collect();
+            for (port, target) in routes {
+                let markers = markers_about(table, &[Topic::Address(target)], Purpose::Ports)?;
+                let mut keys = markers.into_iter().map(|(marker, _)| marker.key);
+                holders.push(PortConflict {
+                    port,
+                    key: keys.rfind(|key| chain_named(PORTS_PREFIX, key) == chain),
+                    target: Some(target),
+                    name: name.clone(),
+                    site: Site::Chain(tool, chain.clone()),
+                });
             }
         }
         Ok(holders)
     }
 
-    /// Takes their ports from these rivals, and leaves them the rest.
-    pub fn evict(&mut self, rivals: &[PortConflict]) -> Result<()> {
+    /// Takes these ports from their holders, and leaves them the rest.
+    ///
+    /// A rule that this plan has already removed, or given to another owner, is left alone. So a
+    /// conflict may be evicted twice, or after its holder has been released.
+    ///
+    /// A holder keeps its owner marker and its hairpin rule even if it has no port left. Those go
+    /// with [`Plan::release`].
+    pub fn evict(&mut self, conflicts: &[PortConflict]) -> Result<()> {
         let mut chains: HashMap<_, HashSet<_>> = HashMap::new();
-        for PortConflict { port, site, .. } in rivals {
-            self.rerouted.insert(*port);
-            match site {
-                Site::Element => {
-                    let (table, key) = (Table::ours(port.family()), Scope::key_of(*port));
-                    for map in Scope::of(*port).maps() {
-                        self.nft.delete_element(table, map.name, &key)?;
-                    }
-                }
+        let mut reference_rules: HashMap<_, HashSet<_>> = HashMap::new();
+        for conflict in conflicts {
+            let port = conflict.port;
+            self.rerouted.insert(port);
+            match &conflict.site {
+                Site::Element => self.evict_elements(conflict)?,
                 Site::ReferenceRule(chain, handle) => {
-                    self.nft
-                        .batch
-                        .delete_rule(reference::port_table(port.family()), chain, *handle)
+                    let place = (reference::port_table(port.family()), *chain);
+                    reference_rules.entry(place).or_default().insert(*handle);
                 }
                 Site::Chain(tool, chain) => {
-                    chains.entry((*tool, chain)).or_default().insert(*port);
+                    let routes = chains.entry((*tool, chain)).or_default();
+                    routes.extend(conflict.target.map(|target| (port, target)));
                 }
             }
         }
-        for ((tool, chain), ports) in chains {
-            let table = self.iptables.get(tool, "nat");
-            table.delete(chain, |rule| {
-                rule.host_port(tool.family)
-                    .is_some_and(|port| ports.contains(&port))
-            })?;
-            if table.rules(chain)?.next().is_none() {
-                table.delete_chain(chain, PORTS)?;
+        for ((table, chain), handles) in reference_rules {
+            (self.nft).delete_rules(table, chain, |one| handles.contains(&one.handle))?;
+        }
+        for ((tool, chain), routes) in chains {
+            self.evict_from_chain(tool, chain, &routes)?;
+        }
+        Ok(())
+    }
+
+    fn evict_elements(&mut self, conflict: &PortConflict) -> Result<()> {
+        let port = conflict.port;
+        let (table, scope, key) = (
+            Table::ours(port.family()),
+            Scope::of(port),
+            Scope::key_of(port),
+        );
+        let holder = self.nft.element(table, scope.holders().name, &key)?;
+        if holder.is_some_and(|holder| Owner::named_in(&holder.comment) == conflict.key) {
+            for map in scope.maps() {
+                self.nft.delete_element(table, map.name, &key)?;
             }
         }
         Ok(())
+    }
+
+    fn evict_from_chain(
+        &mut self,
+        tool: Tool,
+        chain: &str,
+        routes: &HashSet<(HostPort, IpAddr)>,
+    ) -> Result<()> {
+        let (table, family) = (self.iptables.get(tool, "nat"), tool.family);
+        let deleted = table.delete(chain, |rule| {
+            route_of(rule, family).is_some_and(|route| routes.contains(&route))
+        })?;
+        // Another interface of the container may have the port now, and needs its other rules.
+        let mut unused: HashSet<_> = deleted
+            .iter()
+            .filter_map(|rule| rule.host_port(family))
+            .collect();
+        for (port, _) in table
+            .rules(chain)?
+            .filter_map(|rule| route_of(rule, family))
+        {
+            unused.remove(&port);
+        }
+        table.delete(chain, |rule| {
+            rule.host_port(family)
+                .is_some_and(|port| unused.contains(&port))
+        })?;
+        if !deleted.is_empty() && table.rules(chain)?.next().is_none() {
+            table.delete_chain(chain, PORTS)?;
+        }
+        Ok(())
+    }
+}
+
+/// The host port of a DNAT rule, and the address that it leads to.
+fn route_of(rule: &Rule, family: Family) -> Option<(HostPort, IpAddr)> {
+    match rule.target {
+        Target::Dnat(to) => Some((rule.host_port(family)?, to.ip())),
+        _ => None,
     }
 }
 

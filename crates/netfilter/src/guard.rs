@@ -5,6 +5,9 @@
 //! 127.0.0.0/8, so a rule for the link drops such packets. Before NAT, no honest one has these
 //! addresses.
 
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+
 use cni::Key;
 use kernel::Family;
 
@@ -74,11 +77,22 @@ fn iptables_link(rule: &iptables::Rule) -> Option<String> {
     })
 }
 
-impl Guard {
-    /// Whether the rule for `link` that has this comment is this guard's.
-    fn is(&self, link: Option<String>, comment: &str) -> bool {
-        link.as_ref() == Some(&self.link)
-            && (self.owner.is_none() || comment == comment_for(self.owner.as_ref()))
+/// The links that one back end guards, each with the comments of its rules.
+#[derive(Default)]
+pub(crate) struct GuardedLinks(HashMap<String, HashSet<String>>);
+
+impl GuardedLinks {
+    fn note(&mut self, link: Option<String>, comment: &str) {
+        if let Some(link) = link {
+            self.0.entry(link).or_default().insert(comment.into());
+        }
+    }
+
+    /// Returns whether the guard needs a rule. Any rule for a shared link serves.
+    fn add(&mut self, guard: &Guard) -> bool {
+        let comments = self.0.entry(guard.link.clone()).or_default();
+        (guard.owner.is_some() || comments.is_empty())
+            && comments.insert(comment_for(guard.owner.as_ref()))
     }
 }
 
@@ -112,15 +126,20 @@ impl Plan<'_> {
                 .write_chain(TABLE, &Chain::new(NFT_LINKS, Vec::new()))?;
         }
         self.want_chains(TABLE, &[], &[nft_entry()])?;
-        let strays = self
-            .nft
-            .delete_rules(TABLE, NFT_LINKS, |rule| nft_link(rule).is_none())?;
-        let mut rules = self
-            .nft
-            .rules(TABLE, NFT_LINKS)?
-            .iter()
-            .map(|one| &one.rule);
-        let has_rule = rules.any(|rule| guard.is(nft_link(rule), &rule.comment));
+        let mut strays = Vec::new();
+        let links = match self.guarded.entry(Backend::Nftables) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                strays = (self.nft)
+                    .delete_rules(TABLE, NFT_LINKS, |one| nft_link(&one.rule).is_none())?;
+                let links = slot.insert(GuardedLinks::default());
+                for one in self.nft.rules(TABLE, NFT_LINKS)? {
+                    links.note(nft_link(&one.rule), &one.rule.comment);
+                }
+                links
+            }
+        };
+        let has_rule = !links.add(guard);
         if !has_rule {
             let rule = nft::Rule::new(comment_for(guard.owner.as_ref()))
                 .when(Match::equal(Field::InputName, guard.link.as_bytes()))
@@ -140,9 +159,19 @@ impl Plan<'_> {
             (Place::First, rule.jump(IPTABLES_LINKS))
         };
         let missing = add_shared(table, &[check(Test::Source), check(Test::Destination)])?;
-        let strays = table.delete(IPTABLES_LINKS, |rule| iptables_link(rule).is_none())?;
-        let has_rule =
-            (table.rules(IPTABLES_LINKS)?).any(|rule| guard.is(iptables_link(rule), &rule.comment));
+        let mut strays = Vec::new();
+        let links = match self.guarded.entry(guard.backend) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                strays = table.delete(IPTABLES_LINKS, |rule| iptables_link(rule).is_none())?;
+                let links = slot.insert(GuardedLinks::default());
+                for rule in table.rules(IPTABLES_LINKS)? {
+                    links.note(iptables_link(rule), &rule.comment);
+                }
+                links
+            }
+        };
+        let has_rule = !links.add(guard);
         if !has_rule {
             table
                 .append(&iptables_rule(&guard.link).commented(comment_for(guard.owner.as_ref())))?;
@@ -152,17 +181,31 @@ impl Plan<'_> {
 
     /// Plans to remove the guard of an attachment's veth from every back end.
     pub fn release_guard(&mut self, owner: &Key) -> Result<()> {
-        let comment = comment_for(Some(owner));
-        let deleted = self
-            .nft
-            .delete_rules(TABLE, NFT_LINKS, |rule| rule.comment == comment)?;
+        self.release_guards(&[owner])
+    }
+
+    /// Likewise for many. Each call goes over every guard on the host.
+    pub fn release_guards(&mut self, owners: &[&Key]) -> Result<()> {
+        self.guarded.clear();
+        let comments: HashSet<_> = owners
+            .iter()
+            .map(|&owner| comment_for(Some(owner)))
+            .collect();
+        let deleted = (self.nft)
+            .delete_rules(TABLE, NFT_LINKS, |one| comments.contains(&one.rule.comment))?;
         let mut unguarded: Vec<_> = deleted.iter().filter_map(nft_link).collect();
         let rules = self.nft.rules(TABLE, NFT_LINKS)?.iter();
-        let mut guarded: Vec<_> = rules.filter_map(|one| nft_link(&one.rule)).collect();
+        let mut guarded: HashSet<_> = rules.filter_map(|one| nft_link(&one.rule)).collect();
+        // For many owners, listing iptables-legacy once costs less than a quick look for each.
+        let telltale = match owners {
+            [owner] => comment_for(Some(owner)),
+            _ => IPTABLES_LINKS.into(),
+        };
         for flavour in Flavour::BOTH {
             let table = self.iptables.get(tool(flavour), "raw");
-            if table.may_mention(&comment)? {
-                let deleted = table.delete(IPTABLES_LINKS, |rule| rule.comment == comment)?;
+            if table.may_mention(&telltale)? {
+                let deleted =
+                    table.delete(IPTABLES_LINKS, |rule| comments.contains(&rule.comment))?;
                 unguarded.extend(deleted.iter().filter_map(iptables_link));
                 guarded.extend(table.rules(IPTABLES_LINKS)?.filter_map(iptables_link));
             }
@@ -170,7 +213,7 @@ impl Plan<'_> {
         // Some plugins give a pod's next veth the same name.
         unguarded.retain(|link| !guarded.contains(link));
         self.unguarded.extend(unguarded);
-        self.leaving.insert(owner.clone());
+        self.leaving.extend(owners.iter().copied().cloned());
         Ok(())
     }
 }

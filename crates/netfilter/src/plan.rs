@@ -1,10 +1,11 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use cni::Key;
 use kernel::Family;
 
 use crate::firewalld::Source;
+use crate::guard::GuardedLinks;
 use crate::iptables::{self, Tables, Tool, stakes_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
@@ -14,6 +15,17 @@ use crate::{
 
 /// How the host's rules differ from what is wanted, and the changes that would
 /// end that. Making a plan changes nothing.
+///
+/// One plan can serve many owners, and each call sees what the earlier ones have planned.
+///
+/// # Handing a port over
+///
+/// First take it from its holder, with [`Plan::release`] or [`Plan::evict`], and then
+/// [`Plan::want`] it for the next. `want` alone would leave a rule in iptables that shadows the new
+/// one. The other order leads traffic the same way, but between two interfaces of one container on
+/// iptables it can leave their chain out of order, which is a fault until it is repaired.
+///
+/// The port never leads nowhere, unless iptables-legacy is involved: see [`Plan::apply`].
 pub struct Plan<'a> {
     pub(crate) nft: Draft<'a>,
     pub(crate) iptables: Tables<'a>,
@@ -24,6 +36,10 @@ pub struct Plan<'a> {
     pub(crate) wide_guards: Vec<WideGuard>,
     /// The owners whose veths are to have no guard.
     pub(crate) leaving: HashSet<Key>,
+    pub(crate) guarded: HashMap<Backend, GuardedLinks>,
+    /// Once a family's map has been listed: for each wildcard, the same port on single addresses
+    /// that our table has or had.
+    pub(crate) narrower_ports: HashMap<Family, HashMap<HostPort, HashSet<HostPort>>>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
@@ -32,6 +48,12 @@ pub struct Plan<'a> {
     pub rerouted: HashSet<HostPort>,
     /// The links that will have no guard afterwards, and must lose `route_localnet` first.
     pub unguarded: Vec<String>,
+}
+
+/// Where an owner marker is.
+enum Home {
+    Nftables(nft::Table),
+    Iptables(Tool),
 }
 
 fn sources(rules: Option<&Ruleset>) -> impl Iterator<Item = Source> {
@@ -53,6 +75,8 @@ impl<'a> Plan<'a> {
             found_broken: HashSet::new(),
             wide_guards: Vec::new(),
             leaving: HashSet::new(),
+            guarded: HashMap::new(),
+            narrower_ports: HashMap::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             faults: Vec::new(),
@@ -73,10 +97,18 @@ impl<'a> Plan<'a> {
 
     /// Plans for `owner` to have `rules`. An `inherited` attachment may have been
     /// made by the reference plugins, whose rules then count as ours.
+    ///
+    /// It changes only the tables in which `rules` has something. To clear the others, as when an
+    /// owner has lost its last port in a family, call [`Plan::release`] with `rules` as `kept`.
     pub fn want(&mut self, owner: &Owner, rules: &Ruleset, inherited: bool) -> Result<()> {
         let known = self.faults.len();
         for share in &rules.nft {
             self.want_share(owner, rules.purpose, share)?;
+        }
+        for &port in rules.ports.iter().filter(|port| !port.is_wildcard()) {
+            if let Some(narrower) = self.narrower_ports.get_mut(&port.family()) {
+                narrower.entry(port.widened()).or_default().insert(port);
+            }
         }
         for share in &rules.iptables {
             self.upgrade_beside(share.tool, rules.purpose)?;
@@ -179,13 +211,57 @@ impl<'a> Plan<'a> {
             .then_some(Backend::Nftables))
     }
 
-    /// Every stake on the host. This reads all of them.
+    /// Every owner marker on the host. This reads all of them.
     pub fn owner_markers(&mut self) -> Result<HashSet<OwnerMarker>> {
-        let mut stakes = HashSet::from_iter(self.nft_stakes()?);
-        for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
-            let found = stakes_in(self.iptables.get(tool, name))?;
-            stakes.extend(found.into_iter().map(|(stake, _)| stake));
+        let located = self.locate_markers()?.into_iter();
+        Ok(located.map(|(_, marker)| marker).collect())
+    }
+
+    /// Plans to remove the rules of many owners, in time linear in their number. With an owner's
+    /// ports goes the guard of its veth, so heed [`Plan::unguarded`].
+    ///
+    /// A marker counts only where the host has exactly that one. An owner that has come back since
+    /// [`Plan::owner_markers`] has another origin, and keeps the rules that it has written since.
+    ///
+    /// Firewalld's sources and the reference plugins' rules have no marker, and need
+    /// [`Plan::release`]. Do not use [`Plan::focus_on`] in the same plan.
+    pub fn release_markers(&mut self, markers: &HashSet<OwnerMarker>) -> Result<()> {
+        let mut still_publishing = HashSet::new();
+        for (home, marker) in self.locate_markers()? {
+            if !markers.contains(&marker) {
+                if marker.purpose == Purpose::Ports {
+                    still_publishing.insert(marker.key);
+                }
+                continue;
+            }
+            let owner = Owner {
+                key: marker.key,
+                id: None,
+                origin: marker.origin,
+                addresses: Vec::new(),
+            };
+            match home {
+                Home::Nftables(table) => self.release_share(&owner, marker.purpose, table, None)?,
+                Home::Iptables(tool) => self.release_rules(tool, &owner, marker.purpose)?,
+            }
         }
-        Ok(stakes)
+        let had_ports = markers.iter().filter(|one| one.purpose == Purpose::Ports);
+        let mut leaving: Vec<_> = had_ports.map(|marker| &marker.key).collect();
+        leaving.retain(|&key| !still_publishing.contains(key));
+        self.release_guards(&leaving)
+    }
+
+    /// Those of iptables come in their chain's order. To delete a rule, iptables and the kernel
+    /// search its chain from the start, so that is the quickest order to delete in.
+    fn locate_markers(&mut self) -> Result<Vec<(Home, OwnerMarker)>> {
+        let in_nftables = self.nft_stakes()?.into_iter();
+        let mut located: Vec<_> = in_nftables
+            .map(|(table, marker)| (Home::Nftables(table), marker))
+            .collect();
+        for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
+            let found = stakes_in(self.iptables.get(tool, name))?.into_iter();
+            located.extend(found.map(|(marker, _)| (Home::Iptables(tool), marker)));
+        }
+        Ok(located)
     }
 }

@@ -33,7 +33,7 @@ fn spoof_chain(id: &AttachmentId) -> String {
 
 impl Plan<'_> {
     fn reference_rules(
-        &self,
+        &mut self,
         owner: &Owner,
         purpose: Purpose,
     ) -> Result<Vec<(Table, &'static str, ListedRule)>> {
@@ -44,11 +44,10 @@ impl Plan<'_> {
         let mut gather = |table, chain, fits: &dyn Fn(&Rule) -> bool| {
             found.extend(
                 self.nft
-                    .client
                     .rules(table, chain)?
-                    .into_iter()
+                    .iter()
                     .filter(|listed| fits(&listed.rule))
-                    .map(|rule| (table, chain, rule)),
+                    .map(|rule| (table, chain, rule.clone())),
             );
             Ok::<_, crate::Error>(())
         };
@@ -89,7 +88,7 @@ impl Plan<'_> {
     }
 
     /// Whether the reference's rules do the work of `rules`.
-    pub(crate) fn reference_covers(&self, owner: &Owner, rules: &Ruleset) -> Result<bool> {
+    pub(crate) fn reference_covers(&mut self, owner: &Owner, rules: &Ruleset) -> Result<bool> {
         let found = self.reference_rules(owner, rules.purpose)?;
         let publishes = |port: &HostPort| {
             let table = port_table(port.family());
@@ -106,7 +105,8 @@ impl Plan<'_> {
             if let Table::Ip(family, _) = table {
                 self.rerouted.extend(host_port(family, &rule));
             }
-            self.nft.batch.delete_rule(table, chain, handle);
+            self.nft
+                .delete_rules(table, chain, |one| one.handle == handle)?;
         }
         if let (Purpose::SourceFilter, Some(id)) = (purpose, &owner.id) {
             // The kernel refuses to look up a longer name, and so has none.
@@ -114,9 +114,7 @@ impl Plan<'_> {
                 .iter()
                 .filter(|chain| chain.len() < 256)
             {
-                if self.nft.client.chain(SPOOF_CHECK, chain)?.is_some() {
-                    self.nft.batch.delete_chain(SPOOF_CHECK, chain);
-                }
+                self.nft.delete_chain(SPOOF_CHECK, chain)?;
             }
         }
         Ok(())

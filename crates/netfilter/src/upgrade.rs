@@ -11,7 +11,7 @@ use cni::Key;
 use kernel::{Family, address_from};
 
 use crate::iptables::layout::{self as iptables_layout, FORWARD};
-use crate::iptables::{self, Target, Test, Tool, restake, stakes_in};
+use crate::iptables::{self, Target, Test, Tool, Topic, restake, stakes_in};
 use crate::nft::layout::{self, GATE_PREFIX, HAIRPIN_PREFIX, HAIRPINS, STAKES, Scope};
 use crate::nft::{Chain, Draft, Listed, Rule, Rules, Step, Table, Value, Verdict};
 use crate::{Backend, Flavour, Guard, Owner, OwnerMarker, Plan, Purpose, Result, guard};
@@ -295,7 +295,7 @@ fn shut_localhost_ports(nat: &mut iptables::Table, chain: &str) -> Result<()> {
 pub(crate) fn delete_mark_rule(filter: &mut iptables::Table, chain: &str) -> Result<()> {
     let is_ours = |rule: &iptables::Rule| is_mark_rule(rule) && rule.comment == MARK_COMMENT;
     if chain == FORWARD {
-        filter.delete(chain, is_ours)?;
+        filter.delete_about(chain, &[Topic::NoAddress], is_ours)?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{ChainName, Flavour};
 
 /// Where NAT rules go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Backend {
     Nftables,

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
+use super::chain::{Chain, Entry, Site};
 use super::layout::PORTS_PREFIX;
-use super::table::{Entry, Site};
 use super::{Flavour, Rule, Table, Tables};
 use crate::nft::{Batch, Draft, Position};
 use crate::{Result, program};
@@ -39,7 +39,8 @@ fn edited<'t, 'a>(tables: &'t Tables<'a>, flavour: Flavour) -> impl Iterator<Ite
 }
 
 /// The new rules of a chain with their positions, in an order in which they can be added.
-fn additions(entries: &[Entry]) -> Vec<(&Rule, Position)> {
+fn additions(chain: &Chain) -> Vec<(&Rule, Position)> {
+    let entries: Vec<_> = chain.iter().collect();
     let mut additions = Vec::new();
     for (number, run) in entries
         .split_inclusive(|entry| entry.site != Site::New)
@@ -65,7 +66,7 @@ fn additions(entries: &[Entry]) -> Vec<(&Rule, Position)> {
 
 impl Table<'_> {
     pub(super) fn new_rules(&self) -> impl Iterator<Item = &Rule> {
-        let entries = self.chains.values().flatten();
+        let entries = self.chains.values().flat_map(Chain::iter);
         entries
             .filter(|entry| entry.site == Site::New)
             .map(|entry| &entry.rule)
@@ -82,7 +83,7 @@ impl Table<'_> {
             .filter(|chain| chain.starts_with(PORTS_PREFIX))
             .collect();
         chains.retain(|&chain| {
-            let mut entries = self.chains.get(chain).into_iter().flatten();
+            let mut entries = self.chains.get(chain).into_iter().flat_map(Chain::iter);
             entries.all(|entry| entry.site == Site::New)
         });
         chains
@@ -90,7 +91,7 @@ impl Table<'_> {
 
     fn commit_over_netlink(&self, batch: &mut Batch) -> Result<()> {
         let (table, family) = (self.tool.nft_table(self.name), self.tool.family);
-        let additions: Vec<_> = (self.chains.values().flat_map(|entries| additions(entries)))
+        let additions: Vec<_> = (self.chains.values().flat_map(additions))
             .map(|(rule, position)| (rule, rule.to_steps(family), position))
             .collect();
 
@@ -161,6 +162,7 @@ impl Table<'_> {
             }
         }
         for (chain, entries) in &self.chains {
+            let entries: Vec<_> = entries.iter().collect();
             let last_stored = entries.iter().rposition(|entry| entry.site != Site::New);
             let numbered = entries.iter().enumerate();
             for (index, Entry { rule, .. }) in numbered.filter(|(_, one)| one.site == Site::New) {
@@ -183,7 +185,7 @@ impl Table<'_> {
         let remaining: HashSet<_> = self
             .chains
             .values()
-            .flatten()
+            .flat_map(Chain::iter)
             .map(|one| &one.rule)
             .collect();
         let deleted = self.deleted_rules.iter().map(|entry| &entry.rule);
@@ -260,11 +262,12 @@ mod tests {
     }
 
     #[test]
-    pub(super) fn new_rules_keep_their_order_wherever_they_go() {
+    fn new_rules_keep_their_order_wherever_they_go() {
         let entries = ["a", "b", "1", "c", "d", "2", "e", "f"].map(|name| Entry {
             rule: rule(name),
             site: name.parse().map_or(Site::New, Site::Handle),
         });
+        let entries = Chain::from_iter(entries);
         let mut chain = vec!["1", "2"];
         for (rule, position) in additions(&entries) {
             let index = match position {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::holdings::Holdings;
 use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
-use super::{Rule, Table, Target, Test, Tool};
+use super::{Rule, Table, Target, Test, Tool, Topic};
 use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
 /// How an owner's rules differed from those that it should have.
@@ -40,7 +40,7 @@ impl Plan<'_> {
             upgrade::delete_mark_rule(table, entry)?;
             let holdings = Holdings::new(table, owner, purpose, entry)?;
             add_own(table, share, &holdings, &mut changes)?;
-            table.delete(STAKES, |stake| holdings.is_blank_stake(stake))?;
+            holdings.delete_blank_markers(table)?;
             restake(table, &owner.stake(purpose), &share.addresses)?;
         }
         // The reference has none of our additions, and its containers do without. Nor did the
@@ -74,7 +74,7 @@ impl Plan<'_> {
         let Some((name, holdings)) = self.holdings(tool, owner, purpose)? else {
             return Ok(false);
         };
-        Ok(!holdings.rules(self.iptables.get(tool, name))?.is_empty())
+        holdings.has_rules(self.iptables.get(tool, name))
     }
 
     /// The name of the table, and what tells the owner's rules there. `None` if a quick look shows
@@ -96,8 +96,11 @@ impl Plan<'_> {
         };
         let stake = format!("{} {}", owner.key, purpose.word());
         let is_stake = |rule: &Rule| rule.comment.starts_with(&stake);
-        let may_have_any =
-            may_have_rules || (table.may_mention(&stake)? && table.rules(STAKES)?.any(is_stake));
+        let may_have_any = may_have_rules
+            || (table.may_mention(&stake)?
+                && table
+                    .rules_about(STAKES, &[Topic::container(&owner.key)])?
+                    .any(is_stake));
         if !may_have_any {
             return Ok(None);
         }
@@ -117,21 +120,20 @@ impl Plan<'_> {
         self.upgrade_beside(tool, purpose)?;
         let table = self.iptables.get(tool, name);
         upgrade::delete_mark_rule(table, holdings.entry)?;
-        let mut deleted = Vec::new();
-        for chain in holdings.chains() {
-            deleted.extend(table.delete(chain, |rule| holdings.includes(rule))?);
-        }
-        if let Some(chain) = &holdings.chain
-            && table.rules(chain)?.next().is_none()
-        {
-            table.delete_chain(chain, holdings.entry)?;
+        let is_own = |rule: &Rule| holdings.includes(rule);
+        let mut deleted = table.delete_about(holdings.entry, &holdings.topics(), is_own)?;
+        if let Some(chain) = &holdings.chain {
+            deleted.extend(table.delete(chain, is_own)?);
+            if table.rules(chain)?.next().is_none() {
+                table.delete_chain(chain, holdings.entry)?;
+            }
         }
         if purpose == Purpose::Ports {
             // The earliest releases of portmap kept a second chain.
             let chain = layout::chain_named("CNI-SN-", &owner.key);
             table.delete_chain(&chain, "CNI-HOSTPORT-SNAT")?;
         }
-        table.delete(STAKES, |stake| holdings.is_blank_stake(stake))?;
+        holdings.delete_blank_markers(table)?;
         restake(table, &owner.stake(purpose), &[])?;
         self.note_rerouted(tool, &deleted);
         Ok(())
@@ -200,10 +202,10 @@ fn needed_overrides<'a>(
     if wildcards.is_empty() {
         return Ok(Vec::new());
     }
-    let earlier: HashSet<String> = (table.rules(holdings.entry)?)
+    let topics = [Topic::ports(&wildcards), holdings.topics()].concat();
+    let earlier: HashSet<String> = (table.rules_about(holdings.entry, &topics)?)
         .filter(|jump| !is_our_addition(jump))
         .take_while(|jump| jump.jumps_to() != holdings.chain.as_deref())
-        .filter(|jump| jump.may_admit(holdings.family, |port| wildcards.contains(&port)))
         .filter_map(|jump| jump.jumps_to().map(String::from))
         .collect();
     let mut taken = HashSet::new();
@@ -237,8 +239,11 @@ fn add_own(
         write_own_chain(table, chain, &in_own, holdings, changes)?;
     }
 
-    let present: Vec<_> = (table.rules(holdings.entry)?)
-        .filter(|rule| holdings.includes(rule))
+    // A jump that serves a sibling too is not the owner's to delete, but counts.
+    let topics = holdings.topics();
+    let is_wanted = |listed| in_shared.iter().any(|rule| rule.may_be_listed_as(listed));
+    let present: Vec<_> = (table.rules_about(holdings.entry, &topics)?)
+        .filter(|rule| holdings.includes(rule) || is_wanted(rule))
         .cloned()
         .collect();
     let stored_as = if in_shared.iter().any(|rule| rule.has_conditions()) {
@@ -251,7 +256,7 @@ fn add_own(
             .collect()
     };
     let kept: HashSet<_> = stored_as.iter().flatten().collect();
-    table.delete(holdings.entry, |rule| {
+    table.delete_about(holdings.entry, &topics, |rule| {
         holdings.includes(rule) && !kept.contains(&rule)
     })?;
     for (&rule, _) in in_shared
@@ -324,14 +329,18 @@ fn write_own_chain(
         .deleted
         .extend(table.delete(chain, |rule| holdings.includes(rule))?);
     let kept: HashSet<_> = table.rules(chain)?.cloned().collect();
-    for &rule in wanted.iter().filter(|rule| !kept.contains(rule)) {
-        // A sibling's MASQUERADE may be in the chain already, and our exemption must precede it.
-        match is_shared && rule.target == Target::Accept {
-            true => table.insert(0, rule)?,
-            false => table.append(rule)?,
-        }
+    // A sibling's MASQUERADE or wildcard may be in the chain already, and our exemption or our port
+    // on one address must precede it.
+    let goes_first = |rule: &Rule| {
+        let port = rule.host_port(holdings.family);
+        is_shared && (rule.target == Target::Accept || port.is_some_and(|port| !port.is_wildcard()))
+    };
+    let new = wanted.iter().copied().filter(|rule| !kept.contains(rule));
+    let (first, last): (Vec<_>, Vec<_>) = new.partition(|rule| goes_first(rule));
+    for rule in first.into_iter().rev() {
+        table.insert(0, rule)?;
     }
-    Ok(())
+    last.into_iter().try_for_each(|rule| table.append(rule))
 }
 
 /// Leaves `stake` on exactly these addresses.
@@ -343,11 +352,15 @@ pub(crate) fn restake(table: &mut Table, stake: &OwnerMarker, addresses: &[IpAdd
     };
     let wanted: Vec<_> = addresses.iter().map(on).collect();
     let ours = format!("{} {} ", stake.key, stake.purpose.word());
-    table.delete(STAKES, |rule| {
+    let topics = [Topic::container(&stake.key)];
+    table.delete_about(STAKES, &topics, |rule| {
         rule.comment.starts_with(&ours) && !wanted.contains(rule)
     })?;
     for rule in &wanted {
-        if !table.rules(STAKES)?.any(|actual| actual == rule) {
+        if !table
+            .rules_about(STAKES, &topics)?
+            .any(|actual| actual == rule)
+        {
             table.append(rule)?;
         }
     }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use kernel::Family;
 
 use super::layout::{self, STAKES};
-use super::{Rule, Table, Target};
+use super::{Rule, Table, Target, Topic};
 use crate::{HostPort, Owner, OwnerMarker, Purpose, Result};
 
 /// Tells an owner's rules from the others in a table.
@@ -19,14 +19,37 @@ pub(super) struct Holdings {
     /// The addresses and ports of the container's other interfaces, which share its chain.
     pub siblings: Vec<IpAddr>,
     sibling_ports: HashSet<HostPort>,
+    /// The same ports on every address, as a jump lists them.
+    sibling_wildcards: HashSet<HostPort>,
 }
 
 pub(crate) fn stakes_in(table: &mut Table) -> Result<Vec<(OwnerMarker, IpAddr)>> {
     if !table.may_mention(STAKES)? {
         return Ok(Vec::new());
     }
-    let read = |rule: &Rule| OwnerMarker::parse(&rule.comment).zip(rule.subject());
-    Ok(table.rules(STAKES)?.filter_map(read).collect())
+    Ok(table.rules(STAKES)?.filter_map(marker_in).collect())
+}
+
+pub(crate) fn markers_about(
+    table: &mut Table,
+    topics: &[Topic],
+    purpose: Purpose,
+) -> Result<Vec<(OwnerMarker, IpAddr)>> {
+    if !table.may_mention(STAKES)? {
+        return Ok(Vec::new());
+    }
+    let markers = table.rules_about(STAKES, topics)?.filter_map(marker_in);
+    Ok(markers
+        .filter(|(marker, _)| marker.purpose == purpose)
+        .collect())
+}
+
+fn marker_in(rule: &Rule) -> Option<(OwnerMarker, IpAddr)> {
+    OwnerMarker::parse(&rule.comment).zip(rule.subject())
+}
+
+fn topics_of(addresses: &[IpAddr]) -> Vec<Topic> {
+    addresses.iter().copied().map(Topic::Address).collect()
 }
 
 impl Holdings {
@@ -36,20 +59,21 @@ impl Holdings {
         purpose: Purpose,
         entry: &'static str,
     ) -> Result<Self> {
-        let (family, stakes) = (table.tool.family, stakes_in(table)?.into_iter());
-        let stakes = stakes.filter(|(stake, _)| stake.purpose == purpose);
-        let (ours, others): (Vec<_>, Vec<_>) =
-            stakes.partition(|(stake, _)| stake.key == owner.key);
+        let family = table.tool.family;
+        let markers = markers_about(table, &[Topic::container(&owner.key)], purpose)?;
+        let (ours, others): (Vec<_>, Vec<_>) = markers
+            .into_iter()
+            .partition(|(marker, _)| marker.key == owner.key);
         let ours: Vec<_> = ours.into_iter().map(|(_, address)| address).collect();
-        let is_sibling =
-            |stake: &OwnerMarker| stake.key.reference_digest() == owner.key.reference_digest();
-        let siblings: Vec<_> = others
-            .iter()
-            .filter(|(stake, at)| is_sibling(stake) && !ours.contains(at))
-            .map(|&(_, at)| at)
-            .collect();
+        let mut siblings: Vec<_> = others.into_iter().map(|(_, address)| address).collect();
+        siblings.retain(|address| !ours.contains(address));
+
         let mut addresses = [ours.as_slice(), &owner.addresses].concat();
-        addresses.retain(|address| !others.iter().any(|(_, staked)| staked == address));
+        for (marker, marked) in markers_about(table, &topics_of(&addresses), purpose)? {
+            if marker.key != owner.key {
+                addresses.retain(|&address| address != marked);
+            }
+        }
 
         let chain = layout::own_chain(purpose, &owner.key);
         let mut sibling_ports = HashSet::new();
@@ -67,35 +91,35 @@ impl Holdings {
             chain,
             addresses,
             siblings,
+            sibling_wildcards: sibling_ports.iter().map(|port| port.widened()).collect(),
             sibling_ports,
         })
     }
 
-    /// The owner's rules: those in the shared chain, and then those in its own.
-    pub fn rules(&self, table: &mut Table) -> Result<Vec<Rule>> {
-        let mut rules = Vec::new();
-        for chain in self.chains() {
-            rules.extend(
-                table
-                    .rules(chain)?
-                    .filter(|rule| self.includes(rule))
-                    .cloned(),
-            );
+    /// Finds the rules in the shared chain that may be the owner's.
+    pub fn topics(&self) -> Vec<Topic> {
+        match &self.chain {
+            Some(chain) => vec![Topic::JumpTo(chain.clone())],
+            None => topics_of(&self.addresses),
         }
-        Ok(rules)
     }
 
-    /// A stake on one of its addresses that names nobody. `nft` drops iptables' comments from a
+    pub fn has_rules(&self, table: &mut Table) -> Result<bool> {
+        if let Some(chain) = &self.chain
+            && table.rules(chain)?.any(|rule| self.includes(rule))
+        {
+            return Ok(true);
+        }
+        let mut shared = table.rules_about(self.entry, &self.topics())?;
+        Ok(shared.any(|rule| self.includes(rule)))
+    }
+
+    /// Deletes the markers on its addresses that name nobody. `nft` drops iptables' comments from a
     /// ruleset that it saves.
-    pub fn is_blank_stake(&self, stake: &Rule) -> bool {
-        stake.comment.is_empty()
-            && stake
-                .subject()
-                .is_some_and(|one| self.addresses.contains(&one))
-    }
-
-    pub fn chains(&self) -> impl Iterator<Item = &str> {
-        [self.entry].into_iter().chain(self.chain.as_deref())
+    pub fn delete_blank_markers(&self, table: &mut Table) -> Result<()> {
+        let topics = topics_of(&self.addresses);
+        table.delete_about(STAKES, &topics, |rule| rule.comment.is_empty())?;
+        Ok(())
     }
 
     pub fn includes(&self, rule: &Rule) -> bool {
@@ -105,21 +129,18 @@ impl Holdings {
             });
         };
         if rule.chain == *chain {
-            // A masquerade chain serves all of the container's interfaces at once.
-            return rule
-                .host_port(self.family)
-                .map_or(self.siblings.is_empty(), |port| {
-                    !self.sibling_ports.contains(&port)
-                });
+            return match (&rule.target, rule.host_port(self.family)) {
+                // While a port passes from one sibling to another, both have a DNAT for it.
+                (Target::Dnat(to), Some(_)) => !self.siblings.contains(&to.ip()),
+                (_, Some(port)) => !self.sibling_ports.contains(&port),
+                // A masquerade chain serves all of the container's interfaces at once.
+                (_, None) => self.siblings.is_empty(),
+            };
         }
         let serves_sibling = rule
             .subject()
             .is_some_and(|address| self.siblings.contains(&address))
-            || rule.listed_ports(self.family).any(|port| {
-                self.sibling_ports
-                    .iter()
-                    .any(|other| other.widened() == port)
-            });
+            || (rule.listed_ports(self.family)).any(|port| self.sibling_wildcards.contains(&port));
         rule.jumps_to() == Some(chain) && !serves_sibling
     }
 }

@@ -10,8 +10,8 @@ use std::{fs, io};
 
 use kernel::Family;
 
+use super::chain::{Chain, Entry, Site};
 use super::layout::{FORWARD, STAKES};
-use super::table::{Entry, Site};
 use super::{Rule, Table, Test};
 use crate::nft::Echo;
 use crate::{Owner, OwnerMarker, Result};
@@ -117,12 +117,12 @@ impl Table<'_> {
             return Ok(());
         }
         self.chains
-            .extend(CHAINS.map(|chain| (chain.into(), Vec::new())));
+            .extend(CHAINS.map(|chain| (chain.into(), Chain::default())));
         for entry in entries {
             self.chains
                 .entry(entry.rule.chain.clone())
                 .or_default()
-                .push(entry);
+                .insert(usize::MAX, entry);
         }
         self.unread = Some(others.into_iter().flat_map(|line| [line, "\n"]).collect());
         Ok(())
@@ -183,7 +183,7 @@ impl Table<'_> {
         let entries = CHAINS
             .iter()
             .filter_map(|&chain| self.chains.get(chain))
-            .flatten();
+            .flat_map(Chain::iter);
         let kept = entries.filter_map(|Entry { rule, site }| match *site {
             Site::Handle(handle) => line_of(rule, handle),
             Site::New | Site::Line(_) => None,

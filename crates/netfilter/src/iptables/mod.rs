@@ -4,6 +4,7 @@
 //! program. iptables-legacy is read with `iptables-save` and changed with `iptables-restore`,
 //! and neither runs unless a look at the kernel shows that it has to.
 
+mod chain;
 mod chain_name;
 mod commit;
 mod compare;
@@ -17,12 +18,13 @@ mod table;
 mod text;
 mod tool;
 
+pub(crate) use chain::Topic;
 pub use chain_name::ChainName;
 pub(crate) use commit::{commit_to_legacy, commit_with_nftables};
 pub(crate) use compare::{add_shared, restake};
 pub use exemptions::Exemption;
 pub(crate) use exemptions::exemptions;
-pub(crate) use holdings::stakes_in;
+pub(crate) use holdings::{markers_about, stakes_in};
 pub use index::Expected;
 pub(crate) use layout::Share;
 pub(crate) use rule::{Rule, Target, Test};

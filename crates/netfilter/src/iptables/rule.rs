@@ -184,12 +184,6 @@ impl Rule {
         })
     }
 
-    /// Whether a jump may let in a port that `is_wanted`. The oldest releases of portmap list none.
-    pub fn may_admit(&self, family: Family, is_wanted: impl FnMut(HostPort) -> bool) -> bool {
-        let mut listed = self.listed_ports(family).peekable();
-        listed.peek().is_none() || listed.any(is_wanted)
-    }
-
     /// Whether both do the same. Releases of the reference differ in their comments.
     pub fn acts_like(&self, other: &Self) -> bool {
         self.target == other.target && self.matches == other.matches

@@ -4,31 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, btree_map};
 
 use kernel::LegacyTable;
 
-use super::{Flavour, Rule, Tool};
+use super::chain::{Chain, Entry, Site};
+use super::{Flavour, Rule, Tool, Topic};
 use crate::nft::{Client, Hook};
 use crate::{Error, Result};
-
-/// Where a rule is kept, and so how to delete it.
-#[derive(Clone, PartialEq)]
-pub(super) enum Site {
-    /// Not in the kernel yet.
-    New,
-    Handle(u64),
-    /// The line of `iptables-save`.
-    Line(String),
-}
-
-#[derive(Clone)]
-pub(super) struct Entry {
-    pub rule: Rule,
-    pub site: Site,
-}
 
 pub(crate) struct Table<'a> {
     pub tool: Tool,
     pub name: &'static str,
     pub(super) client: Client<'a>,
-    pub(super) chains: BTreeMap<String, Vec<Entry>>,
+    pub(super) chains: BTreeMap<String, Chain>,
     exists: BTreeMap<String, bool>,
     /// Whether all of it has been read, as iptables-legacy has to be.
     is_whole: bool,
@@ -112,7 +97,7 @@ impl<'a> Table<'a> {
         !(self.new_chains.is_empty()
             && self.deleted_chains.is_empty()
             && self.deleted_rules.is_empty())
-            || self.chains.values().flatten().any(is_new)
+            || self.chains.values().flat_map(Chain::iter).any(is_new)
     }
 
     /// False if no chain's name and no comment holds `text`. That saves a program's run on
@@ -153,17 +138,17 @@ impl<'a> Table<'a> {
                 self.chains
                     .entry(chain)
                     .or_default()
-                    .push(Entry { rule, site });
+                    .insert(usize::MAX, Entry { rule, site });
             }
         }
         self.is_whole = true;
     }
 
-    fn entries(&mut self, chain: &str) -> Result<&mut Vec<Entry>> {
+    fn entries(&mut self, chain: &str) -> Result<&mut Chain> {
         self.read_whole()?;
         Ok(match self.chains.entry(chain.into()) {
             btree_map::Entry::Occupied(known) => known.into_mut(),
-            btree_map::Entry::Vacant(slot) if self.is_whole => slot.insert(Vec::new()),
+            btree_map::Entry::Vacant(slot) if self.is_whole => slot.insert(Chain::default()),
             btree_map::Entry::Vacant(slot) => {
                 let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
                 let entries = listed.into_iter().map(|one| Entry {
@@ -180,6 +165,16 @@ impl<'a> Table<'a> {
         Ok(self.entries(chain)?.iter().map(|entry| &entry.rule))
     }
 
+    /// The rules of a chain that are about any of `topics`, found without a search.
+    pub fn rules_about(
+        &mut self,
+        chain: &str,
+        topics: &[Topic],
+    ) -> Result<impl Iterator<Item = &Rule> + Clone + use<'_>> {
+        let entries = self.entries(chain)?.about(topics);
+        Ok(entries.into_iter().map(|entry| &entry.rule))
+    }
+
     /// Whether a chain has at most `limit` rules, told without reading them where that is possible.
     pub(super) fn is_short(&mut self, chain: &str, limit: usize) -> Result<bool> {
         if self.is_whole {
@@ -194,10 +189,7 @@ impl<'a> Table<'a> {
         if let Some(&known) = self.exists.get(chain) {
             return Ok(known);
         }
-        let exists = self
-            .chains
-            .get(chain)
-            .is_some_and(|rules| !rules.is_empty())
+        let exists = self.chains.get(chain).is_some_and(|rules| rules.len() > 0)
             || !self.is_whole
                 && (self.client.chain(self.tool.nft_table(self.name), chain)?).is_some();
         self.exists.insert(chain.into(), exists);
@@ -227,30 +219,38 @@ impl<'a> Table<'a> {
         self.ensure_chain(&rule.chain)?;
         let (entries, rule) = (self.entries(&rule.chain)?, rule.clone());
         let site = Site::New;
-        entries.insert(position.min(entries.len()), Entry { rule, site });
+        entries.insert(position, Entry { rule, site });
         Ok(())
     }
 
     /// Deletes the rules of a chain that `doomed` picks, and returns them.
-    pub fn delete(
+    pub fn delete(&mut self, chain: &str, doomed: impl FnMut(&Rule) -> bool) -> Result<Vec<Rule>> {
+        let deleted = self.entries(chain)?.remove(None, doomed);
+        Ok(self.note_deleted(deleted))
+    }
+
+    /// Likewise, among the rules that are about any of `topics`.
+    pub fn delete_about(
         &mut self,
         chain: &str,
-        mut doomed: impl FnMut(&Rule) -> bool,
+        topics: &[Topic],
+        doomed: impl FnMut(&Rule) -> bool,
     ) -> Result<Vec<Rule>> {
-        let entries = self.entries(chain)?;
-        let deleted: Vec<_> = entries
-            .extract_if(.., |entry| doomed(&entry.rule))
-            .collect();
+        let deleted = self.entries(chain)?.remove(Some(topics), doomed);
+        Ok(self.note_deleted(deleted))
+    }
+
+    fn note_deleted(&mut self, deleted: Vec<Entry>) -> Vec<Rule> {
         let rules = deleted.iter().map(|entry| entry.rule.clone()).collect();
         let stored = deleted.into_iter().filter(|entry| entry.site != Site::New);
         self.deleted_rules.extend(stored);
-        Ok(rules)
+        rules
     }
 
     /// Deletes a chain, its rules, and the jumps to it in `parent`.
     pub fn delete_chain(&mut self, chain: &str, parent: &str) -> Result<()> {
         if self.has_chain(chain)? {
-            self.delete(parent, |rule| rule.jumps_to() == Some(chain))?;
+            self.delete_about(parent, &[Topic::JumpTo(chain.into())], |_| true)?;
             self.delete(chain, |_| true)?;
             self.exists.insert(chain.into(), false);
             if !self.new_chains.remove(chain) {

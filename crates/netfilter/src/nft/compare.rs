@@ -174,9 +174,9 @@ impl Plan<'_> {
         kept: &HashSet<(&str, &[u8])>,
     ) -> Result<()> {
         for &set in layout::sets(purpose) {
-            for listed in self.nft.elements(table, set.name)? {
-                if is_owned(&listed, owner) && !kept.contains(&(set.name, &listed.key)) {
-                    self.delete_element(table, set, &listed.key)?;
+            for key in self.nft.keys_of(table, set.name, &owner.key)? {
+                if !kept.contains(&(set.name, &key)) {
+                    self.delete_element(table, set, &key)?;
                 }
             }
         }
@@ -198,7 +198,7 @@ impl Plan<'_> {
         Ok(false)
     }
 
-    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<OwnerMarker>> {
+    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<(Table, OwnerMarker)>> {
         let mut stakes = Vec::new();
         for table in [Purpose::Ports, Purpose::SourceFilter]
             .map(layout::tables)
@@ -208,7 +208,7 @@ impl Plan<'_> {
             stakes.extend(
                 listed
                     .iter()
-                    .filter_map(|one| OwnerMarker::parse(&one.comment)),
+                    .filter_map(|one| Some((table, OwnerMarker::parse(&one.comment)?))),
             );
         }
         Ok(stakes)

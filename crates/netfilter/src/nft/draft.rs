@@ -4,12 +4,14 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use cni::Key;
+
 use super::model::{ChainHead, Shape};
 use super::{
     Batch, Chain, Client, Echo, Listed, ListedRule, Position, Rule, Rules, Set, Table, Value,
     Verdict, layout,
 };
-use crate::{Error, Result, program};
+use crate::{Error, Owner, Result, program};
 
 /// The handle of an object that the kernel does not have yet.
 const UNSENT: u64 = 0;
@@ -21,6 +23,17 @@ const SEAL: &str = "they do not; their digest is";
 struct Elements {
     known: HashMap<Vec<u8>, Option<Listed>>,
     is_complete: bool,
+    /// The keys that each owner has had. Made at the first search, so that one pass serves all.
+    by_owner: Option<HashMap<Key, HashSet<Vec<u8>>>>,
+}
+
+fn file_under_owner(by_owner: &mut HashMap<Key, HashSet<Vec<u8>>>, element: &Listed) {
+    if let Some(owner) = Owner::named_in(&element.comment) {
+        by_owner
+            .entry(owner)
+            .or_default()
+            .insert(element.key.clone());
+    }
 }
 
 pub(crate) struct Draft<'a> {
@@ -119,18 +132,44 @@ impl<'a> Draft<'a> {
         })
     }
 
-    pub fn elements(&mut self, table: Table, set: &'static str) -> Result<Vec<Listed>> {
-        if self.shape(table, set)?.is_none() {
-            return Ok(Vec::new());
-        }
+    fn all_elements(&mut self, table: Table, set: &'static str) -> Result<&mut Elements> {
+        let exists = self.shape(table, set)?.is_some();
         let elements = self.elements.entry((table, set)).or_default();
-        if !elements.is_complete {
+        if exists && !elements.is_complete {
             for listed in self.client.elements(table, set)? {
                 (elements.known.entry(listed.key.clone())).or_insert(Some(listed));
             }
             elements.is_complete = true;
         }
-        Ok(elements.known.values().flatten().cloned().collect())
+        Ok(elements)
+    }
+
+    pub fn elements(&mut self, table: Table, set: &'static str) -> Result<Vec<Listed>> {
+        let known = self.all_elements(table, set)?.known.values();
+        Ok(known.flatten().cloned().collect())
+    }
+
+    /// The keys of an owner's elements. The first call reads the whole set.
+    pub fn keys_of(
+        &mut self,
+        table: Table,
+        set: &'static str,
+        owner: &Key,
+    ) -> Result<Vec<Vec<u8>>> {
+        let Elements {
+            known, by_owner, ..
+        } = self.all_elements(table, set)?;
+        let by_owner = by_owner.get_or_insert_with(|| {
+            let mut by_owner = HashMap::new();
+            for element in known.values().flatten() {
+                file_under_owner(&mut by_owner, element);
+            }
+            by_owner
+        });
+        let keys = by_owner.get(owner).into_iter().flatten();
+        let elements = keys.filter_map(|key| known.get(key)?.as_ref());
+        let owned = elements.filter(|one| Owner::named_in(&one.comment).as_ref() == Some(owner));
+        Ok(owned.map(|one| one.key.clone()).collect())
     }
 
     /// Adds an element, in place of any with its key.
@@ -141,6 +180,9 @@ impl<'a> Draft<'a> {
             self.count_use(table, chain, 1);
         }
         let elements = self.elements.entry((table, set)).or_default();
+        if let Some(by_owner) = &mut elements.by_owner {
+            file_under_owner(by_owner, &element);
+        }
         elements.known.insert(element.key.clone(), Some(element));
         Ok(())
     }
@@ -261,11 +303,11 @@ impl<'a> Draft<'a> {
         &mut self,
         table: Table,
         chain: &str,
-        doomed: impl Fn(&Rule) -> bool,
+        doomed: impl Fn(&ListedRule) -> bool,
     ) -> Result<Vec<Rule>> {
         let rules = self.rules_mut(table, chain)?;
         let deleted: Vec<_> = rules
-            .extract_if(.., |one| one.handle != UNSENT && doomed(&one.rule))
+            .extract_if(.., |one| one.handle != UNSENT && doomed(one))
             .collect();
         for ListedRule { handle, rule } in &deleted {
             self.batch.delete_rule(table, chain, *handle);
