@@ -22,6 +22,7 @@
 
 mod breakage;
 mod cni;
+pub mod daemons;
 mod host;
 mod leftovers;
 mod namespace;
@@ -29,6 +30,7 @@ mod node;
 mod probe;
 pub mod product;
 mod skip;
+pub mod subjects;
 pub mod tools;
 mod wait;
 mod workload;

@@ -1,93 +1,10 @@
 //! `firewall` beside a real firewalld, on a D-Bus of the host's own.
 
-use std::process::{Command, Stdio};
-
-use holdfast_integration::tools::Package;
+use holdfast_integration::daemons::{Firewalld, USUAL_SOCKET, start_bus};
 use holdfast_integration::*;
 use serde_json::json;
 
 use crate::support::*;
-
-const DBUS: Package = Package::debian(&["dbus-daemon", "dbus-bin"], &["dbus-daemon", "dbus-send"]);
-const FIREWALLD: Package = Package::debian(&["firewalld"], &["firewalld"]).never_from_path();
-
-const USUAL_SOCKET: &str = "/run/dbus/system_bus_socket";
-const NAME: &str = "org.fedoraproject.FirewallD1";
-
-struct Firewalld<'a> {
-    host: &'a Host,
-    socket: &'static str,
-    _daemons: [Daemon; 2],
-}
-
-fn start_bus(host: &Host, socket: &str) -> Result<Daemon, Missing> {
-    host.add_tool(&DBUS.get()?);
-    let configuration = format!(
-        r#"<busconfig>
-          <listen>unix:path={socket}</listen>
-          <auth>EXTERNAL</auth>
-          <policy context="default">
-            <allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/>
-          </policy>
-        </busconfig>"#
-    );
-    host.write("/run/dbus/bus.conf", configuration);
-    let mut bus = host.command("dbus-daemon");
-    let bus = bus.args(["--nofork", "--config-file=/run/dbus/bus.conf"]);
-    let bus = Daemon::start(bus.stderr(Stdio::null()));
-    wait_until("the bus", || {
-        host.enter(|| std::fs::exists(socket).unwrap())
-    });
-    Ok(bus)
-}
-
-impl<'a> Firewalld<'a> {
-    fn start(host: &'a Host, socket: &'static str) -> Result<Self, Missing> {
-        let (root, tool) = (FIREWALLD.unpack()?, FIREWALLD.get()?);
-        let bus = start_bus(host, socket)?;
-        host.write("/run/firewalld.d/firewalld.conf", "DefaultZone=public\n");
-        let mut firewalld = host.command(tool.program("firewalld"));
-        firewalld
-            .envs(tool.env())
-            .env("PYTHONPATH", root.join("usr/lib/python3/dist-packages"))
-            .env("DBUS_SYSTEM_BUS_ADDRESS", format!("unix:path={socket}"))
-            .args(["--nofork", "--nopid", "--log-target", "file"])
-            .args(["--log-file", "/run/firewalld.log"])
-            .args(["--system-config", "/run/firewalld.d", "--default-config"])
-            .arg(root.join("usr/lib/firewalld"));
-        let started = Self {
-            host,
-            socket,
-            _daemons: [Daemon::start(&mut firewalld), bus],
-        };
-        wait_until("firewalld", || {
-            let answer = started.call("getDefaultZone").output();
-            answer.unwrap().status.success()
-        });
-        Ok(started)
-    }
-
-    fn call(&self, method: &str) -> Command {
-        let mut send = self.host.command("dbus-send");
-        send.arg(format!("--bus=unix:path={}", self.socket))
-            .args(["--print-reply", &format!("--dest={NAME}")])
-            .args(["/org/fedoraproject/FirewallD1", &format!("{NAME}.{method}")]);
-        send
-    }
-
-    fn sources(&self, zone: &str) -> Vec<String> {
-        let mut call = self.call("zone.getSources");
-        let answer = call.arg(format!("string:{zone}")).output().unwrap();
-        assert!(answer.status.success(), "{answer:?}");
-        let answer = String::from_utf8(answer.stdout).unwrap();
-        let quoted = answer.split('"').skip(1).step_by(2);
-        quoted.map(Into::into).collect()
-    }
-
-    fn reload(&self) {
-        assert!(self.call("reload").output().unwrap().status.success());
-    }
-}
 
 fn network(backend: Option<&str>) -> Network {
     dual_network().set("firewall", "backend", backend)

@@ -42,6 +42,7 @@ const SELECTION: &[(&str, &[&str])] = &[
             "names_and_address_can_be_used_again_as_soon_as_del_returns",
         ],
     ),
+    ("crash", &["fixtures::vlans"]),
     (
         "restart",
         &[

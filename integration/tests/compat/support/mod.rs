@@ -1,6 +1,5 @@
 //! What the tests of this binary share.
 
-mod daemon;
 pub mod reference;
 pub mod snapshot;
 
@@ -10,7 +9,7 @@ use std::ops::Deref;
 use holdfast_integration::*;
 use serde_json::{Value, json};
 
-pub use daemon::Daemon;
+pub use holdfast_integration::daemons::Daemon;
 
 pub const SUBNET_V4: &str = "10.1.0.0/24";
 pub const SUBNET_V6: &str = "fd00:1::/64";
