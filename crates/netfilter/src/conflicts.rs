@@ -34,6 +34,12 @@ enum Site {
     ReferenceRule(&'static str, u64),
 }
 
+impl PortConflict {
+    pub(crate) fn is_in(&self, tool: Tool) -> bool {
+        matches!(self.site, Site::Chain(home, _) if home == tool)
+    }
+}
+
 impl Plan<'_> {
     /// The others that hold one of `ports`. With `overlapping`, also those that
     /// hold the same port on more addresses or fewer, and could shadow it.
@@ -73,6 +79,32 @@ impl Plan<'_> {
             |rival: &PortConflict| ports.contains(&rival.port) || (overlapping && overlaps(rival));
         rivals.retain(|rival| contests(rival) && rival.key.as_ref() != Some(&owner.key));
         Ok(rivals)
+    }
+
+    /// The holders of `ports`, and of the same ports on more addresses or fewer. Of our own table,
+    /// only those on one address that a wildcard in another table covers.
+    pub(crate) fn holders_around(
+        &mut self,
+        family: Family,
+        ports: &HashSet<HostPort>,
+    ) -> Result<Vec<PortConflict>> {
+        let mut holders = self.holders_in_other_tables(family, None, Some(&Topic::ports(ports)))?;
+        let mut wildcards: HashSet<_> = holders.iter().map(|holder| holder.port).collect();
+        wildcards.retain(HostPort::is_wildcard);
+        let mut covered = HashSet::new();
+        for &port in ports
+            .iter()
+            .filter(|port| wildcards.contains(&port.widened()))
+        {
+            match port.is_wildcard() {
+                true => covered.extend(self.narrower_than(port)?),
+                false => covered.extend([port]),
+            }
+        }
+        for port in covered {
+            holders.extend(self.holder_in_our_table(port)?);
+        }
+        Ok(holders)
     }
 
     fn holder_in_our_table(&mut self, port: HostPort) -> Result<Option<PortConflict>> {
@@ -208,6 +240,7 @@ impl Plan<'_> {
         for conflict in conflicts {
             let port = conflict.port;
             self.rerouted.insert(port);
+            self.moved.insert(port);
             match &conflict.site {
                 Site::Element => self.evict_elements(conflict)?,
                 Site::ReferenceRule(chain, handle) => {
@@ -226,7 +259,7 @@ impl Plan<'_> {
         for ((tool, chain), routes) in chains {
             self.evict_from_chain(tool, chain, &routes)?;
         }
-        Ok(())
+        self.correct_bypasses().map(drop)
     }
 
     fn evict_elements(&mut self, conflict: &PortConflict) -> Result<()> {

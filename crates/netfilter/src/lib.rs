@@ -4,6 +4,7 @@
 //! [`Plan`] compares that with the host, lists the faults, and can apply
 //! the changes that remove them.
 
+mod bypass;
 mod conflicts;
 mod error;
 mod fault;

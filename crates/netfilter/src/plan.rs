@@ -4,6 +4,7 @@ use std::path::Path;
 use cni::Key;
 use kernel::Family;
 
+use crate::bypass;
 use crate::firewalld::Source;
 use crate::guard::GuardedLinks;
 use crate::iptables::{self, Tables, Tool, stakes_in};
@@ -40,6 +41,8 @@ pub struct Plan<'a> {
     /// Once a family's map has been listed: for each wildcard, the same port on single addresses
     /// that our table has or had.
     pub(crate) narrower_ports: HashMap<Family, HashMap<HostPort, HashSet<HostPort>>>,
+    /// The ports whose bypasses have yet to be looked at.
+    pub(crate) moved: HashSet<HostPort>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is mended without a word.
@@ -77,6 +80,7 @@ impl<'a> Plan<'a> {
             leaving: HashSet::new(),
             guarded: HashMap::new(),
             narrower_ports: HashMap::new(),
+            moved: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             faults: Vec::new(),
@@ -126,6 +130,10 @@ impl<'a> Plan<'a> {
         if inherited && self.reference_covers(owner, rules)? {
             self.faults.truncate(known);
         }
+        // Which of the reference's own rules comes first is not for us to change.
+        if !inherited {
+            self.want_bypasses(rules)?;
+        }
         if self.faults.len() > known {
             self.rerouted.extend(&rules.ports);
         }
@@ -167,7 +175,12 @@ impl<'a> Plan<'a> {
                 self.old_sources.push(source);
             }
         }
-        self.release_reference(owner, purpose)
+        self.release_reference(owner, purpose)?;
+        // A bypass outlasts a flush of our table.
+        let recorded_ports = recorded.iter().flat_map(|rules| &rules.ports);
+        self.moved
+            .extend(recorded_ports.filter(|port| bypass::concerns_our_table(port)));
+        self.correct_bypasses().map(drop)
     }
 
     /// Looking in iptables for an earlier release's rules takes time. So that is left to the plans
@@ -245,6 +258,7 @@ impl<'a> Plan<'a> {
                 Home::Iptables(tool) => self.release_rules(tool, &owner, marker.purpose)?,
             }
         }
+        self.correct_bypasses()?;
         let had_ports = markers.iter().filter(|one| one.purpose == Purpose::Ports);
         let mut leaving: Vec<_> = had_ports.map(|marker| &marker.key).collect();
         leaving.retain(|&key| !still_publishing.contains(key));

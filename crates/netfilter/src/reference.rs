@@ -103,7 +103,9 @@ impl Plan<'_> {
     pub(crate) fn release_reference(&mut self, owner: &Owner, purpose: Purpose) -> Result<()> {
         for (table, chain, ListedRule { handle, rule }) in self.reference_rules(owner, purpose)? {
             if let Table::Ip(family, _) = table {
-                self.rerouted.extend(host_port(family, &rule));
+                let port = host_port(family, &rule);
+                self.rerouted.extend(port);
+                self.moved.extend(port);
             }
             self.nft
                 .delete_rules(table, chain, |one| one.handle == handle)?;

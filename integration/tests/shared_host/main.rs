@@ -6,6 +6,7 @@ mod exemptions;
 mod forwarding;
 mod gates;
 mod gc;
+mod host_ip;
 mod localhost;
 mod marks;
 mod moving_back;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use cni::Key;
 
-use super::{Rule, Test};
+use super::{Rule, Target, Test};
 use crate::{HostPort, Owner, Protocol};
 
 /// Where a rule is kept, and so how to delete it.
@@ -32,7 +32,7 @@ pub(crate) enum Topic {
     Address(IpAddr),
     NoAddress,
     JumpTo(String),
-    /// A jump lists this port.
+    /// A jump lists this port, or a goto has it.
     Port(Protocol, u16),
     /// A jump lists none, as in the oldest releases of portmap.
     AnyPort,
@@ -66,6 +66,12 @@ impl Topic {
                 }
                 None => topics.push(Self::AnyPort),
             }
+        }
+        if let (Target::Goto(_), Some(protocol)) = (&rule.target, rule.protocol()) {
+            topics.extend(rule.tests().filter_map(|test| match *test {
+                Test::Port(port) => Some(Self::Port(protocol, port)),
+                _ => None,
+            }));
         }
         topics
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::holdings::Holdings;
-use super::layout::{self, OUR_COMMENT, Place, STAKES, Share};
+use super::layout::{self, Place, STAKES, Share, is_our_addition};
 use super::{Rule, Table, Target, Test, Tool, Topic};
 use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
@@ -143,12 +143,9 @@ impl Plan<'_> {
         let ports = deleted
             .iter()
             .filter_map(|rule| rule.host_port(tool.family));
-        self.rerouted.extend(ports);
+        self.rerouted.extend(ports.clone());
+        self.moved.extend(ports);
     }
-}
-
-fn is_our_addition(rule: &Rule) -> bool {
-    rule.comment.starts_with(OUR_COMMENT)
 }
 
 fn is_dnat(rule: &Rule) -> bool {

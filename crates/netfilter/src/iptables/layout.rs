@@ -18,6 +18,9 @@ pub(crate) const PORTS_PREFIX: &str = "CNI-DN-";
 pub(crate) const FORWARD: &str = "CNI-FORWARD";
 /// Holds a stake for each owner and address. Nothing jumps here.
 pub(crate) const STAKES: &str = "HOLDFAST-OWNERS";
+/// Is empty, so a packet that goes to it leaves the chain it was in. Unlike a RETURN, that is known
+/// for ours even if `nft` has saved the rule without its comment.
+pub(crate) const BYPASS: &str = "HOLDFAST-BYPASS";
 const SET_MARK: &str = "CNI-HOSTPORT-SETMARK";
 const MASQUERADE_MARKED: &str = "CNI-HOSTPORT-MASQ";
 const STAGE_1: &str = "CNI-ISOLATION-STAGE-1";
@@ -210,6 +213,24 @@ pub(crate) fn localhost_only(chain: &str, port: HostPort) -> Option<Rule> {
             ))
             .then(Target::Return)
     })
+}
+
+/// Leaves a port on one address to another back end.
+pub(crate) fn bypass(port: HostPort) -> Rule {
+    for_port(PORTS, port)
+        .commented(format!("{OUR_COMMENT} another back end has this address"))
+        .then(Target::Goto(BYPASS.into()))
+}
+
+pub(crate) fn bypassed_port(rule: &Rule, family: Family) -> Option<HostPort> {
+    match &rule.target {
+        Target::Goto(chain) if chain == BYPASS => rule.host_port(family),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_our_addition(rule: &Rule) -> bool {
+    rule.comment.starts_with(OUR_COMMENT)
 }
 
 fn rules_for_port(

@@ -6,7 +6,9 @@ use cni::digest;
 
 use super::layout::{self, STAKES};
 use super::{Chain, Listed, Rules, Set, Share, Table, Value};
-use crate::{ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
+use crate::{
+    ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, bypass, upgrade,
+};
 
 /// The key of an owner's stake.
 fn stake_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
@@ -184,7 +186,9 @@ impl Plan<'_> {
     }
 
     fn delete_element(&mut self, table: Table, set: Set, key: &[u8]) -> Result<()> {
-        self.rerouted.extend(layout::port_at(table, set, key));
+        let port = layout::port_at(table, set, key);
+        self.rerouted.extend(port);
+        self.moved.extend(port.filter(bypass::concerns_our_table));
         self.nft.delete_element(table, set.name, key)
     }
 
