@@ -2,6 +2,8 @@
 
 mod any_release;
 mod first_release;
+mod journals;
+mod output;
 mod prober;
 mod scene;
 

@@ -73,6 +73,7 @@ fn tests_script(autoload: &Path, suites: &[Suite]) -> Result<String> {
     for package in [tools::IPTABLES, tools::NFT, tools::CONNTRACK] {
         package.get()?;
     }
+    tools::Release::FIRST.binaries()?;
     let environment = exports([
         ("CI", "true".into()),
         ("PATH", env::join_paths(tools::search_path())?),

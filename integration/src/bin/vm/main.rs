@@ -43,6 +43,7 @@ const SELECTION: &[(&str, &[&str])] = &[
         ],
     ),
     ("crash", &["fixtures::vlans"]),
+    ("upgrade", &["journals::vlans"]),
     (
         "restart",
         &[
