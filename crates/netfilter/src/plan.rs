@@ -73,7 +73,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn new(client: Client<'a>, index: &'a Path) -> Self {
         Self {
             nft: Draft::new(client),
-            iptables: Tables::new(client),
+            iptables: Tables::new(client, index),
             index,
             found_broken: HashSet::new(),
             wide_guards: Vec::new(),

@@ -8,6 +8,7 @@ mod gates;
 mod gc;
 mod host_ip;
 mod localhost;
+mod long_forward_chain;
 mod marks;
 mod moving_back;
 mod native_rules;

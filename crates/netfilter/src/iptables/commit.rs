@@ -64,6 +64,19 @@ fn additions(chain: &Chain) -> Vec<(&Rule, Position)> {
     additions
 }
 
+/// Likewise for a chain of which only some rules are known. Each new rule goes as early as it may.
+fn early_additions(chain: &Chain) -> Vec<(&Rule, Position)> {
+    let (mut additions, mut position) = (Vec::new(), Position::First);
+    for entry in chain.iter() {
+        match entry.site {
+            Site::Handle(handle) => position = Position::After(handle),
+            Site::New | Site::Line(_) => additions.push((&entry.rule, position)),
+        }
+    }
+    additions.reverse();
+    additions
+}
+
 impl Table<'_> {
     pub(super) fn new_rules(&self) -> impl Iterator<Item = &Rule> {
         let entries = self.chains.values().flat_map(Chain::iter);
@@ -91,7 +104,11 @@ impl Table<'_> {
 
     fn commit_over_netlink(&self, batch: &mut Batch) -> Result<()> {
         let (table, family) = (self.tool.nft_table(self.name), self.tool.family);
-        let additions: Vec<_> = (self.chains.values().flat_map(additions))
+        let additions: Vec<_> = (self.chains.iter())
+            .flat_map(|(name, chain)| match self.has_only_jumps(name) {
+                true => early_additions(chain),
+                false => additions(chain),
+            })
             .map(|(rule, position)| (rule, rule.to_steps(family), position))
             .collect();
 
@@ -268,18 +285,24 @@ mod tests {
             site: name.parse().map_or(Site::New, Site::Handle),
         });
         let entries = Chain::from_iter(entries);
-        let mut chain = vec!["1", "2"];
-        for (rule, position) in additions(&entries) {
-            let index = match position {
-                Position::First => 0,
-                Position::Before(next) => chain
-                    .iter()
-                    .position(|one| *one == next.to_string())
-                    .unwrap(),
-                Position::Last => chain.len(),
-            };
-            chain.insert(index, &rule.comment);
+        let place_of = |chain: &[&str], handle: u64| {
+            chain
+                .iter()
+                .position(|one| *one == handle.to_string())
+                .unwrap()
+        };
+        for additions in [additions(&entries), early_additions(&entries)] {
+            let mut chain = vec!["1", "2"];
+            for (rule, position) in additions {
+                let index = match position {
+                    Position::First => 0,
+                    Position::Before(next) => place_of(&chain, next),
+                    Position::After(previous) => place_of(&chain, previous) + 1,
+                    Position::Last => chain.len(),
+                };
+                chain.insert(index, &rule.comment);
+            }
+            assert_eq!(chain, ["a", "b", "1", "c", "d", "2", "e", "f"]);
         }
-        assert_eq!(chain, ["a", "b", "1", "c", "d", "2", "e", "f"]);
     }
 }

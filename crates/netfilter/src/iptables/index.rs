@@ -50,6 +50,23 @@ fn line_of(rule: &Rule, handle: u64) -> Option<String> {
     Some(format!("{} {handle} {address} {owner}", rule.chain))
 }
 
+/// The handles that the jumps in FORWARD had, even if the index is out of date.
+pub(super) fn jump_handles(stem: &Path, family: Family) -> Vec<u64> {
+    let handle_in = |line: &str| {
+        line.strip_prefix("FORWARD ")?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    read(stem, family).lines().filter_map(handle_in).collect()
+}
+
+/// An index that cannot be read is one that has to be made anew.
+fn read(stem: &Path, family: Family) -> String {
+    fs::read_to_string(path_of(stem, family)).unwrap_or_default()
+}
+
 /// The lines about `owner` or about nobody, and the others.
 fn split<'i>(lines: &'i str, owner: &Owner) -> (Vec<&'i str>, Vec<&'i str>) {
     let address_in = |line: &'i str| line.split(' ').nth(2).unwrap_or_default();
@@ -82,8 +99,7 @@ impl Table<'_> {
         expected: Expected,
     ) -> Result<()> {
         let (family, table) = (self.tool.family, self.tool.nft_table(self.name));
-        // An index that cannot be read is one that has to be made anew.
-        let index = fs::read_to_string(path_of(stem, family)).unwrap_or_default();
+        let index = read(stem, family);
         let Some((revision, lines)) = index.split_once('\n') else {
             return Ok(());
         };

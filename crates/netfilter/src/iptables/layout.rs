@@ -23,7 +23,7 @@ pub(crate) const STAKES: &str = "HOLDFAST-OWNERS";
 pub(crate) const BYPASS: &str = "HOLDFAST-BYPASS";
 const SET_MARK: &str = "CNI-HOSTPORT-SETMARK";
 const MASQUERADE_MARKED: &str = "CNI-HOSTPORT-MASQ";
-const STAGE_1: &str = "CNI-ISOLATION-STAGE-1";
+pub(super) const STAGE_1: &str = "CNI-ISOLATION-STAGE-1";
 const STAGE_2: &str = "CNI-ISOLATION-STAGE-2";
 /// Starts the comment of a rule that the reference does not have.
 pub(crate) const OUR_COMMENT: &str = "holdfast:";

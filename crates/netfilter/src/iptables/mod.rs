@@ -9,6 +9,7 @@ mod chain_name;
 mod commit;
 mod compare;
 mod exemptions;
+mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;

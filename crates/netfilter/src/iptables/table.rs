@@ -1,11 +1,12 @@
 //! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
 use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::path::Path;
 
 use kernel::LegacyTable;
 
 use super::chain::{Chain, Entry, Site};
-use super::{Flavour, Rule, Tool, Topic};
+use super::{Flavour, Rule, Tool, Topic, forward_jumps, index};
 use crate::nft::{Client, Hook};
 use crate::{Error, Result};
 
@@ -19,6 +20,8 @@ pub(crate) struct Table<'a> {
     is_whole: bool,
     /// What the kernel holds for iptables-legacy, once it has been asked.
     legacy: Option<Option<LegacyTable>>,
+    /// The stem of the files that index the forwarding rules.
+    pub(super) index: Option<&'a Path>,
     /// While only one owner's forwarding rules have been read: the index's lines for the others.
     pub(super) unread: Option<String>,
     pub(super) new_chains: BTreeSet<String>,
@@ -29,19 +32,24 @@ pub(crate) struct Table<'a> {
 /// The tables that one plan has looked at.
 pub(crate) struct Tables<'a> {
     client: Client<'a>,
+    index: &'a Path,
     pub(super) all: BTreeMap<(Tool, &'static str), Table<'a>>,
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(client: Client<'a>) -> Self {
+    pub fn new(client: Client<'a>, index: &'a Path) -> Self {
         Self {
             client,
+            index,
             all: BTreeMap::new(),
         }
     }
 
     pub fn get(&mut self, tool: Tool, name: &'static str) -> &mut Table<'a> {
-        (self.all.entry((tool, name))).or_insert_with(|| Table::new(self.client, tool, name))
+        (self.all.entry((tool, name))).or_insert_with(|| Table {
+            index: Some(self.index),
+            ..Table::new(self.client, tool, name)
+        })
     }
 
     pub fn have_edits(&self) -> bool {
@@ -59,6 +67,7 @@ impl<'a> Table<'a> {
             exists: BTreeMap::new(),
             is_whole: false,
             legacy: None,
+            index: None,
             unread: None,
             new_chains: BTreeSet::new(),
             deleted_chains: BTreeSet::new(),
@@ -144,11 +153,27 @@ impl<'a> Table<'a> {
         self.is_whole = true;
     }
 
+    /// Whether only the jumps to the plugins' chains are read of this one.
+    pub(super) fn has_only_jumps(&self, chain: &str) -> bool {
+        (self.tool.flavour, self.name, chain) == (Flavour::Nft, "filter", forward_jumps::BUILT_IN)
+    }
+
     fn entries(&mut self, chain: &str) -> Result<&mut Chain> {
         self.read_whole()?;
+        let has_only_jumps = self.has_only_jumps(chain);
         Ok(match self.chains.entry(chain.into()) {
             btree_map::Entry::Occupied(known) => known.into_mut(),
             btree_map::Entry::Vacant(slot) if self.is_whole => slot.insert(Chain::default()),
+            btree_map::Entry::Vacant(slot) if has_only_jumps => {
+                let hints = self
+                    .index
+                    .map(|stem| index::jump_handles(stem, self.tool.family));
+                slot.insert(forward_jumps::find(
+                    self.client,
+                    self.tool,
+                    &hints.unwrap_or_default(),
+                )?)
+            }
             btree_map::Entry::Vacant(slot) => {
                 let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
                 let entries = listed.into_iter().map(|one| Entry {

@@ -27,6 +27,7 @@ pub(crate) enum Position {
     First,
     /// Ahead of the rule with this handle.
     Before(u64),
+    After(u64),
     Last,
 }
 
@@ -163,6 +164,10 @@ impl Batch {
             Position::Before(handle) => {
                 message.attributes.push(RuleAttribute::Position(handle));
                 0
+            }
+            Position::After(handle) => {
+                message.attributes.push(RuleAttribute::Position(handle));
+                NLM_F_APPEND
             }
             Position::Last => NLM_F_APPEND,
         };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use kernel::During;
 use kernel::netlink::{Attributes, Request, Socket};
+use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, DataAttribute, ListAttribute, NfTablesMessage, RuleAttribute,
     RuleMessage, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage, SetMessage,
@@ -273,6 +274,31 @@ impl Client<'_> {
             NfTablesMessage::GetRule(rules_of(table, chain)),
             |payload| decode::rule(body(payload), table.address_family()),
         )
+    }
+
+    /// The rules that `is_wanted`, from one listing. Unlike [`Client::rules`], it does not start
+    /// again if any table changes meanwhile, and may then miss a rule or give one twice.
+    pub fn rules_in_one_pass(
+        self,
+        table: Table,
+        chain: &str,
+        is_wanted: impl Fn(&ListedRule) -> bool,
+    ) -> Result<Vec<ListedRule>> {
+        let mut found = Vec::new();
+        let Some(socket) = self.0 else {
+            return Ok(found);
+        };
+        let dump = request(
+            table,
+            NLM_F_DUMP,
+            NfTablesMessage::GetRule(rules_of(table, chain)),
+        );
+        // The kernel queues the next part of a listing as each is read, so none is left unread.
+        let listed = socket.execute_all([&dump], |payload| {
+            found.extend(decode::rule(body(payload), table.address_family()).filter(&is_wanted));
+        });
+        (listed.unless(&[libc::ENOENT])).during(|| format!("list the nftables table {table}"))?;
+        Ok(found)
     }
 
     pub fn rule(self, table: Table, chain: &str, handle: u64) -> Result<Option<ListedRule>> {
