@@ -20,6 +20,8 @@ pub(crate) struct Table<'a> {
     is_whole: bool,
     /// What the kernel holds for iptables-legacy, once it has been asked.
     legacy: Option<Option<LegacyTable>>,
+    /// Each search goes over all of that, and a plan asks the same for each of its owners.
+    mentions: BTreeMap<String, bool>,
     /// The stem of the files that index the forwarding rules.
     pub(super) index: Option<&'a Path>,
     /// While only one owner's forwarding rules have been read: the index's lines for the others.
@@ -67,6 +69,7 @@ impl<'a> Table<'a> {
             exists: BTreeMap::new(),
             is_whole: false,
             legacy: None,
+            mentions: BTreeMap::new(),
             index: None,
             unread: None,
             new_chains: BTreeSet::new(),
@@ -112,22 +115,27 @@ impl<'a> Table<'a> {
     /// False if no chain's name and no comment holds `text`. That saves a program's run on
     /// iptables-legacy. Reading a chain of iptables-nft costs less than asking would.
     pub fn may_mention(&mut self, text: &str) -> Result<bool> {
-        self.may_be(|table| table.mentions(text))
+        if self.tool.flavour == Flavour::Nft || self.is_whole {
+            return Ok(true);
+        }
+        if let Some(&known) = self.mentions.get(text) {
+            return Ok(known);
+        }
+        let is_mentioned = self.legacy()?.is_some_and(|table| table.mentions(text));
+        self.mentions.insert(text.into(), is_mentioned);
+        Ok(is_mentioned)
     }
 
     /// Likewise. Listing a table of iptables-legacy would make it.
     pub fn is_in_use(&mut self) -> Result<bool> {
-        self.may_be(|_| true)
+        Ok(self.tool.flavour == Flavour::Nft || self.is_whole || self.legacy()?.is_some())
     }
 
-    fn may_be(&mut self, test: impl Fn(&LegacyTable) -> bool) -> Result<bool> {
-        if self.tool.flavour == Flavour::Nft || self.is_whole {
-            return Ok(true);
-        }
+    fn legacy(&mut self) -> Result<Option<&LegacyTable>> {
         if self.legacy.is_none() {
             self.legacy = Some(kernel::legacy_table(self.tool.family, self.name)?);
         }
-        Ok(self.legacy.iter().flatten().any(test))
+        Ok(self.legacy.iter().flatten().next())
     }
 
     fn read_whole(&mut self) -> Result<()> {
