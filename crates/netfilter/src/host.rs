@@ -5,9 +5,9 @@ use kernel::netlink::Socket;
 use kernel::{During, Family};
 
 use crate::iptables::layout::admin_accept;
-use crate::iptables::{Exemption, Table, Tool, exemptions};
+use crate::iptables::{Exemption, SavedFilter, Table, Tool, exemptions};
 use crate::nft::Client;
-use crate::{Flavour, Plan, Result};
+use crate::{Error, Flavour, Plan, Result};
 
 /// The two kinds of NAT, each of which has a back end of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +63,18 @@ impl Netfilter {
         Tool { flavour, family }.filters_forwarding(self.client())
     }
 
+    /// Runs `iptables-save`. `None` if that is not installed, or if the flavour does not filter
+    /// forwarding: to list a table of iptables-legacy would make it.
+    pub fn saved_filter(&self, flavour: Flavour, family: Family) -> Result<Option<SavedFilter>> {
+        if !self.filters_forwarding(flavour, family)? {
+            return Ok(None);
+        }
+        match SavedFilter::read(Tool { flavour, family }) {
+            Err(Error::NoProgram(_)) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
     /// Fails unless the programs that change a flavour's rules are there.
     pub fn can_write(flavour: Flavour, family: Family) -> Result<()> {
         ["save", "restore"]
@@ -91,9 +103,8 @@ impl Netfilter {
     pub fn exempting_flavour(&self, nat: Nat) -> Result<Option<Flavour>> {
         for Tool { flavour, family } in Tool::all() {
             // Either question can take a program's run, so the quicker one goes first.
-            let is_the_hosts = || Ok::<_, crate::Error>(Flavour::of_host()? == Some(flavour));
-            let exempts =
-                || Ok::<_, crate::Error>(!self.exemptions(flavour, family, nat)?.is_empty());
+            let is_the_hosts = || Ok::<_, Error>(Flavour::of_host()? == Some(flavour));
+            let exempts = || Ok::<_, Error>(!self.exemptions(flavour, family, nat)?.is_empty());
             let is_found = match flavour {
                 Flavour::Nft => exempts()? && is_the_hosts()?,
                 Flavour::Legacy => {

@@ -27,7 +27,7 @@ pub use fault::{ElementProblem, Fault, Role};
 pub use firewalld::answers as firewalld_answers;
 pub use guard::Guard;
 pub use host::{Nat, Netfilter};
-pub use iptables::{ChainName, Exemption, Expected, Flavour};
+pub use iptables::{ChainName, Exemption, Expected, FilterRules, Flavour, SavedFilter, SavedRule};
 pub use owner::{Owner, OwnerMarker, Purpose};
 pub use plan::Plan;
 pub use ruleset::Ruleset;

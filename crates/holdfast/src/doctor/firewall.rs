@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use attachment::{Host, Record};
-use ipnetwork::IpNetwork;
 use kernel::sysctl::Setting;
-use kernel::{Family, program, subnet_of};
-use netfilter::Flavour;
+use kernel::{Family, subnet_of};
+use netfilter::{FilterRules, Flavour, SavedFilter, SavedRule};
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -31,10 +29,27 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         }
         findings.extend(forwarding_off(host, family, &records)?);
         for flavour in Flavour::BOTH {
-            if let Some(rules) = Saved::read(flavour, family)? {
-                findings.extend(rules.unlisted_filter());
-                findings.extend(rules.drops_behind_the_jump(&records));
-                findings.extend(rules.shut_out(&records));
+            let Some(saved) = host.netfilter()?.saved_filter(flavour, family)? else {
+                continue;
+            };
+            let command = match Flavour::of_host()? == Some(flavour) {
+                true => family.pick("iptables", "ip6tables").into(),
+                false => command(flavour, family),
+            };
+            match saved {
+                SavedFilter::Incompatible(notice) => {
+                    findings.push(unlisted_filter(&command, family, notice))
+                }
+                SavedFilter::Listed(rules) => {
+                    let filter = Filter {
+                        command,
+                        flavour,
+                        family,
+                        rules,
+                    };
+                    findings.extend(filter.drops_behind_the_jump(&records));
+                    findings.extend(filter.shut_out(&records));
+                }
             }
         }
     }
@@ -94,111 +109,60 @@ pub(super) fn command(flavour: Flavour, family: Family) -> String {
         .replace("iptables", family.pick("iptables", "ip6tables"))
 }
 
-/// What one `iptables-save` prints.
-struct Saved {
+fn unlisted_filter(command: &str, family: Family, notice: String) -> Finding {
+    Finding {
+        severity: Severity::Warning,
+        kind: "unchecked",
+        summary: format!("cannot look for drops in the filter table of {command}"),
+        details: vec![notice],
+        cause: "another program has put native nftables rules there; the plugins work beside them",
+        fix: format!(
+            "read it with `nft list table {} filter`",
+            family.pick("ip", "ip6")
+        ),
+    }
+}
+
+/// The `filter` table of one flavour and family.
+struct Filter {
     command: String,
     flavour: Flavour,
     family: Family,
-    text: String,
+    rules: FilterRules,
 }
 
-/// A line of it, such as `-A FORWARD -d 10.1.0.0/24 -j ACCEPT`.
-#[derive(Clone, Copy)]
-struct Rule<'a>(&'a str);
-
-impl<'a> Rule<'a> {
-    /// The value of an option that is not negated.
-    fn value(self, option: &str) -> Option<&'a str> {
-        let (before, after) = self.0.split_once(&format!(" {option} "))?;
-        after.split(' ').next().filter(|_| !before.ends_with(" !"))
-    }
-
-    fn target(self) -> &'a str {
-        self.value("-j").or(self.value("-g")).unwrap_or_default()
-    }
-
-    /// Whether its `-s` or `-d` lets it apply to `address`.
-    fn may_match(self, option: &str, address: IpAddr) -> bool {
-        let network = self
-            .value(option)
-            .and_then(|text| text.parse::<IpNetwork>().ok());
-        network.is_none_or(|network| network.contains(address))
-    }
-}
-
-impl Saved {
-    /// `None` if that flavour is not installed.
-    fn read(flavour: Flavour, family: Family) -> Result<Option<Self>> {
-        let mut name = command(flavour, family);
-        if Flavour::of_host()? == Some(flavour) {
-            name = family.pick("iptables", "ip6tables").into();
-        } else if flavour == Flavour::Legacy && !has_legacy_tables(family)? {
-            return Ok(None);
-        }
-        let Some(path) = program::find(&format!("{name}-save")) else {
-            return Ok(None);
-        };
-        // Naming a table would make iptables-legacy create it.
-        let output = program::run(&mut Command::new(path), &[])?;
-        ensure!(
-            output.status.success(),
-            "{name}-save failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
-        Ok(Some(Self {
-            command: name,
-            flavour,
-            family,
-            text: String::from_utf8_lossy(&output.stdout).into_owned(),
-        }))
-    }
-
-    fn lines(&self, table: &str) -> impl Iterator<Item = &str> {
-        let lines = self.text.lines();
-        let table = lines.skip_while(move |line| line.strip_prefix('*') != Some(table));
-        table.take_while(|&line| line != "COMMIT")
-    }
-
-    fn rules(&self, table: &str, chain: &str) -> impl Iterator<Item = Rule<'_>> {
-        let start = format!("-A {chain} ");
-        self.lines(table)
-            .filter(move |line| line.starts_with(&start))
-            .map(Rule)
-    }
-
+impl Filter {
     /// The containers' own traffic is accepted in `CNI-FORWARD`, and never comes back to FORWARD.
     fn drops_behind_the_jump(&self, records: &[&Record]) -> Option<Finding> {
-        let names_container = |rule: Rule, record: &Record| {
+        let names_container = |rule: &SavedRule, record: &Record| {
             let bridge = record
                 .interface
                 .as_ref()
                 .map(|one| one.settings.gateway_link());
-            let sources = rule
-                .value("-s")
-                .and_then(|text| text.parse::<IpNetwork>().ok());
-            let has_source = |address| sources.is_some_and(|sources| sources.contains(address));
-            rule.value("-i")
+            let has_source = |address| {
+                rule.source()
+                    .is_some_and(|sources| sources.contains(address))
+            };
+            rule.input()
                 .zip(bridge)
                 .is_some_and(|(pattern, link)| names(pattern, &link))
                 || record.addresses().into_iter().any(has_source)
         };
         let admitted = records.iter().filter_map(|record| {
-            let admission = record
+            let forwarding = record
                 .forwarding
                 .as_ref()
                 .filter(|one| one.zone.is_none())?;
-            Some((record, &*admission.admin_chain))
+            Some((record, &*forwarding.admin_chain))
         });
-        let behind = self
-            .rules("filter", "FORWARD")
-            .skip_while(|rule| rule.target() != "CNI-FORWARD");
+        let behind = self.rules.behind_the_plugins_jump();
         let (mut details, mut chains) = (Vec::new(), BTreeSet::new());
-        for rule in behind.filter(|rule| ["DROP", "REJECT"].contains(&rule.target())) {
+        for rule in behind.filter(|rule| rule.refuses()) {
             if let Some((_, chain)) = admitted
                 .clone()
                 .find(|(record, _)| names_container(rule, record))
             {
-                details.push(format!("{} {}", self.command, rule.0));
+                details.push(format!("{} {rule}", self.command));
                 chains.insert(chain);
             }
         }
@@ -216,53 +180,28 @@ impl Saved {
         })
     }
 
-    /// Where `iptables-save` meets a native rule, it leaves the table out and still exits with 0.
-    fn unlisted_filter(&self) -> Option<Finding> {
-        let notice = |line: &&str| line.starts_with("# Table `filter' is incompatible");
-        self.text.lines().find(notice).map(|line| Finding {
-            severity: Severity::Warning,
-            kind: "unchecked",
-            summary: format!(
-                "cannot look for drops in the filter table of {}",
-                self.command
-            ),
-            details: vec![line.trim_start_matches("# ").into()],
-            cause: "another program has put native nftables rules there; the plugins work beside \
-                    them",
-            fix: format!(
-                "read it with `nft list table {} filter`",
-                self.family.pick("ip", "ip6")
-            ),
-        })
-    }
-
     /// `firewall` admits what a container sends and the replies. New connections to it need a rule
     /// of the operator's.
     fn shut_out(&self, records: &[&Record]) -> Option<Finding> {
-        let refuses_the_rest = |rule: Rule| {
-            rule.0.starts_with("-A FORWARD -j ") && ["DROP", "REJECT"].contains(&rule.target())
-        };
-        let drops = self
-            .lines("filter")
-            .any(|line| line.starts_with(":FORWARD DROP"))
-            || self.rules("filter", "FORWARD").any(refuses_the_rest);
-        if !drops {
+        if !self.rules.forward_refuses_the_rest() {
             return None;
         }
         let (accepts, mut fixes) = (self.accepts_for_new_connections(), BTreeSet::new());
         for record in records {
-            let admission = record.forwarding.as_ref();
-            let passages = admission.iter().flat_map(|admission| &admission.passages);
+            let forwarding = record.forwarding.as_ref();
+            let passages = forwarding
+                .iter()
+                .flat_map(|forwarding| &forwarding.passages);
             // firewalld has rules of its own, and a recorded accept that is missing is a
             // difference.
-            if admission.is_some_and(|admission| admission.zone.is_some())
+            if forwarding.is_some_and(|forwarding| forwarding.zone.is_some())
                 || passages
                     .filter(|one| one.flavour == self.flavour)
                     .any(|one| !one.admin_accepts.is_empty())
             {
                 continue;
             }
-            let chain = admission.map_or("FORWARD", |admission| &admission.admin_chain);
+            let chain = forwarding.map_or("FORWARD", |forwarding| &forwarding.admin_chain);
             let bridge = record.interface.as_ref().map(|one| &*one.settings.bridge);
             let targets = record.ports.iter().flat_map(|ports| &ports.targets);
             for &target in targets.filter(|target| self.family.has(target.ip())) {
@@ -291,27 +230,20 @@ impl Saved {
     }
 
     /// The accepts that FORWARD can lead to, without those for replies and the plugins' own.
-    fn accepts_for_new_connections(&self) -> Vec<Rule<'_>> {
+    fn accepts_for_new_connections(&self) -> Vec<&SavedRule> {
         let (mut seen, mut pending, mut accepts) = (BTreeSet::new(), vec!["FORWARD"], Vec::new());
         while let Some(chain) = pending.pop() {
-            for rule in self.rules("filter", chain) {
-                let states = rule.value("--ctstate").or(rule.value("--state"));
-                let takes_new =
-                    states.is_none_or(|states| states.contains("NEW") || states.contains("DNAT"));
-                match rule.target() {
-                    "ACCEPT" if takes_new && chain != "CNI-FORWARD" => accepts.push(rule),
-                    target if seen.insert(target) => pending.push(target),
-                    _ => {}
+            for rule in self.rules.rules(chain) {
+                let takes_new = (rule.states())
+                    .is_none_or(|states| states.contains(&"NEW") || states.contains(&"DNAT"));
+                if rule.accepts() && takes_new && !rule.is_the_plugins() {
+                    accepts.push(rule);
                 }
+                pending.extend(rule.next_chain().filter(|&next| seen.insert(next)));
             }
         }
         accepts
     }
-}
-
-fn has_legacy_tables(family: Family) -> Result<bool> {
-    Ok(kernel::legacy_table(family, "filter")?.is_some()
-        || kernel::legacy_table(family, "nat")?.is_some())
 }
 
 /// Whether the value of `-i` or `-o` matches a link.
@@ -324,14 +256,13 @@ fn names(pattern: &str, link: &str) -> bool {
 
 /// Whether an accept is plausibly meant for traffic to this container. One that
 /// names only where traffic comes in, as Docker's do, is for that link's own containers.
-fn admits(rule: Rule, address: IpAddr, bridge: Option<&str>) -> bool {
-    let leaves_by_bridge = rule
-        .value("-o")
-        .zip(bridge)
-        .is_none_or(|(pattern, link)| names(pattern, link));
-    let is_outbound = rule.value("-i").is_some()
-        && ["-o", "-d", "--ctstate"]
-            .iter()
-            .all(|option| rule.value(option).is_none());
-    rule.may_match("-d", address) && leaves_by_bridge && !is_outbound
+fn admits(rule: &SavedRule, address: IpAddr, bridge: Option<&str>) -> bool {
+    let leaves_by_bridge =
+        (rule.output().zip(bridge)).is_none_or(|(pattern, link)| names(pattern, link));
+    let has_destination = (rule.destination()).is_none_or(|network| network.contains(address));
+    let is_outbound = rule.input().is_some()
+        && rule.output().is_none()
+        && rule.destination().is_none()
+        && rule.states().is_none();
+    has_destination && leaves_by_bridge && !is_outbound
 }

@@ -189,6 +189,10 @@ impl Rule {
         self.target == other.target && self.matches == other.matches
     }
 
+    pub fn is_unconditional(&self) -> bool {
+        self.matches.is_empty()
+    }
+
     pub fn has_conditions(&self) -> bool {
         self.tests().any(|test| matches!(test, Test::Other(_)))
     }

@@ -82,14 +82,23 @@ impl Tool {
     }
 
     pub fn save(self, table: &str) -> Result<String> {
-        let path = self.program("save")?;
-        let saved = program::run(&path, &["-t", table], "")?;
+        let saved = self.run_save(table)?;
+        self.require_table(table, &saved)?;
+        Ok(saved)
+    }
+
+    pub(super) fn run_save(self, table: &str) -> Result<String> {
+        program::run(&self.program("save")?, &["-t", table], "")
+    }
+
+    /// An exit status of 0 does not prove that the table was listed.
+    pub(super) fn require_table(self, table: &str, saved: &str) -> Result<()> {
         let has_line = |wanted: &str| saved.lines().any(|line| line == wanted);
         if has_line(&format!("*{table}")) && has_line("COMMIT") {
-            return Ok(saved);
+            return Ok(());
         }
         Err(Error::Program {
-            program: path.display().to_string(),
+            program: self.program("save")?.display().to_string(),
             message: format!(
                 "it did not list the {table} table, and printed {:?}: run it by hand to see why",
                 saved.chars().take(200).collect::<String>()
