@@ -53,7 +53,7 @@ impl Plan<'_> {
     ) -> Result<Vec<PortConflict>> {
         let widened: HashSet<_> = ports.iter().map(|port| port.widened()).collect();
         let topics = Topic::ports(&widened);
-        let mut rivals = Vec::new();
+        let mut conflicts = Vec::new();
         for family in Family::BOTH
             .into_iter()
             .filter(|&family| ports.iter().any(|port| port.family() == family))
@@ -66,19 +66,22 @@ impl Plan<'_> {
                 }
             }
             for port in contested {
-                rivals.extend(self.holder_in_our_table(port)?);
+                conflicts.extend(self.holder_in_our_table(port)?);
             }
-            rivals.extend(self.holders_in_other_tables(family, Some(owner), Some(&topics))?);
+            conflicts.extend(self.holders_in_other_tables(family, Some(owner), Some(&topics))?);
         }
-        let overlaps = |rival: &PortConflict| {
+        let overlaps = |conflict: &PortConflict| {
             // In our own table, a port on one address comes before the same on all.
-            let is_wider = widened.contains(&rival.port) && !matches!(rival.site, Site::Element);
-            is_wider || ports.contains(&rival.port.widened())
+            let is_wider =
+                widened.contains(&conflict.port) && !matches!(conflict.site, Site::Element);
+            is_wider || ports.contains(&conflict.port.widened())
         };
-        let contests =
-            |rival: &PortConflict| ports.contains(&rival.port) || (overlapping && overlaps(rival));
-        rivals.retain(|rival| contests(rival) && rival.key.as_ref() != Some(&owner.key));
-        Ok(rivals)
+        let contests = |conflict: &PortConflict| {
+            ports.contains(&conflict.port) || (overlapping && overlaps(conflict))
+        };
+        conflicts
+            .retain(|conflict| contests(conflict) && conflict.key.as_ref() != Some(&owner.key));
+        Ok(conflicts)
     }
 
     /// The holders of `ports`, and of the same ports on more addresses or fewer. Of our own table,

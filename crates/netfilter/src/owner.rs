@@ -71,7 +71,7 @@ impl Owner {
         Key::parse(comment.split(' ').next()?)
     }
 
-    pub(crate) fn stake(&self, purpose: Purpose) -> OwnerMarker {
+    pub(crate) fn marker(&self, purpose: Purpose) -> OwnerMarker {
         let network = self.id.as_ref().map_or("", |id| &id.network);
         OwnerMarker {
             purpose,
@@ -83,7 +83,7 @@ impl Owner {
 }
 
 /// Says that an owner has rules of one purpose in one table. It is made and
-/// removed with them, so where there is no stake there is nothing to look for.
+/// removed with them, so where there is no marker there is nothing to look for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OwnerMarker {
     pub purpose: Purpose,

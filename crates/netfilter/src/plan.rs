@@ -7,7 +7,7 @@ use kernel::Family;
 use crate::bypass;
 use crate::firewalld::Source;
 use crate::guard::GuardedLinks;
-use crate::iptables::{self, Tables, Tool, stakes_in};
+use crate::iptables::{self, Tables, Tool, markers_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
     Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
@@ -45,7 +45,7 @@ pub struct Plan<'a> {
     pub(crate) moved: HashSet<HostPort>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
-    /// What is missing or wrong. Mere untidiness is mended without a word.
+    /// What is missing or wrong. Mere untidiness is repaired silently.
     pub faults: Vec<Fault>,
     /// The host ports that will lead elsewhere afterwards.
     pub rerouted: HashSet<HostPort>,
@@ -142,7 +142,7 @@ impl<'a> Plan<'a> {
 
     /// Plans to remove what `owner` has of one purpose, in any back end and by
     /// either set of plugins, except where `kept` has rules. `recorded` is what
-    /// it is thought to have; without, the rules are found by their stakes.
+    /// it is thought to have; without, the rules are found by their markers.
     pub fn release(
         &mut self,
         owner: &Owner,
@@ -220,7 +220,7 @@ impl<'a> Plan<'a> {
             }
         }
         Ok(self
-            .has_nft_stake(owner, purpose)?
+            .has_nft_marker(owner, purpose)?
             .then_some(Backend::Nftables))
     }
 
@@ -268,12 +268,12 @@ impl<'a> Plan<'a> {
     /// Those of iptables come in their chain's order. To delete a rule, iptables and the kernel
     /// search its chain from the start, so that is the quickest order to delete in.
     fn locate_markers(&mut self) -> Result<Vec<(Home, OwnerMarker)>> {
-        let in_nftables = self.nft_stakes()?.into_iter();
+        let in_nftables = self.nft_markers()?.into_iter();
         let mut located: Vec<_> = in_nftables
             .map(|(table, marker)| (Home::Nftables(table), marker))
             .collect();
         for (tool, name) in Tool::all().flat_map(|tool| [(tool, "nat"), (tool, "filter")]) {
-            let found = stakes_in(self.iptables.get(tool, name))?.into_iter();
+            let found = markers_in(self.iptables.get(tool, name))?.into_iter();
             located.extend(found.map(|(marker, _)| (Home::Iptables(tool), marker)));
         }
         Ok(located)

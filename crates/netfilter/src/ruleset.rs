@@ -72,22 +72,26 @@ impl Ruleset {
     }
 
     /// Publishes every port but those that are `lost` to another attachment.
-    pub fn ports(id: &AttachmentId, publication: &PortMappings, lost: &HashSet<HostPort>) -> Self {
+    pub fn ports(
+        id: &AttachmentId,
+        port_mappings: &PortMappings,
+        lost: &HashSet<HostPort>,
+    ) -> Self {
         let mut rules = Self::empty(Purpose::Ports);
-        for &target in &publication.targets {
+        for &target in &port_mappings.targets {
             let family = Family::of(target.ip());
-            let mut routes: Vec<_> = publication.routes_to(target.ip()).collect();
+            let mut routes: Vec<_> = port_mappings.routes_to(target.ip()).collect();
             let is_published = !routes.is_empty();
             routes.retain(|(port, _)| !lost.contains(port));
             rules.ports.extend(routes.iter().map(|&(port, _)| port));
-            match publication.backend {
+            match port_mappings.backend {
                 Backend::Nftables if !routes.is_empty() => {
-                    let share = nft::layout::ports(publication, target, &routes);
+                    let share = nft::layout::ports(port_mappings, target, &routes);
                     rules.nft.push(share);
                 }
                 Backend::Iptables(flavour) if !routes.is_empty() || !is_published => {
                     let tool = Tool { flavour, family };
-                    let share = iptables::layout::ports(tool, id, publication, target, &routes);
+                    let share = iptables::layout::ports(tool, id, port_mappings, target, &routes);
                     rules.iptables.push(share);
                 }
                 _ => {}
@@ -96,16 +100,16 @@ impl Ruleset {
         rules
     }
 
-    pub fn forward(admission: &Forwarding) -> Self {
+    pub fn forward(forwarding: &Forwarding) -> Self {
         let mut rules = Self::empty(Purpose::Forward);
-        rules.zone = admission
+        rules.zone = forwarding
             .zone
             .clone()
-            .map(|zone| (zone, admission.addresses.clone()));
-        for (family, addresses) in by_family(&admission.addresses, |address| address) {
-            for passage in &admission.passages {
+            .map(|zone| (zone, forwarding.addresses.clone()));
+        for (family, addresses) in by_family(&forwarding.addresses, |address| address) {
+            for passage in &forwarding.passages {
                 rules.iptables.push(iptables::layout::forward(
-                    family, admission, passage, &addresses,
+                    family, forwarding, passage, &addresses,
                 ));
             }
         }

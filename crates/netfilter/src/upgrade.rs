@@ -11,8 +11,8 @@ use cni::Key;
 use kernel::{Family, address_from};
 
 use crate::iptables::layout::{self as iptables_layout, FORWARD};
-use crate::iptables::{self, Target, Test, Tool, Topic, restake, stakes_in};
-use crate::nft::layout::{self, GATE_PREFIX, HAIRPIN_PREFIX, HAIRPINS, STAKES, Scope};
+use crate::iptables::{self, Target, Test, Tool, Topic, markers_in, set_markers};
+use crate::nft::layout::{self, GATE_PREFIX, HAIRPIN_PREFIX, HAIRPINS, OWNERS, Scope};
 use crate::nft::{Chain, Draft, Listed, Rule, Rules, Step, Table, Value, Verdict};
 use crate::{Backend, Flavour, Guard, Owner, OwnerMarker, Plan, Purpose, Result, guard};
 
@@ -60,13 +60,13 @@ impl Plan<'_> {
     /// From a set of addresses, a packet mark and one accept, to two rules an address.
     fn upgrade_forwarding(&mut self, family: Family) -> Result<()> {
         let (table, flavour) = (Table::ours(family), Flavour::Nft);
-        let mut stakes = HashMap::new();
-        for listed in self.nft.elements(table, STAKES.name)? {
-            if let Some(stake) = OwnerMarker::parse(&listed.comment)
-                && stake.purpose == Purpose::Forward
+        let mut markers = HashMap::new();
+        for listed in self.nft.elements(table, OWNERS.name)? {
+            if let Some(marker) = OwnerMarker::parse(&listed.comment)
+                && marker.purpose == Purpose::Forward
             {
-                self.nft.delete_element(table, STAKES.name, &listed.key)?;
-                stakes.insert(stake.key.clone(), stake);
+                self.nft.delete_element(table, OWNERS.name, &listed.key)?;
+                markers.insert(marker.key.clone(), marker);
             }
         }
         let mut owners: HashMap<_, Vec<_>> = HashMap::new();
@@ -91,8 +91,8 @@ impl Plan<'_> {
                 for rule in accepts.filter(|rule| !present.contains(rule)) {
                     filter.append(&rule)?;
                 }
-                if let Some(stake) = key.and_then(|key| stakes.get(&key)) {
-                    restake(filter, stake, &addresses)?;
+                if let Some(marker) = key.and_then(|key| markers.get(&key)) {
+                    set_markers(filter, marker, &addresses)?;
                 }
             }
         }
@@ -240,11 +240,12 @@ impl Plan<'_> {
         }
         let nat = self.iptables.get(tool, "nat");
         let mut addresses = Vec::new();
-        for (stake, address) in stakes_in(nat)? {
-            if stake.purpose == Purpose::Ports {
-                let chain = iptables_layout::chain_named(iptables_layout::PORTS_PREFIX, &stake.key);
+        for (marker, address) in markers_in(nat)? {
+            if marker.purpose == Purpose::Ports {
+                let chain =
+                    iptables_layout::chain_named(iptables_layout::PORTS_PREFIX, &marker.key);
                 shut_localhost_ports(nat, &chain)?;
-                addresses.push((address, Some(stake.key)));
+                addresses.push((address, Some(marker.key)));
             }
         }
         self.wide_guards.push(WideGuard {

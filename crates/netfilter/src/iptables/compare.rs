@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::holdings::Holdings;
-use super::layout::{self, Place, STAKES, Share, is_our_addition};
+use super::layout::{self, OWNERS, Place, Share, is_our_addition};
 use super::{Rule, Table, Target, Test, Tool, Topic};
 use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
 
@@ -41,7 +41,7 @@ impl Plan<'_> {
             let holdings = Holdings::new(table, owner, purpose, entry)?;
             add_own(table, share, &holdings, &mut changes)?;
             holdings.delete_blank_markers(table)?;
-            restake(table, &owner.stake(purpose), &share.addresses)?;
+            set_markers(table, &owner.marker(purpose), &share.addresses)?;
         }
         // The reference has none of our additions, and its containers do without. Nor did the
         // first release make a chain for a family that has no port.
@@ -94,13 +94,13 @@ impl Plan<'_> {
             Some(chain) => table.may_mention(&chain)? && table.has_chain(&chain)?,
             None => has_address && table.may_mention(entry)?,
         };
-        let stake = format!("{} {}", owner.key, purpose.word());
-        let is_stake = |rule: &Rule| rule.comment.starts_with(&stake);
+        let marker = format!("{} {}", owner.key, purpose.word());
+        let is_marker = |rule: &Rule| rule.comment.starts_with(&marker);
         let may_have_any = may_have_rules
-            || (table.may_mention(&stake)?
+            || (table.may_mention(&marker)?
                 && table
-                    .rules_about(STAKES, &[Topic::container(&owner.key)])?
-                    .any(is_stake));
+                    .rules_about(OWNERS, &[Topic::container(&owner.key)])?
+                    .any(is_marker));
         if !may_have_any {
             return Ok(None);
         }
@@ -134,7 +134,7 @@ impl Plan<'_> {
             table.delete_chain(&chain, "CNI-HOSTPORT-SNAT")?;
         }
         holdings.delete_blank_markers(table)?;
-        restake(table, &owner.stake(purpose), &[])?;
+        set_markers(table, &owner.marker(purpose), &[])?;
         self.note_rerouted(tool, &deleted);
         Ok(())
     }
@@ -340,22 +340,26 @@ fn write_own_chain(
     last.into_iter().try_for_each(|rule| table.append(rule))
 }
 
-/// Leaves `stake` on exactly these addresses.
-pub(crate) fn restake(table: &mut Table, stake: &OwnerMarker, addresses: &[IpAddr]) -> Result<()> {
+/// Leaves `marker` on exactly these addresses.
+pub(crate) fn set_markers(
+    table: &mut Table,
+    marker: &OwnerMarker,
+    addresses: &[IpAddr],
+) -> Result<()> {
     let on = |&address: &IpAddr| {
-        Rule::new(STAKES)
+        Rule::new(OWNERS)
             .when(Test::Source(address.into()))
-            .commented(stake.to_string())
+            .commented(marker.to_string())
     };
     let wanted: Vec<_> = addresses.iter().map(on).collect();
-    let ours = format!("{} {} ", stake.key, stake.purpose.word());
-    let topics = [Topic::container(&stake.key)];
-    table.delete_about(STAKES, &topics, |rule| {
+    let ours = format!("{} {} ", marker.key, marker.purpose.word());
+    let topics = [Topic::container(&marker.key)];
+    table.delete_about(OWNERS, &topics, |rule| {
         rule.comment.starts_with(&ours) && !wanted.contains(rule)
     })?;
     for rule in &wanted {
         if !table
-            .rules_about(STAKES, &topics)?
+            .rules_about(OWNERS, &topics)?
             .any(|actual| actual == rule)
         {
             table.append(rule)?;

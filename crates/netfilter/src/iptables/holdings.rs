@@ -3,14 +3,14 @@ use std::net::IpAddr;
 
 use kernel::Family;
 
-use super::layout::{self, STAKES};
+use super::layout::{self, OWNERS};
 use super::{Rule, Table, Target, Topic};
 use crate::{HostPort, Owner, OwnerMarker, Purpose, Result};
 
 /// Tells an owner's rules from the others in a table.
 ///
 /// The reference's names say nothing of the interface, and its forwarding rules
-/// name nobody at all. Stakes, which tie addresses to owners, settle both.
+/// name nobody at all. Owner markers, which tie addresses to owners, answer both.
 pub(super) struct Holdings {
     pub family: Family,
     pub entry: &'static str,
@@ -23,11 +23,11 @@ pub(super) struct Holdings {
     sibling_wildcards: HashSet<HostPort>,
 }
 
-pub(crate) fn stakes_in(table: &mut Table) -> Result<Vec<(OwnerMarker, IpAddr)>> {
-    if !table.may_mention(STAKES)? {
+pub(crate) fn markers_in(table: &mut Table) -> Result<Vec<(OwnerMarker, IpAddr)>> {
+    if !table.may_mention(OWNERS)? {
         return Ok(Vec::new());
     }
-    Ok(table.rules(STAKES)?.filter_map(marker_in).collect())
+    Ok(table.rules(OWNERS)?.filter_map(marker_in).collect())
 }
 
 pub(crate) fn markers_about(
@@ -35,10 +35,10 @@ pub(crate) fn markers_about(
     topics: &[Topic],
     purpose: Purpose,
 ) -> Result<Vec<(OwnerMarker, IpAddr)>> {
-    if !table.may_mention(STAKES)? {
+    if !table.may_mention(OWNERS)? {
         return Ok(Vec::new());
     }
-    let markers = table.rules_about(STAKES, topics)?.filter_map(marker_in);
+    let markers = table.rules_about(OWNERS, topics)?.filter_map(marker_in);
     Ok(markers
         .filter(|(marker, _)| marker.purpose == purpose)
         .collect())
@@ -118,7 +118,7 @@ impl Holdings {
     /// ruleset that it saves.
     pub fn delete_blank_markers(&self, table: &mut Table) -> Result<()> {
         let topics = topics_of(&self.addresses);
-        table.delete_about(STAKES, &topics, |rule| rule.comment.is_empty())?;
+        table.delete_about(OWNERS, &topics, |rule| rule.comment.is_empty())?;
         Ok(())
     }
 

@@ -11,12 +11,12 @@ use std::{fs, io};
 use kernel::Family;
 
 use super::chain::{Chain, Entry, Site};
-use super::layout::{FORWARD, STAKES};
+use super::layout::{FORWARD, OWNERS};
 use super::{Rule, Table, Test};
 use crate::nft::Echo;
 use crate::{Owner, OwnerMarker, Result};
 
-const CHAINS: [&str; 3] = ["FORWARD", FORWARD, STAKES];
+const CHAINS: [&str; 3] = ["FORWARD", FORWARD, OWNERS];
 /// In place of an address or an owner.
 const NONE: &str = "-";
 /// The kernel's echoes of more new rules than this might not fit the socket.
@@ -45,8 +45,8 @@ fn line_of(rule: &Rule, handle: u64) -> Option<String> {
         false if rule.chain == "FORWARD" => return None,
         false => rule.subject()?.to_string(),
     };
-    let stake = OwnerMarker::parse(&rule.comment);
-    let owner = stake.as_ref().map_or(NONE, |stake| &stake.key);
+    let marker = OwnerMarker::parse(&rule.comment);
+    let owner = marker.as_ref().map_or(NONE, |marker| &marker.key);
     Some(format!("{} {handle} {address} {owner}", rule.chain))
 }
 
@@ -70,8 +70,8 @@ fn read(stem: &Path, family: Family) -> String {
 /// The lines about `owner` or about nobody, and the others.
 fn split<'i>(lines: &'i str, owner: &Owner) -> (Vec<&'i str>, Vec<&'i str>) {
     let address_in = |line: &'i str| line.split(' ').nth(2).unwrap_or_default();
-    let staked = lines.lines().filter(|line| line.ends_with(&*owner.key));
-    let mut addresses: Vec<_> = staked.map(|line| address_in(line).to_owned()).collect();
+    let marked = lines.lines().filter(|line| line.ends_with(&*owner.key));
+    let mut addresses: Vec<_> = marked.map(|line| address_in(line).to_owned()).collect();
     addresses.extend(owner.addresses.iter().map(IpAddr::to_string));
     addresses.push(NONE.into());
     (lines.lines()).partition(|&line| addresses.iter().any(|address| address == address_in(line)))
@@ -84,7 +84,7 @@ impl Table<'_> {
         let Some(mut revision) = self.client.table_handle(table)?.map(|one| one.to_string()) else {
             return Ok(None);
         };
-        for chain in [FORWARD, STAKES] {
+        for chain in [FORWARD, OWNERS] {
             let head = self.client.chain(table, chain)?;
             revision.extend(head.map(|head| format!(" {chain} {} {}", head.handle, head.uses)));
         }
@@ -240,19 +240,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_owner_needs_the_shared_rules_and_those_of_its_present_and_staked_addresses() {
+    fn an_owner_needs_the_shared_rules_and_those_of_its_present_and_marked_addresses() {
         let owner = Owner {
             key: AttachmentId::new("net", "web", "eth0").unwrap().key(),
             id: None,
             origin: String::new(),
             addresses: vec!["10.1.0.2".parse().unwrap()],
         };
-        let staked = format!("HOLDFAST-OWNERS 9 10.1.0.7 {}", owner.key);
+        let marked = format!("HOLDFAST-OWNERS 9 10.1.0.7 {}", owner.key);
         let ours = [
             "FORWARD 3 - -",
             "CNI-FORWARD 5 10.1.0.2 -",
             "CNI-FORWARD 8 10.1.0.7 -",
-            &staked,
+            &marked,
         ];
         let others = [
             "CNI-FORWARD 6 10.1.0.22 -",

@@ -16,8 +16,8 @@ use crate::{
 pub(crate) const PORTS: &str = "CNI-HOSTPORT-DNAT";
 pub(crate) const PORTS_PREFIX: &str = "CNI-DN-";
 pub(crate) const FORWARD: &str = "CNI-FORWARD";
-/// Holds a stake for each owner and address. Nothing jumps here.
-pub(crate) const STAKES: &str = "HOLDFAST-OWNERS";
+/// Holds a marker for each owner and address. Nothing jumps here.
+pub(crate) const OWNERS: &str = "HOLDFAST-OWNERS";
 /// Is empty, so a packet that goes to it leaves the chain it was in. Unlike a RETURN, that is known
 /// for ours even if `nft` has saved the rule without its comment.
 pub(crate) const BYPASS: &str = "HOLDFAST-BYPASS";
@@ -141,12 +141,12 @@ pub(crate) fn masquerade(tool: Tool, id: &AttachmentId, addresses: &[IpNetwork])
 pub(crate) fn ports(
     tool: Tool,
     id: &AttachmentId,
-    publication: &PortMappings,
+    port_mappings: &PortMappings,
     target: IpNetwork,
     routes: &[(HostPort, SocketAddr)],
 ) -> Share {
     let chain = chain_named(PORTS_PREFIX, &id.key());
-    let mut nat = shared_for_ports(tool, publication);
+    let mut nat = shared_for_ports(tool, port_mappings);
     nat.addresses.push(target.ip());
     // The first match wins, so a port on one address must come before the same on all.
     let (wildcards, specific): (Vec<_>, Vec<_>) = routes
@@ -155,15 +155,15 @@ pub(crate) fn ports(
         .partition(|(port, _)| port.is_wildcard());
     for &(port, to) in specific.iter().chain(&wildcards) {
         nat.own
-            .extend(rules_for_port(&chain, publication, target, port, to));
+            .extend(rules_for_port(&chain, port_mappings, target, port, to));
     }
-    if let MasqueradeMark::Chain(external) = &publication.mark
+    if let MasqueradeMark::Chain(external) = &port_mappings.mark
         && nat.own.iter().any(|rule| rule.jumps_to() == Some(external))
     {
         nat.needs = Some(external.clone());
     }
 
-    let conditions = publication.conditions(tool.family);
+    let conditions = port_mappings.conditions(tool.family);
     let jump = |protocol: Protocol, ports: &[u16]| {
         let mut rule = Rule::new(PORTS)
             .when(Test::Protocol(protocol))
@@ -174,7 +174,7 @@ pub(crate) fn ports(
         rule.jump(&chain)
     };
     for (_, protocol) in Protocol::NAMES {
-        let mappings = publication
+        let mappings = port_mappings
             .mappings
             .iter()
             .filter(|mapping| mapping.protocol == protocol);
@@ -235,17 +235,17 @@ pub(crate) fn is_our_addition(rule: &Rule) -> bool {
 
 fn rules_for_port(
     chain: &str,
-    publication: &PortMappings,
+    port_mappings: &PortMappings,
     target: IpNetwork,
     port: HostPort,
     to: SocketAddr,
 ) -> Vec<Rule> {
     let mut rules = Vec::from_iter(localhost_only(chain, port));
-    let mark_chain = match &publication.mark {
+    let mark_chain = match &port_mappings.mark {
         MasqueradeMark::Bit(_) => SET_MARK,
         MasqueradeMark::Chain(external) => external,
     };
-    let masqueraded = match (publication.snat, port.family()) {
+    let masqueraded = match (port_mappings.snat, port.family()) {
         (Snat::Never, _) => vec![],
         (Snat::Always, family) => vec![family.everything()],
         (Snat::Hairpin, Family::V4) => vec![target, IpAddr::from(Ipv4Addr::LOCALHOST).into()],
@@ -261,7 +261,7 @@ fn rules_for_port(
     rules
 }
 
-fn shared_for_ports(tool: Tool, publication: &PortMappings) -> Share {
+fn shared_for_ports(tool: Tool, port_mappings: &PortMappings) -> Share {
     let mut nat = Share::new(tool, "nat");
     let entry = |hook| (Place::Last, Rule::new(hook).when(Test::ToHost).jump(PORTS));
     nat.shared.extend(["PREROUTING", "OUTPUT"].map(entry));
@@ -272,7 +272,7 @@ fn shared_for_ports(tool: Tool, publication: &PortMappings) -> Share {
         nat.shared.push((Place::First, rule.then(Target::Return)));
     }
     if let (Snat::Hairpin | Snat::Always, &MasqueradeMark::Bit(bit)) =
-        (publication.snat, &publication.mark)
+        (port_mappings.snat, &port_mappings.mark)
     {
         let mark = 1_u32.rotate_left(bit.into());
         let set = Rule::new(SET_MARK).commented("CNI portfwd masquerade mark");
@@ -307,14 +307,14 @@ pub(crate) fn accepts_for(address: IpAddr) -> [Rule; 2] {
 
 pub(crate) fn forward(
     family: Family,
-    admission: &Forwarding,
+    forwarding: &Forwarding,
     passage: &Passage,
     addresses: &[IpAddr],
 ) -> Share {
     let flavour = passage.flavour;
     let mut filter = Share::new(Tool { flavour, family }, "filter");
-    if admission.zone.is_none() {
-        let admin: &str = &admission.admin_chain;
+    if forwarding.zone.is_none() {
+        let admin: &str = &forwarding.admin_chain;
         let to_ours = Rule::new("FORWARD").commented("CNI firewall plugin rules");
         let to_admin = Rule::new(FORWARD).commented("CNI firewall plugin admin overrides");
         filter.shared = vec![
@@ -325,7 +325,7 @@ pub(crate) fn forward(
         filter.own = addresses.iter().copied().flat_map(accepts_for).collect();
         filter.addresses = addresses.into();
     }
-    if let Some(bridge) = &admission.bridge {
+    if let Some(bridge) = &forwarding.bridge {
         let subnets = passage
             .admin_accepts
             .iter()
@@ -333,11 +333,11 @@ pub(crate) fn forward(
         let accept = |&subnet| {
             (
                 Place::Last,
-                admin_accept(&admission.admin_chain, bridge, subnet),
+                admin_accept(&forwarding.admin_chain, bridge, subnet),
             )
         };
         filter.shared.extend(subnets.map(accept));
-        filter.shared.extend(isolation(admission.policy, bridge));
+        filter.shared.extend(isolation(forwarding.policy, bridge));
     }
     filter
 }

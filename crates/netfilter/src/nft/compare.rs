@@ -4,19 +4,19 @@ use std::collections::HashSet;
 
 use cni::digest;
 
-use super::layout::{self, STAKES};
+use super::layout::{self, OWNERS};
 use super::{Chain, Listed, Rules, Set, Share, Table, Value};
 use crate::{
     ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, bypass, upgrade,
 };
 
-/// The key of an owner's stake.
-fn stake_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
+/// The key of an owner marker.
+fn marker_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
     let number = u64::from_str_radix(&digest(format!("{} {}", owner.key, purpose.word()), 16), 16);
     number.unwrap_or_default().to_be_bytes().into()
 }
 
-/// Ends a stake's comment. While it matches, the share lists every element that
+/// Ends a marker's comment. While it matches, the share lists every element that
 /// the owner has, and nobody needs to search the sets.
 fn fingerprint(share: &Share) -> String {
     let keys: Vec<_> = share
@@ -39,9 +39,9 @@ impl Plan<'_> {
         share: &Share,
     ) -> Result<()> {
         let table = share.table;
-        let sets = [layout::sets(purpose), &[STAKES]].concat();
+        let sets = [layout::sets(purpose), &[OWNERS]].concat();
         self.want_chains(table, &sets, &share.chains)?;
-        self.want_stake(owner, purpose, share)?;
+        self.want_marker(owner, purpose, share)?;
         let comment = owner.comment();
         for element in &share.elements {
             let problem = match self.nft.element(table, element.set.name, &element.key)? {
@@ -69,14 +69,14 @@ impl Plan<'_> {
     }
 
     /// Also deletes the owner's elements that `share` no longer has.
-    fn want_stake(&mut self, owner: &Owner, purpose: Purpose, share: &Share) -> Result<()> {
+    fn want_marker(&mut self, owner: &Owner, purpose: Purpose, share: &Share) -> Result<()> {
         let (table, fingerprint) = (share.table, fingerprint(share));
         let wanted = Listed {
-            key: stake_key(owner, purpose),
+            key: marker_key(owner, purpose),
             value: Value::None,
-            comment: format!("{} {fingerprint}", owner.stake(purpose)),
+            comment: format!("{} {fingerprint}", owner.marker(purpose)),
         };
-        match self.nft.element(table, STAKES.name, &wanted.key)? {
+        match self.nft.element(table, OWNERS.name, &wanted.key)? {
             Some(actual) if actual.comment == wanted.comment => return Ok(()),
             Some(actual) if !actual.comment.ends_with(&fingerprint) => {
                 let places = share.elements.iter();
@@ -85,7 +85,7 @@ impl Plan<'_> {
             }
             _ => {}
         }
-        self.nft.put_element(table, STAKES.name, wanted)
+        self.nft.put_element(table, OWNERS.name, wanted)
     }
 
     /// Plans for a table of ours to have these sets and chains.
@@ -158,12 +158,12 @@ impl Plan<'_> {
                 self.nft.delete_if_unused(table, chain);
             }
         }
-        let key = stake_key(owner, purpose);
-        if let Some(stake) = self.nft.element(table, STAKES.name, &key)? {
-            if !recorded.is_some_and(|share| stake.comment.ends_with(&fingerprint(share))) {
+        let key = marker_key(owner, purpose);
+        if let Some(marker) = self.nft.element(table, OWNERS.name, &key)? {
+            if !recorded.is_some_and(|share| marker.comment.ends_with(&fingerprint(share))) {
                 self.search_and_delete(owner, purpose, table, &HashSet::new())?;
             }
-            self.nft.delete_element(table, STAKES.name, &key)?;
+            self.nft.delete_element(table, OWNERS.name, &key)?;
         }
         Ok(())
     }
@@ -192,29 +192,29 @@ impl Plan<'_> {
         self.nft.delete_element(table, set.name, key)
     }
 
-    pub(crate) fn has_nft_stake(&mut self, owner: &Owner, purpose: Purpose) -> Result<bool> {
-        let key = stake_key(owner, purpose);
+    pub(crate) fn has_nft_marker(&mut self, owner: &Owner, purpose: Purpose) -> Result<bool> {
+        let key = marker_key(owner, purpose);
         for table in layout::tables(purpose) {
-            if self.nft.element(table, STAKES.name, &key)?.is_some() {
+            if self.nft.element(table, OWNERS.name, &key)?.is_some() {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    pub(crate) fn nft_stakes(&mut self) -> Result<Vec<(Table, OwnerMarker)>> {
-        let mut stakes = Vec::new();
+    pub(crate) fn nft_markers(&mut self) -> Result<Vec<(Table, OwnerMarker)>> {
+        let mut markers = Vec::new();
         for table in [Purpose::Ports, Purpose::SourceFilter]
             .map(layout::tables)
             .concat()
         {
-            let listed = self.nft.elements(table, STAKES.name)?;
-            stakes.extend(
+            let listed = self.nft.elements(table, OWNERS.name)?;
+            markers.extend(
                 listed
                     .iter()
                     .filter_map(|one| Some((table, OwnerMarker::parse(&one.comment)?))),
             );
         }
-        Ok(stakes)
+        Ok(markers)
     }
 }

@@ -18,7 +18,7 @@ use crate::{Purpose, Role};
 
 pub(crate) use ports::{GATE_PREFIX, HAIRPINS, Scope, port_at, port_chains, ports};
 
-pub(crate) const STAKES: Set = Set {
+pub(crate) const OWNERS: Set = Set {
     name: "owners",
     key: &[Mark, Mark],
     maps: Maps::Nothing,

@@ -134,12 +134,12 @@ pub(crate) fn port_at(table: Table, set: Set, key: &[u8]) -> Option<HostPort> {
 }
 
 pub(crate) fn ports(
-    publication: &PortMappings,
+    port_mappings: &PortMappings,
     target: IpNetwork,
     routes: &[(HostPort, SocketAddr)],
 ) -> Share {
     let family = Family::of(target.ip());
-    let conditions = publication.conditions(family).join(" ");
+    let conditions = port_mappings.conditions(family).join(" ");
     let (mut chains, mut elements) = (port_chains(family), Vec::new());
     for scope in Scope::BOTH {
         let routes: Vec<_> = routes
@@ -172,7 +172,7 @@ pub(crate) fn ports(
             );
         }
     }
-    if let Some(hairpin) = hairpin(publication.snat, target) {
+    if let Some(hairpin) = hairpin(port_mappings.snat, target) {
         elements.push(Element {
             set: HAIRPINS,
             key: octets(target.ip()),
