@@ -1,8 +1,8 @@
 //! SIGKILL before each change that a verb makes. Whatever the runtime does next ends right.
 
 use holdfast_integration::{
-    Backend, Call, CniError, Connection, HOST_V4, Host, Launcher, Leftovers, Network, Protocol,
-    need,
+    Attachment, Backend, Call, CniError, Connection, HOST_V4, Host, Launcher, Leftovers, Network,
+    Protocol, need,
 };
 
 use crate::scene::{
@@ -129,7 +129,10 @@ impl Stage {
                 host.check_with(attachment, |call: &Call| launch(&repairing(call)))
             }
             Work::Gc => {
-                let listed = self.bystanders.iter().map(|(b, _)| &b.job.attachment);
+                // An empty list would spare the victim, which lives.
+                let stranger = Attachment::new(&self.network, "stranger");
+                let bystanders = self.bystanders.iter().map(|(b, _)| &b.job.attachment);
+                let listed = bystanders.chain([&stranger]);
                 host.gc_with(&self.network, Some(&listed.collect::<Vec<_>>()), launch)
             }
         }

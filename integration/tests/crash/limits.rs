@@ -149,12 +149,13 @@ fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
             host.check(&attachment).unwrap();
         }
         let table = host.sh("exec nft list table ip holdfast");
-        let made = table
-            .matches(&format!("{} . 80", attachment.added().ipv4()))
-            .count();
+        // A port is an element in each of three maps.
+        let address = attachment.added().ipv4().to_string();
+        let made = [&address, "80", "jump wildcard_dnat"]
+            .map(|value| table.matches(&format!("\" : {value}")).count());
         assert!(
-            made == usize::from(count) || made == 0 && !output.status.success(),
-            "{made} made"
+            made == [usize::from(count); 3] || made == [0; 3] && !output.status.success(),
+            "{made:?} made"
         );
         host.del(&attachment.bare()).unwrap();
         host.assert_clean();
@@ -173,6 +174,11 @@ fn an_ipv6_range_may_be_a_slash_24() {
         guest.assert_holds_its_addresses(&host);
         host.check(&guest.job.attachment).unwrap();
     }
+    let [one, two] = guests;
+    host.gc(&network, Some(&[&one.job.attachment])).unwrap();
+    one.assert_published(&host);
+    assert!(two.container.link("eth0").is_none(), "GC kept the unlisted");
+    one.die();
     host.gc(&network, Some(&[])).unwrap();
     host.assert_clean();
 }

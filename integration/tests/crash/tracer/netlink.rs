@@ -89,8 +89,14 @@ pub struct DumpSpoiler {
     /// The requests, without their headers' sequence numbers, that are yet to be repeated.
     pub unrepeated: BTreeSet<(u16, Vec<u8>)>,
     pub spoiled: usize,
-    /// The socket and sequence number of the dump that is being spoiled.
-    target: Option<(u64, u32)>,
+    target: Option<Dump>,
+}
+
+/// The dump that is being spoiled.
+struct Dump {
+    socket: u64,
+    sequence: u32,
+    request: (u16, Vec<u8>),
 }
 
 impl Observer for DumpSpoiler {
@@ -103,13 +109,18 @@ impl Observer for DumpSpoiler {
             let dump = request.filter(|m| !m.is_a_change() && m.flags & DUMP == DUMP);
             self.target = dump.and_then(|dump| {
                 let request = (dump.kind, datagram[HEADER_LENGTH..].to_vec());
-                let is_first = !self.unrepeated.remove(&request) && self.unrepeated.insert(request);
-                is_first.then_some((socket, dump.sequence))
+                let is_first =
+                    !self.unrepeated.remove(&request) && self.unrepeated.insert(request.clone());
+                is_first.then_some(Dump {
+                    socket,
+                    sequence: dump.sequence,
+                    request,
+                })
             });
             self.spoiled += usize::from(self.target.is_some());
         }
-        match self.target {
-            Some((target, _)) if target == socket && syscall.number == libc::SYS_recvfrom => {
+        match &self.target {
+            Some(dump) if dump.socket == socket && syscall.number == libc::SYS_recvfrom => {
                 Verdict::RunAndReport
             }
             _ => Verdict::Run,
@@ -119,8 +130,13 @@ impl Observer for DumpSpoiler {
     fn after(&mut self, receive: &Syscall) {
         let [_, buffer, capacity, ..] = receive.arguments;
         let reply = receive.read(buffer, capacity as usize).unwrap();
-        let (_, sequence) = self.target.unwrap();
-        for message in messages(&reply).take_while(|message| message.sequence == sequence) {
+        let dump = self.target.as_ref().unwrap();
+        for message in messages(&reply).take_while(|message| message.sequence == dump.sequence) {
+            // A dump that the kernel refuses, as of a table that is not there, never began.
+            if i32::from(message.kind) == libc::NLMSG_ERROR {
+                self.spoiled -= usize::from(self.unrepeated.remove(&dump.request));
+                return;
+            }
             let at = |offset| buffer + (message.offset + offset) as u64;
             let flags = message.flags | INTERRUPTED;
             receive.write(at(FLAGS_OFFSET), &flags.to_ne_bytes());
