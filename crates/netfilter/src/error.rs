@@ -16,6 +16,11 @@ pub enum Error {
          chain first"
     )]
     NoMarkChain(String, String),
+    #[error(
+        "cannot guard localhost on the link {0:?}: a saved ruleset with '\"' in a link's name does \
+         not load again; rename the link, or set portmap's snat to false"
+    )]
+    QuoteInLinkName(String),
     #[error("cannot run {0}: install it, or put it on PATH")]
     NoProgram(String),
     #[error("{program} failed: {message}")]

@@ -15,7 +15,7 @@ use crate::iptables::layout::{OUR_COMMENT, Place};
 use crate::iptables::{self, Target, Test, Tool, add_shared};
 use crate::nft::layout::localhost;
 use crate::nft::{self, Chain, Field, Hook, Match, Step, Table, Verdict};
-use crate::{Backend, Fault, Flavour, Plan, Result};
+use crate::{Backend, Error, Fault, Flavour, Plan, Result};
 
 const TABLE: Table = Table::ours(Family::V4);
 const NFT_LINKS: &str = "localnet_links";
@@ -109,6 +109,10 @@ impl Plan<'_> {
         };
         let was_whole = was_whole && self.faults.len() == known;
         self.faults.truncate(known);
+        // Neither `nft` nor `iptables-save` escapes it. A link that is in use keeps its guard.
+        if guard.link.contains('"') && !was_whole && !inherited && self.wide_guards.is_empty() {
+            return Err(Error::QuoteInLinkName(guard.link.clone()));
+        }
         let is_covered =
             (self.wide_guards.iter()).any(|wide| wide.backend == guard.backend && wide.works);
         if !was_whole && !is_covered && !inherited {
