@@ -1,4 +1,5 @@
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::path::Path;
 
 use cni::Key;
@@ -7,7 +8,7 @@ use kernel::Family;
 use crate::bypass;
 use crate::firewalld::Source;
 use crate::guard::GuardedLinks;
-use crate::iptables::{self, Tables, Tool, markers_in};
+use crate::iptables::{self, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
     Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
@@ -43,6 +44,8 @@ pub struct Plan<'a> {
     pub(crate) narrower_ports: HashMap<Family, HashMap<HostPort, HashSet<HostPort>>>,
     /// The ports whose bypasses have yet to be looked at.
     pub(crate) moved: HashSet<HostPort>,
+    /// The addresses whose forwarding rules no release takes.
+    pub(crate) spared: HashSet<IpAddr>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
     /// What is missing or wrong. Mere untidiness is repaired silently.
@@ -81,6 +84,7 @@ impl<'a> Plan<'a> {
             guarded: HashMap::new(),
             narrower_ports: HashMap::new(),
             moved: HashSet::new(),
+            spared: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
             faults: Vec::new(),
@@ -181,6 +185,29 @@ impl<'a> Plan<'a> {
         self.moved
             .extend(recorded_ports.filter(|port| bypass::concerns_our_table(port)));
         self.correct_bypasses().map(drop)
+    }
+
+    /// Keeps the forwarding rules of these addresses through the releases that follow in this plan.
+    ///
+    /// Those rules name nobody, and go with the last marker on their address. An old saved ruleset
+    /// has only the marker of the address's former holder, so until the present one has been
+    /// repaired, only the caller can know that the rules are needed.
+    pub fn spare_forwarding(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
+        self.spared.extend(addresses);
+    }
+
+    /// The addresses on which `owner` has a marker for forwarding rules.
+    pub fn forwarded_addresses(&mut self, owner: &Key) -> Result<HashSet<IpAddr>> {
+        let (topics, mut addresses) = ([Topic::container(owner)], HashSet::new());
+        for tool in Tool::all() {
+            let table = self.iptables.get(tool, "filter");
+            if table.may_mention(owner)? {
+                let markers = markers_about(table, &topics, Purpose::Forward)?.into_iter();
+                let own = markers.filter(|(marker, _)| marker.key == *owner);
+                addresses.extend(own.map(|(_, address)| address));
+            }
+        }
+        Ok(addresses)
     }
 
     /// Looking in iptables for an earlier release's rules takes time. So that is left to the plans

@@ -18,6 +18,7 @@ mod run_directory;
 mod saved_rulesets;
 mod settings;
 mod shared_chains;
+mod stale_markers;
 mod status;
 mod support;
 mod system_bus;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use super::holdings::Holdings;
+use super::holdings::{Holdings, markers_about};
 use super::layout::{self, OWNERS, Place, Share, is_our_addition};
 use super::{Rule, Table, Target, Test, Tool, Topic};
 use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
@@ -38,7 +38,14 @@ impl Plan<'_> {
         };
         if let Some((_, entry)) = layout::entry_of(purpose).filter(|_| !share.own.is_empty()) {
             upgrade::delete_mark_rule(table, entry)?;
-            let holdings = Holdings::new(table, owner, purpose, entry)?;
+            let mut holdings = Holdings::new(table, owner, purpose, entry)?;
+            if purpose == Purpose::Forward {
+                holdings.claim(&share.addresses);
+                if !inherited {
+                    let needed = needed_markers(table, &owner.marker(purpose), &share.addresses)?;
+                    changes.missing.extend(needed);
+                }
+            }
             add_own(table, share, &holdings, &mut changes)?;
             holdings.delete_blank_markers(table)?;
             set_markers(table, &owner.marker(purpose), &share.addresses)?;
@@ -114,9 +121,12 @@ impl Plan<'_> {
         owner: &Owner,
         purpose: Purpose,
     ) -> Result<()> {
-        let Some((name, holdings)) = self.holdings(tool, owner, purpose)? else {
+        let Some((name, mut holdings)) = self.holdings(tool, owner, purpose)? else {
             return Ok(());
         };
+        if purpose == Purpose::Forward {
+            holdings.disclaim(&self.spared);
+        }
         self.upgrade_beside(tool, purpose)?;
         let table = self.iptables.get(tool, name);
         upgrade::delete_mark_rule(table, holdings.entry)?;
@@ -340,17 +350,36 @@ fn write_own_chain(
     last.into_iter().try_for_each(|rule| table.append(rule))
 }
 
+fn marker_rule(marker: &OwnerMarker, address: IpAddr) -> Rule {
+    Rule::new(OWNERS)
+        .when(Test::Source(address.into()))
+        .commented(marker.to_string())
+}
+
+/// The markers that an owner lacks on addresses which only others have marked, as after an old
+/// ruleset has been loaded. Without them, its forwarding rules would go when those others do.
+fn needed_markers(
+    table: &mut Table,
+    marker: &OwnerMarker,
+    addresses: &[IpAddr],
+) -> Result<Vec<Rule>> {
+    let mut needed = Vec::new();
+    for &address in addresses {
+        let present = markers_about(table, &[Topic::Address(address)], marker.purpose)?;
+        if !present.is_empty() && present.iter().all(|(other, _)| other.key != marker.key) {
+            needed.push(marker_rule(marker, address));
+        }
+    }
+    Ok(needed)
+}
+
 /// Leaves `marker` on exactly these addresses.
 pub(crate) fn set_markers(
     table: &mut Table,
     marker: &OwnerMarker,
     addresses: &[IpAddr],
 ) -> Result<()> {
-    let on = |&address: &IpAddr| {
-        Rule::new(OWNERS)
-            .when(Test::Source(address.into()))
-            .commented(marker.to_string())
-    };
+    let on = |&address: &IpAddr| marker_rule(marker, address);
     let wanted: Vec<_> = addresses.iter().map(on).collect();
     let ours = format!("{} {} ", marker.key, marker.purpose.word());
     let topics = [Topic::container(&marker.key)];

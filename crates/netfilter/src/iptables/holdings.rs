@@ -96,6 +96,16 @@ impl Holdings {
         })
     }
 
+    /// Counts the rules of these addresses as the owner's, whoever else has a marker on them.
+    pub fn claim(&mut self, addresses: &[IpAddr]) {
+        self.addresses.extend(addresses);
+    }
+
+    /// Leaves out the rules that are known only by one of these addresses.
+    pub fn disclaim(&mut self, addresses: &HashSet<IpAddr>) {
+        self.addresses.retain(|one| !addresses.contains(one));
+    }
+
     /// Finds the rules in the shared chain that may be the owner's.
     pub fn topics(&self) -> Vec<Topic> {
         match &self.chain {

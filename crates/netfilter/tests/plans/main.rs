@@ -5,4 +5,5 @@
 
 mod growth;
 mod handover;
+mod stale_markers;
 mod support;
