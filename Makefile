@@ -34,7 +34,7 @@ put = umask 022 && to="$(DESTDIR)$(2)" && draft="$${to%/*}/.$${to\#\#*/}.new" &&
 	&& { $(3) > "$$draft" && chmod $(1) "$$draft" && sync "$$draft" && mv -f "$$draft" "$$to" \
 	|| { rm -f "$$draft"; exit 1; }; } && echo "installed $$to"
 
-.PHONY: build install uninstall dist demo bench test test-quick test-vm test-full-sweep
+.PHONY: build install uninstall dist demo bench test test-unit test-quick test-vm test-full-sweep soak
 
 build:
 	$(CARGO) build --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR) --package holdfast-plugins --package holdfast
@@ -80,16 +80,26 @@ demo:
 test:
 	$(CARGO) test --workspace --no-fail-fast
 
-# Without the real runtimes, the crash sweeps, the packages, the upgrade and the random hosts.
+# The decisions: plans, the diff, ports, reclaim, addresses and the migration. They need no namespace.
+test-unit:
+	$(CARGO) test --package holdfast-plugins --package holdfast-model --package holdfast-state \
+		--package holdfast-ipam --package holdfast-cni --package holdfast-engine
+
+# Without the real runtimes, the crash sweeps, the packages, the upgrade, the random hosts and the soak.
 test-quick:
 	$(CARGO) test --workspace --exclude holdfast-integration
 	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
-		--test shared_host
+		--test shared_host --test living
 	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
 # The VLAN tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
 	$(CARGO) run --package holdfast-integration --bin vm
+
+# Several runtimes at once, beside kills, flushes and repairs. `make test` has a minute of it.
+SOAK_SECONDS ?= 1800
+soak:
+	HOLDFAST_SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --package holdfast-integration --test soak
 
 # Every kill point and power cut, where `make test` takes a share of some.
 test-full-sweep:

@@ -2,16 +2,6 @@
 //! configuration. None may panic, and what one accepts must make sense.
 #![no_main]
 
-#[path = "../../plugins/bridge/config.rs"]
-mod bridge;
-#[path = "../../plugins/checkpoint/config.rs"]
-mod checkpoint;
-#[path = "../../plugins/firewall/config.rs"]
-mod firewall;
-#[expect(dead_code, reason = "publishing needs a host")]
-#[path = "../../plugins/portmap/config.rs"]
-mod portmap;
-
 use cni::json::Field;
 use cni::{Args, CniResult, Config};
 use ipam::Request;
@@ -25,11 +15,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 fn read(config: &Config, args: &Args) {
-    accepted(bridge::read(config, Some(args)));
-    accepted(bridge::read(config, None));
-    bridge::clues(config);
-    accepted(firewall::read(config));
-    accepted(portmap::Settings::read(config));
+    for plugin in plugins::BUILTINS {
+        accepted((plugin.read)(config, Some(args)));
+        accepted((plugin.read)(config, None));
+        (plugin.hints)(config);
+    }
     accepted(config.valid_attachments());
     if let Some(request) = accepted(Request::read(config, args)) {
         ranges_offer_what_they_list(&request);
@@ -37,7 +27,7 @@ fn read(config: &Config, args: &Args) {
     if let Some(previous) = accepted(config.previous()).flatten() {
         a_result_survives_being_passed_on(config, &previous);
     }
-    let settings = accepted(checkpoint::Settings::read(config));
+    let settings = accepted(plugins::checkpoint::Checkpoint::read(config));
     for plugin in settings.into_iter().flat_map(|settings| settings.plugins) {
         let inner = plugin.config().expect("a delegate's input is valid");
         assert_eq!(

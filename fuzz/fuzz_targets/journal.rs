@@ -8,10 +8,10 @@ mod simulated;
 
 use std::path::Path;
 
-use attachment::Record;
 use holdfast_journal::{Disk, Error, Store};
 use serde_json::{Value, json};
 use simulated::{Ignored, SimulatedDisk};
+use state::RecordFile;
 
 const FILE: &str = "/state/attachments/it.jsonl";
 
@@ -38,23 +38,22 @@ fn open(bytes: &[u8]) {
     disk.create(file, bytes).unwrap();
     let store = Store::new(disk.clone(), "/state".into());
 
-    let opened = store.open::<Record>("it");
+    let opened = RecordFile::open(&store, "it");
     assert_eq!(disk.read(file).unwrap().unwrap(), bytes, "reading wrote");
-    let (mut journal, record) = match opened {
-        Err(Error::NewerFormat { format, .. }) => {
-            return assert!(format > holdfast_journal::FORMAT);
-        }
+    let (mut file, record) = match opened {
+        Err(Error::NewerFormat { .. }) => return,
         other => other.unwrap(),
     };
     if let Some(record) = record {
         record.addresses();
-        journal.write(&record).unwrap();
-        assert_eq!(store.open("it").unwrap().1, Some(record));
+        record.spec();
+        file.write(&record).unwrap();
+        assert_eq!(RecordFile::open(&store, "it").unwrap().1, Some(record));
     }
 
     let next = json!({"id": "next"});
-    journal.write(&next).unwrap();
-    journal.commit().unwrap();
+    file.journal.write(&next).unwrap();
+    file.journal.commit().unwrap();
     let (journal, read) = store.open::<Value>("it").unwrap();
     assert!(!journal.is_damaged());
     assert_eq!(read, Some(next));

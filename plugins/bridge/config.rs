@@ -1,56 +1,120 @@
-use attachment::{BackendKind, BridgeRequest, BridgeSettings, Clues, Ipam, Vlans};
 use cni::json::{Field, parse_mac};
 use cni::{Args, Config, Dns, Invocation, LinkName, Result, Version};
-use ipam::Request;
 use kernel::{Mac, PortFlags};
+use model::{BackendKind, Hints, Ipam, Vlans};
 
-const HOST_LOCAL: &str = "host-local";
+use crate::host_local;
+
 const HIGHEST_VLAN: u16 = 4094;
 
-/// `args` is `None` for STATUS, which is about no container.
-pub fn read(config: &Config, args: Option<&Args>) -> Result<BridgeRequest> {
-    let (settings, ipam) = (read_settings(config)?, read_ipam(config, args)?);
-    match (&ipam, args) {
-        (Ipam::None, Some(_)) if config.version < Version::LISTS => {
-            return Err(config
-                .get("cniVersion")
-                .invalid("0.3.0 or later, for a result without an address"));
-        }
-        (Ipam::None, Some(args)) => args.refuse_unknown(&[])?,
-        (Ipam::None, None) => {}
-        _ if !settings.enabled => {
-            return Err(config
-                .get("disableContainerInterface")
-                .invalid("false when ipam is set"));
-        }
-        _ => {}
-    }
-    Ok(BridgeRequest {
-        mac: read_mac(config, args)?,
-        default_route: config.get("isDefaultGateway").flag()?,
-        masquerade: config.get("ipMasq").flag()? && !matches!(ipam, Ipam::None),
-        masquerade_backend: config.get("ipMasqBackend").choice(&BackendKind::NAMES)?,
-        dns: Dns::read(&config.get("dns"))?,
-        settings,
-        ipam,
-    })
+pub struct Bridge {
+    pub name: LinkName,
+    pub mtu: Option<u32>,
+    pub promiscuous: bool,
+    pub port: PortFlags,
+    pub vlans: Option<Vlans>,
+    /// The link on which the host is the container's gateway, if it is.
+    pub gateway: Option<LinkName>,
+    pub default_route: bool,
+    /// Whether the gateway's address may push another off its link.
+    pub force_address: bool,
+    pub masquerade: bool,
+    pub masquerade_backend: Option<BackendKind>,
+    pub filters_source_mac: bool,
+    pub detects_duplicates: bool,
+    /// Whether the container's end is brought up.
+    pub enabled: bool,
+    pub mac: Option<Mac>,
+    /// Replaces IPAM's, unless it is empty.
+    pub dns: Dns,
+    pub ipam: Ipam,
 }
 
-/// What DEL and GC can use of a configuration. A setting that ADD refused must not fail them.
-pub fn clues(config: &Config) -> Clues {
-    let mut clues = Clues::from(config);
-    clues.bridge = read_bridge(config).ok();
+impl Bridge {
+    pub fn read(config: &Config, args: Option<&Args>) -> Result<Self> {
+        let flag = |key| config.get(key).flag();
+        let name = read_bridge(config)?;
+        let vlans = read_vlans(config)?;
+        let ipam = read_ipam(config, args)?;
+        let default_route = flag("isDefaultGateway")?;
+        let mut gateway = None;
+        if flag("isGateway")? || default_route {
+            gateway = Some(gateway_link(config, &name, vlans.as_ref())?);
+        }
+        let bridge = Self {
+            name,
+            mtu: config
+                .get("mtu")
+                .integer(0..=65535)?
+                .filter(|&mtu| mtu != 0),
+            promiscuous: flag("promiscMode")?,
+            port: PortFlags {
+                hairpin: flag("hairpinMode")?,
+                isolated: flag("portIsolation")?,
+            },
+            vlans,
+            gateway,
+            default_route,
+            force_address: flag("forceAddress")?,
+            masquerade: flag("ipMasq")? && !matches!(ipam, Ipam::None),
+            masquerade_backend: config.get("ipMasqBackend").choice(&BackendKind::NAMES)?,
+            filters_source_mac: flag("macspoofchk")?,
+            detects_duplicates: flag("enabledad")?,
+            enabled: !flag("disableContainerInterface")?,
+            mac: read_mac(config, args)?,
+            dns: Dns::read(&config.get("dns"))?,
+            ipam,
+        };
+        bridge.validate(config, args)?;
+        Ok(bridge)
+    }
+
+    fn validate(&self, config: &Config, args: Option<&Args>) -> Result<()> {
+        let refuse = |key, expected| Err(config.get(key).invalid(expected));
+        if self.mtu.is_some_and(|mtu| mtu < 68) {
+            return refuse("mtu", "at least 68");
+        }
+        if self.promiscuous && self.port.hairpin {
+            return refuse("hairpinMode", "false when promiscMode is set");
+        }
+        match (&self.ipam, args) {
+            (Ipam::None, Some(_)) if config.version < Version::LISTS => refuse(
+                "cniVersion",
+                "0.3.0 or later, for a result without an address",
+            ),
+            (Ipam::None, Some(args)) => args.refuse_unknown(&[]),
+            (Ipam::None, None) => Ok(()),
+            _ if !self.enabled => refuse("disableContainerInterface", "false when ipam is set"),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn hints(config: &Config) -> Hints {
+    let mut hints = Hints::of(config);
+    hints.bridge = read_bridge(config).ok();
     let kind = config.get("ipam").get("type");
     match kind.text() {
-        Ok(Some(HOST_LOCAL)) => clues.lease_directory = ipam::lease_directory(config).ok(),
+        Ok(Some(host_local::NAME)) => hints.lease_directory = ipam::lease_directory(config).ok(),
         Ok(Some(_)) => {
-            clues.ipam = Invocation::new(&kind, config.document.clone())
-                .ok()
-                .filter(|ipam| ipam.locate().is_ok())
+            hints.external_ipam = Invocation::new(config, &kind, config.document.clone()).ok()
         }
         _ => {}
     }
-    clues
+    hints
+}
+
+/// A VLAN's gateway is on a link of its own.
+fn gateway_link(config: &Config, bridge: &LinkName, vlans: Option<&Vlans>) -> Result<LinkName> {
+    let Some(vlan) = vlans.and_then(|vlans| vlans.native) else {
+        return Ok(bridge.clone());
+    };
+    let name = format!("{bridge}.{vlan}");
+    LinkName::new(&name).ok_or_else(|| {
+        let expected =
+            format!("a shorter name, so that the VLAN's gateway {name:?} fits in 15 bytes");
+        config.get("bridge").invalid(expected)
+    })
 }
 
 fn read_bridge(config: &Config) -> Result<LinkName> {
@@ -59,45 +123,6 @@ fn read_bridge(config: &Config) -> Result<LinkName> {
         .parsed(LinkName::RULE, LinkName::new)?
         .or(LinkName::new("cni0"))
         .ok_or_else(|| field.invalid(LinkName::RULE))
-}
-
-fn read_settings(config: &Config) -> Result<BridgeSettings> {
-    let flag = |key| config.get(key).flag();
-    let settings = BridgeSettings {
-        bridge: read_bridge(config)?,
-        mtu: config
-            .get("mtu")
-            .integer(0..=65535)?
-            .filter(|&mtu| mtu != 0),
-        promiscuous: flag("promiscMode")?,
-        port: PortFlags {
-            hairpin: flag("hairpinMode")?,
-            isolated: flag("portIsolation")?,
-        },
-        vlans: read_vlans(config)?,
-        gateway: flag("isGateway")? | flag("isDefaultGateway")?,
-        force_address: flag("forceAddress")?,
-        filter_source_mac: flag("macspoofchk")?,
-        detect_duplicates: flag("enabledad")?,
-        enabled: !flag("disableContainerInterface")?,
-    };
-    if settings.mtu.is_some_and(|mtu| mtu < 68) {
-        return Err(config.get("mtu").invalid("at least 68"));
-    }
-    if settings.promiscuous && settings.port.hairpin {
-        return Err(config
-            .get("hairpinMode")
-            .invalid("false when promiscMode is set"));
-    }
-    if let Some(name) = settings
-        .vlan_gateway()
-        .filter(|name| LinkName::new(name).is_none())
-    {
-        return Err(config.get("bridge").invalid(format_args!(
-            "a shorter name, so that the VLAN's gateway {name:?} fits in 15 bytes"
-        )));
-    }
-    Ok(settings)
 }
 
 fn read_vlans(config: &Config) -> Result<Option<Vlans>> {
@@ -116,11 +141,11 @@ fn read_vlans(config: &Config) -> Result<Option<Vlans>> {
         kept.1 = if overlaps { kept.1.max(next.1) } else { kept.1 };
         overlaps
     });
-    let keep_default = config.get("preserveDefaultVlan").flag()?;
+    let allows_others = config.get("preserveDefaultVlan").flag()?;
     Ok((native.is_some() || !trunk.is_empty()).then_some(Vlans {
         native,
         trunk,
-        keep_default,
+        allows_others,
     }))
 }
 
@@ -144,11 +169,10 @@ fn read_trunk(item: &Field) -> Result<Vec<(u16, u16)>> {
 
 fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
     let kind = config.get("ipam").get("type");
-    Ok(match (kind.text()?, args) {
-        (None, _) => Ipam::None,
-        (Some(HOST_LOCAL), Some(args)) => Ipam::Local(Box::new(Request::read(config, args)?)),
-        (Some(HOST_LOCAL), None) => Ipam::Local(Box::new(Request::read_settings(config)?)),
-        (Some(_), _) => Ipam::Delegated(Invocation::new(&kind, config.document.clone())?),
+    Ok(match kind.text()? {
+        None => Ipam::None,
+        Some(host_local::NAME) => host_local::read_ipam(config, args)?,
+        Some(_) => Ipam::External(Invocation::new(config, &kind, config.document.clone())?),
     })
 }
 

@@ -14,7 +14,7 @@ const HANDED_ON: [&str; 4] = [
 ];
 
 #[derive(Default)]
-pub struct Settings {
+pub struct Checkpoint {
     /// Empty for a `checkpoint` that is last in its list.
     pub plugins: Vec<Invocation>,
     pub repair: bool,
@@ -22,7 +22,7 @@ pub struct Settings {
     pub starved: Vec<String>,
 }
 
-impl Settings {
+impl Checkpoint {
     pub fn read(config: &Config) -> Result<Self> {
         let mut settings = Self::default();
         settings.gather(config, &config.root(), 1)?;
@@ -50,7 +50,7 @@ impl Settings {
             }
             let input = self.input_for(config, &plugin)?;
             self.plugins
-                .push(Invocation::new(&plugin.get("type"), input)?);
+                .push(Invocation::new(config, &plugin.get("type"), input)?);
             Ok(())
         })
         .map(drop)

@@ -1,8 +1,15 @@
-use attachment::FirewallRequest;
 use cni::{Config, Result};
 use netfilter::{ChainName, IngressPolicy};
 
-pub fn read(config: &Config) -> Result<FirewallRequest> {
+pub struct Firewall {
+    /// `None` leaves it to whether firewalld is running.
+    pub use_firewalld: Option<bool>,
+    pub zone: String,
+    pub admin_chain: ChainName,
+    pub policy: IngressPolicy,
+}
+
+pub fn read(config: &Config) -> Result<Firewall> {
     // The reference has no nftables back end, and takes that word as it takes none.
     let backends = [
         ("iptables", Some(false)),
@@ -18,7 +25,7 @@ pub fn read(config: &Config) -> Result<FirewallRequest> {
     let admin_chain = config
         .get("iptablesAdminChainName")
         .parsed(ChainName::RULE, ChainName::new)?;
-    Ok(FirewallRequest {
+    Ok(Firewall {
         use_firewalld: config.get("backend").choice(&backends)?.flatten(),
         zone: config
             .get("firewalldZone")

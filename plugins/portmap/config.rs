@@ -1,30 +1,28 @@
 use std::collections::HashSet;
 
-use attachment::BackendKind;
 use cni::json::Field;
-use cni::{CniResult, Code, Config, Result};
+use cni::{Code, Config, Result};
 use kernel::Family;
-use netfilter::{Backend, ChainName, Mapping, MasqueradeMark, PortMappings, Protocol, Snat};
+use model::BackendKind;
+use netfilter::{ChainName, Mapping, MasqueradeMark, Protocol, Snat};
 
 /// Every port on both TCP and UDP, and a little more.
 const MAPPING_LIMIT: usize = 131_072;
 const DEFAULT_MARK_BIT: u8 = 13;
 
-pub struct Settings {
+pub struct Portmap {
     pub backend: Option<BackendKind>,
-    mappings: Vec<Mapping>,
-    snat: Snat,
-    mark: MasqueradeMark,
-    conditions_v4: Vec<String>,
-    conditions_v6: Vec<String>,
+    pub mappings: Vec<Mapping>,
+    pub snat: Snat,
+    pub mark: MasqueradeMark,
+    pub conditions_v4: Vec<String>,
+    pub conditions_v6: Vec<String>,
 }
 
-impl Settings {
+impl Portmap {
     pub fn read(config: &Config) -> Result<Self> {
-        let (bit, chain) = (
-            config.get("markMasqBit"),
-            config.get("externalSetMarkChain"),
-        );
+        let bit = config.get("markMasqBit");
+        let chain = config.get("externalSetMarkChain");
         let mark = match (
             bit.integer(0..=31)?,
             chain.parsed(ChainName::RULE, ChainName::new)?,
@@ -60,7 +58,10 @@ impl Settings {
                 } else {
                     "iptables"
                 };
-                return Err(setting.invalid(format_args!("a setting that suits the {other} backend, which the rest of the configuration asks for")));
+                return Err(setting.invalid(format_args!(
+                    "a setting that suits the {other} backend, which the rest of the \
+                     configuration asks for"
+                )));
             }
         }
         // Only that back end marks packets, so only there can the bit have its effect.
@@ -73,43 +74,6 @@ impl Settings {
             conditions_v4,
             conditions_v6,
         })
-    }
-
-    /// The ports lead to the container's first address of each family. `None` if there is nothing
-    /// to publish.
-    pub fn publish(
-        self,
-        previous: &CniResult,
-        ifname: &str,
-        backend: impl FnOnce() -> attachment::Result<Backend>,
-    ) -> Result<Option<PortMappings>> {
-        let first = |family: Family| {
-            previous
-                .ips_of(ifname)
-                .map(|ip| ip.address)
-                .find(|address| family.has(address.ip()))
-        };
-        let targets: Vec<_> = Family::BOTH.into_iter().filter_map(first).collect();
-        if self.mappings.is_empty() || targets.is_empty() {
-            return Ok(None);
-        }
-        let Self {
-            mappings,
-            snat,
-            mark,
-            conditions_v4,
-            conditions_v6,
-            ..
-        } = self;
-        Ok(Some(PortMappings {
-            backend: backend()?,
-            targets,
-            mappings,
-            snat,
-            mark,
-            conditions_v4,
-            conditions_v6,
-        }))
     }
 }
 

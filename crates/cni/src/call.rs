@@ -62,6 +62,9 @@ pub struct Config {
     pub version: Version,
     pub network: String,
     pub document: Value,
+    /// `CNI_PATH` and `CNI_ARGS`, for the plugins that this one runs.
+    pub(crate) search_path: String,
+    pub(crate) args: String,
 }
 
 impl Config {
@@ -83,6 +86,8 @@ impl Config {
             version,
             network: network.into(),
             document,
+            search_path: String::new(),
+            args: String::new(),
         })
     }
 
@@ -102,9 +107,7 @@ impl Config {
 
     /// The same, for a call that cannot do without.
     pub fn require_previous(&self) -> Result<CniResult> {
-        let expected = "the result of the chain so far, as this must be called as a chained plugin";
-        self.previous()?
-            .ok_or_else(|| self.get("prevResult").invalid(expected))
+        self.previous()?.ok_or_else(missing_previous)
     }
 
     /// The attachments that GC must keep; `None` if the runtime named none. CRI-O sends `null` for
@@ -129,6 +132,14 @@ impl Config {
             .and_then(|(container, ifname)| AttachmentId::new(&self.network, container, ifname))
             .ok_or_else(|| entry.invalid("a valid containerID and ifname"))
     }
+}
+
+/// The error of a plugin that has been put first in its list, and cannot be.
+pub fn missing_previous() -> Error {
+    Code::INVALID_CONFIG.because(
+        "prevResult is missing: expected the result of the chain so far, as this must be called as \
+         a chained plugin",
+    )
 }
 
 /// The attachment that a call is about.
@@ -165,12 +176,7 @@ impl Target {
                 "CNI_NETNS is {sandbox:?}, the host's own network namespace: expected a container's"
             )));
         }
-        let args = Args(
-            env::var_os("CNI_ARGS")
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned(),
-        );
+        let args = Args(config.args.clone());
         Ok(Self {
             id: AttachmentId {
                 network: config.network.clone(),

@@ -6,22 +6,16 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use kernel::program;
-use serde::{Deserialize, Serialize};
 
 use crate::error::excerpt;
 use crate::json::{self, Field};
-use crate::{CniResult, Code, Config, Error, Result, Target, Verb};
+use crate::{CniResult, Code, Config, Error, Result, Target, Verb, Version};
 
-/// Set for every plugin that we run. It is not for operators.
-const DELEGATED: &str = "HOLDFAST_INTERNAL_DELEGATED";
-
-/// Whether another of our programs has run this one.
-pub fn is_delegated() -> bool {
-    env::var_os(DELEGATED).is_some()
-}
+/// Variables that are added to a plugin's environment.
+pub type Environment<'a> = &'a [(&'a str, String)];
 
 /// A plugin and its exact input: enough to call it again after the configuration has changed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Invocation {
     pub plugin: String,
     /// `CNI_PATH` at the time.
@@ -33,29 +27,28 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// The plugin that the field `plugin_type` names, with `input` as its configuration.
-    pub fn new(plugin_type: &Field, mut input: serde_json::Value) -> Result<Self> {
+    /// The plugin that the field `plugin_type` names, with `input` as its configuration and the
+    /// environment of `caller`.
+    pub fn new(caller: &Config, plugin_type: &Field, mut input: serde_json::Value) -> Result<Self> {
         const EXPECTED: &str = "the name of a plugin, without '/'";
         let plugin = plugin_type.parsed(EXPECTED, |name| {
             (!name.contains(['/', '\0'])).then(|| name.to_owned())
         })?;
         json::set(&mut input, "prevResult", serde_json::Value::Null);
-        let variable = |name| {
-            env::var_os(name)
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
         Ok(Self {
             plugin: plugin.ok_or_else(|| plugin_type.invalid(EXPECTED))?,
-            search_path: variable("CNI_PATH"),
-            args: variable("CNI_ARGS"),
+            search_path: caller.search_path.clone(),
+            args: caller.args.clone(),
             input: input.to_string(),
         })
     }
 
     pub fn config(&self) -> Result<Config> {
-        Config::parse(self.input.as_bytes())
+        Ok(Config {
+            search_path: self.search_path.clone(),
+            args: self.args.clone(),
+            ..Config::parse(self.input.as_bytes())?
+        })
     }
 
     /// Where the plugin is: on the recorded `CNI_PATH`, or else on the present one.
@@ -74,13 +67,18 @@ impl Invocation {
         })
     }
 
-    pub fn add(&self, target: &Target, previous: Option<&CniResult>) -> Result<CniResult> {
-        let output = self.run(Verb::Add, Some(target), previous, &[])?;
-        let result = json::parse(
-            &format!("the result of the plugin {:?}", self.plugin),
-            &output,
-        )?;
-        CniResult::read(&Field::root(&result))
+    pub fn add(
+        &self,
+        target: &Target,
+        previous: Option<&CniResult>,
+        environment: Environment,
+    ) -> Result<CniResult> {
+        let output = self.run(Verb::Add, Some(target), previous, environment)?;
+        if !output.status.success() {
+            return Err(self.failure(Verb::Add, &output));
+        }
+        let what = format!("the result of the plugin {:?}", self.plugin);
+        CniResult::read(&Field::root(&json::parse(&what, &output.stdout)?))
             .map_err(|error| self.blame(Verb::Add, error.code, &error.message))
     }
 
@@ -90,22 +88,45 @@ impl Invocation {
         verb: Verb,
         target: Option<&Target>,
         previous: Option<&CniResult>,
-    ) -> Result<()> {
-        self.call_with(verb, target, previous, &[])
-    }
-
-    /// The same, with variables added to the plugin's environment.
-    pub fn call_with(
-        &self,
-        verb: Verb,
-        target: Option<&Target>,
-        previous: Option<&CniResult>,
-        environment: &[(&str, &str)],
+        environment: Environment,
     ) -> Result<()> {
         if self.config()?.version < verb.since() {
             return Ok(());
         }
-        self.run(verb, target, previous, environment).map(drop)
+        let output = self.run(verb, target, previous, environment)?;
+        if !output.status.success() {
+            return Err(self.failure(verb, &output));
+        }
+        Ok(())
+    }
+
+    /// CHECK. Returns what the plugin found wrong, and fails if it could not look.
+    pub fn find_drift(
+        &self,
+        target: &Target,
+        result: &CniResult,
+        environment: Environment,
+    ) -> Result<Option<Error>> {
+        const COULD_NOT_LOOK: [Code; 5] = [
+            Code::INCOMPATIBLE_VERSION,
+            Code::INVALID_ENVIRONMENT,
+            Code::IO_FAILURE,
+            Code::UNDECODABLE,
+            Code::TRY_AGAIN,
+        ];
+        if self.config()?.version < Version::CHECK {
+            return Ok(None);
+        }
+        let output = self.run(Verb::Check, Some(target), Some(result), environment)?;
+        if output.status.success() {
+            return Ok(None);
+        }
+        let error = self.failure(Verb::Check, &output);
+        let has_crashed = json::parse("the error", &output.stdout).is_err();
+        if has_crashed || COULD_NOT_LOOK.contains(&error.code) {
+            return Err(error);
+        }
+        Ok(Some(error))
     }
 
     fn run(
@@ -113,8 +134,8 @@ impl Invocation {
         verb: Verb,
         target: Option<&Target>,
         previous: Option<&CniResult>,
-        environment: &[(&str, &str)],
-    ) -> Result<Vec<u8>> {
+        environment: Environment,
+    ) -> Result<Output> {
         let mut config = self.config()?;
         if let Some(previous) = previous {
             json::set(
@@ -125,11 +146,10 @@ impl Invocation {
         }
         let mut command = Command::new(self.locate()?);
         command
-            .env(DELEGATED, "1")
             .env("CNI_COMMAND", verb.to_string())
             .env("CNI_PATH", &self.search_path)
             .env("CNI_ARGS", &self.args);
-        command.envs(environment.iter().copied());
+        command.envs(environment.iter().map(|(name, value)| (name, value)));
         if let Some(Target { id, sandbox, .. }) = target {
             command
                 .env("CNI_CONTAINERID", &id.container)
@@ -139,11 +159,7 @@ impl Invocation {
         let output = program::run(&mut command, config.document.to_string().as_bytes())?;
         // A runtime that has closed our standard error has no use for the delegate's.
         let _ = io::stderr().write_all(&output.stderr);
-        if output.status.success() {
-            Ok(output.stdout)
-        } else {
-            Err(self.failure(verb, &output))
-        }
+        Ok(output)
     }
 
     /// The delegate's own error, with its code kept.

@@ -12,10 +12,10 @@ mod serve;
 mod version;
 
 pub use args::Args;
-pub use call::{Config, Target, Verb};
-pub use delegate::{Invocation, is_delegated};
+pub use call::{Config, Target, Verb, missing_previous};
+pub use delegate::{Environment, Invocation};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
 pub use result::{CniResult, Dns, Interface, IpConfig, read_routes};
-pub use serve::{Plugin, serve, warn};
+pub use serve::{Verbs, serve, warn};
 pub use version::Version;

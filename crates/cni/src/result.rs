@@ -4,13 +4,12 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 use kernel::{Family, Mac, Route};
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::json::Field;
 use crate::{Code, Result, Version};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct CniResult {
     pub interfaces: Vec<Interface>,
     pub ips: Vec<IpConfig>,
@@ -18,7 +17,7 @@ pub struct CniResult {
     pub dns: Dns,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interface {
     pub name: String,
     /// Text, since another plugin's link need not be Ethernet.
@@ -30,7 +29,7 @@ pub struct Interface {
     pub pci_id: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpConfig {
     pub address: IpNetwork,
     pub gateway: Option<IpAddr>,
@@ -38,7 +37,7 @@ pub struct IpConfig {
     pub interface: Option<usize>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dns {
     pub nameservers: Vec<String>,
     pub domain: Option<String>,
@@ -115,6 +114,26 @@ impl CniResult {
             ("gateway", json!(ip.gateway)),
             ("routes", routes.collect()),
         ])
+    }
+
+    /// Its routes as they are to be added. One without a gateway goes through its family's first,
+    /// unless its scope says that it needs none.
+    pub fn complete_routes(&self) -> impl Iterator<Item = Route> {
+        const SCOPE_LINK: u8 = 253;
+        self.routes.iter().map(|&route| {
+            if route.gateway.is_some() || route.scope.is_some_and(|scope| scope >= SCOPE_LINK) {
+                return route;
+            }
+            let family = Family::of(route.destination.ip());
+            let mut gateways = self.ips.iter().filter_map(|ip| ip.gateway);
+            let gateway = gateways.find(|&gateway| family.has(gateway));
+            Route { gateway, ..route }
+        })
+    }
+
+    /// The addresses of [`Self::ips_of`].
+    pub fn addresses_of(&self, ifname: &str) -> Vec<IpAddr> {
+        self.ips_of(ifname).map(|ip| ip.address.ip()).collect()
     }
 
     /// The container's interface of this name.

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Read, Write};
-use std::panic;
 use std::process::{self, ExitCode};
+use std::{env, panic};
 
 use serde_json::{Value, json};
 
@@ -14,14 +14,14 @@ use crate::{CniResult, Code, Config, Error, Result, Target, Verb, Version, json}
 /// read it from the banner, and go without features if it is older or has a `-suffix`.
 const REFERENCE_RELEASE: &str = "v1.9.1";
 
-pub trait Plugin {
-    const NAME: &str;
-
-    fn add(config: &Config, target: &Target) -> Result<CniResult>;
-    fn check(config: &Config, target: &Target) -> Result<()>;
-    fn del(config: &Config, target: &Target) -> Result<()>;
-    fn gc(config: &Config) -> Result<()>;
-    fn status(config: &Config) -> Result<()>;
+/// The five verbs of one plugin's program.
+pub trait Verbs {
+    fn name(&self) -> &str;
+    fn add(&self, config: &Config, target: &Target) -> Result<CniResult>;
+    fn check(&self, config: &Config, target: &Target) -> Result<()>;
+    fn del(&self, config: &Config, target: &Target) -> Result<()>;
+    fn gc(&self, config: &Config) -> Result<()>;
+    fn status(&self, config: &Config) -> Result<()>;
 }
 
 /// Tells whoever reads standard error of a problem that does not fail the call.
@@ -30,7 +30,7 @@ pub fn warn(problem: impl Display) {
     let _ = writeln!(io::stderr(), "holdfast: {problem}");
 }
 
-pub fn serve<P: Plugin>() -> ExitCode {
+pub fn serve(plugin: &impl Verbs) -> ExitCode {
     panic::set_hook(Box::new(|panic| {
         fail(
             Version::NEWEST,
@@ -39,7 +39,7 @@ pub fn serve<P: Plugin>() -> ExitCode {
         process::exit(1)
     }));
     let mut version = Version::NEWEST;
-    match respond::<P>(&mut version) {
+    match respond(plugin, &mut version) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             fail(version, &error);
@@ -49,9 +49,9 @@ pub fn serve<P: Plugin>() -> ExitCode {
 }
 
 /// Sets `version` as soon as it is known, for the sake of errors.
-fn respond<P: Plugin>(version: &mut Version) -> Result<()> {
+fn respond(plugin: &impl Verbs, version: &mut Version) -> Result<()> {
     let verb = match variable("CNI_COMMAND")?.as_str() {
-        "" => return banner(P::NAME),
+        "" => return banner(plugin.name()),
         "VERSION" => {
             return print(
                 &json!({"cniVersion": version.to_string(), "supportedVersions": Version::supported()}),
@@ -59,7 +59,17 @@ fn respond<P: Plugin>(version: &mut Version) -> Result<()> {
         }
         command => Verb::parse(command)?,
     };
-    let config = Config::parse(&standard_input()?)?;
+    let lossy = |name| {
+        env::var_os(name)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    };
+    let config = Config {
+        search_path: lossy("CNI_PATH"),
+        args: lossy("CNI_ARGS"),
+        ..Config::parse(&standard_input()?)?
+    };
     *version = config.version;
     if config.version < verb.since() {
         let problem = format!(
@@ -70,11 +80,11 @@ fn respond<P: Plugin>(version: &mut Version) -> Result<()> {
     }
     let target = || Target::from_environment(verb, &config);
     match verb {
-        Verb::Add => print(&P::add(&config, &target()?)?.to_json(config.version)?),
-        Verb::Check => P::check(&config, &target()?),
-        Verb::Del => P::del(&config, &target()?).map_err(unmistakable),
-        Verb::Gc => P::gc(&config),
-        Verb::Status => P::status(&config),
+        Verb::Add => print(&plugin.add(&config, &target()?)?.to_json(config.version)?),
+        Verb::Check => plugin.check(&config, &target()?),
+        Verb::Del => plugin.del(&config, &target()?).map_err(unmistakable),
+        Verb::Gc => plugin.gc(&config),
+        Verb::Status => plugin.status(&config),
     }
 }
 

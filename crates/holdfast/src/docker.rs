@@ -1,5 +1,6 @@
 //! The one question that we put to Docker: where is an allocation's pause container now?
 
+use std::collections::HashSet;
 use std::env;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
@@ -11,12 +12,19 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 /// Short, since `watch` heals nothing else meanwhile.
 const PATIENCE: Duration = Duration::from_millis(500);
-const REPLY_LIMIT: usize = 1 << 20;
+const REPLY_LIMIT: usize = 16 << 20;
+
+/// After so many questions about one container each, one list says which others are worth asking about.
+const SINGLE_QUESTIONS: usize = 4;
+const PAUSE_PREFIX: &str = "nomad_init_";
 
 /// Docker's local API, for one round of questions.
 pub struct Docker {
     /// `None` if Docker is on another machine, or has already failed to answer.
     socket: Option<PathBuf>,
+    asked: usize,
+    /// The allocations whose pause containers run, once they have been listed.
+    running: Option<HashSet<String>>,
     pub failure: Option<anyhow::Error>,
 }
 
@@ -28,6 +36,8 @@ impl Docker {
         };
         Self {
             socket,
+            asked: 0,
+            running: None,
             failure: None,
         }
     }
@@ -36,24 +46,49 @@ impl Docker {
     pub fn namespace_of(&mut self, allocation: &str) -> Option<String> {
         // It came from a caller, and goes into a request.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
-        let socket = self
-            .socket
+        if !allocation.chars().all(is_plain) {
+            return None;
+        }
+        if self.asked == SINGLE_QUESTIONS {
+            // The filter is {"name":["nomad_init_"]}.
+            let path =
+                format!("/containers/json?filters=%7B%22name%22%3A%5B%22{PAUSE_PREFIX}%22%5D%7D");
+            self.running = self.ask(&path, allocations_in);
+        }
+        if self
+            .running
             .as_ref()
-            .filter(|_| allocation.chars().all(is_plain))?;
-        let request = format!(
-            "GET /containers/nomad_init_{allocation}/json HTTP/1.0\r\nHost: docker\r\n\r\n"
-        );
-        let answer = match exchange(socket, &request) {
-            Err(error) if is_not_running(&error) => Ok(None),
-            reply => reply
-                .map_err(Into::into)
-                .and_then(|reply| namespace_in(&reply)),
+            .is_some_and(|running| !running.contains(allocation))
+        {
+            return None;
+        }
+        self.ask(
+            &format!("/containers/{PAUSE_PREFIX}{allocation}/json"),
+            namespace_in,
+        )?
+    }
+
+    fn ask<T>(&mut self, path: &str, read: fn(&Value) -> Result<T>) -> Option<T> {
+        self.asked += 1;
+        let socket = self.socket.take()?;
+        let answer = match exchange(
+            &socket,
+            &format!("GET {path} HTTP/1.0\r\nHost: docker\r\n\r\n"),
+        ) {
+            Err(error) if is_not_running(&error) => return None,
+            Err(error) => Err(error.into()),
+            Ok(reply) => body_of(&reply).and_then(|body| body.as_ref().map(read).transpose()),
         };
-        answer.unwrap_or_else(|error| {
-            let socket = self.socket.take().unwrap_or_default();
-            self.failure = Some(error.context(format!("cannot ask Docker at {socket:?}")));
-            None
-        })
+        match answer {
+            Ok(answer) => {
+                self.socket = Some(socket);
+                answer
+            }
+            Err(error) => {
+                self.failure = Some(error.context(format!("cannot ask Docker at {socket:?}")));
+                None
+            }
+        }
     }
 }
 
@@ -88,7 +123,8 @@ fn exchange(path: &Path, request: &str) -> io::Result<String> {
     Err(ErrorKind::TimedOut.into())
 }
 
-fn namespace_in(reply: &str) -> Result<Option<String>> {
+/// `None` if there is no such thing.
+fn body_of(reply: &str) -> Result<Option<Value>> {
     let (head, body) = reply
         .split_once("\r\n\r\n")
         .context("its reply is not HTTP")?;
@@ -97,7 +133,29 @@ fn namespace_in(reply: &str) -> Result<Option<String>> {
         "404" => return Ok(None),
         status => bail!("it answered with the status {status}"),
     }
-    let container: Value = serde_json::from_str(body).context("its reply is not JSON")?;
+    serde_json::from_str(body)
+        .map(Some)
+        .context("its reply is not JSON")
+}
+
+fn allocations_in(list: &Value) -> Result<HashSet<String>> {
+    let containers = list.as_array().context("its reply is no list")?;
+    let names = containers
+        .iter()
+        .filter_map(|one| one.get("Names")?.as_array())
+        .flatten();
+    let allocation = |name: &Value| {
+        Some(
+            name.as_str()?
+                .strip_prefix('/')?
+                .strip_prefix(PAUSE_PREFIX)?
+                .into(),
+        )
+    };
+    Ok(names.filter_map(allocation).collect())
+}
+
+fn namespace_in(container: &Value) -> Result<Option<String>> {
     ensure!(container.is_object(), "its reply describes no container");
     let is_running = container.pointer("/State/Running") == Some(&Value::Bool(true));
     let path = container

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use attachment::{Host, Reach, Remains, State};
 use cni::{Key, LinkName};
+use engine::{Host, Leftover, Links};
 use ipam::LeaseDirectory;
+use model::{Liveness, Reach};
 
 use crate::cli::Gc;
 use crate::inventory::{Attachment, Inventory, Standing};
@@ -22,30 +23,30 @@ const DATA_DIRECTORIES: [&str; 2] = ["/var/lib/cni/networks", "/var/run/cni"];
 
 /// An attachment that has left a journal, a lease or a rule.
 pub struct Trace<'a> {
-    pub remains: Remains,
+    pub leftover: Leftover,
     pub journaled: Option<&'a Attachment>,
 }
 
 impl Trace<'_> {
     pub fn is_dead(&self) -> bool {
-        self.remains.state == State::Dead
+        self.leftover.liveness == Liveness::Dead
             && self
                 .journaled
                 .is_none_or(|one| one.standing == Standing::Dead)
     }
 
     pub fn title(&self, inventory: &Inventory) -> String {
-        match &self.remains.id {
+        match &self.leftover.id {
             Some(id) => inventory.names.title(id),
-            None => format!("the remains of attachment {}", self.remains.key),
+            None => format!("the remains of attachment {}", self.leftover.key),
         }
     }
 
     fn addresses(&self) -> Result<Vec<IpAddr>> {
         match (
             self.journaled,
-            &self.remains.id,
-            &self.remains.lease_directory,
+            &self.leftover.id,
+            &self.leftover.lease_directory,
         ) {
             (Some(attachment), ..) => Ok(attachment.record.addresses()),
             (None, Some(id), Some(directory)) => {
@@ -64,13 +65,11 @@ impl Trace<'_> {
         if self.journaled.is_some() || self.is_dead() {
             return Ok(None);
         }
-        let links = host.unclaimed_links()?.unwrap_or_default();
+        let links = engine::unmanaged_addresses(host)?.unwrap_or_default();
         let master = addresses
             .iter()
             .find_map(|address| links.get(address)?.master);
-        let bridge = master
-            .map(|index| host.route_socket().link_at(index))
-            .transpose()?;
+        let bridge = master.map(|index| host.socket.link_at(index)).transpose()?;
         Ok(bridge
             .flatten()
             .and_then(|bridge| LinkName::new(&bridge.name)))
@@ -79,27 +78,31 @@ impl Trace<'_> {
 
 pub fn traces<'a>(host: &Host, inventory: &'a Inventory) -> Result<Vec<Trace<'a>>> {
     let (mut directories, mut of_bridges) = (default_directories()?, BTreeSet::new());
-    for record in inventory.attachments.iter().map(|one| &one.record) {
-        let directory = record.leases.as_ref().map(|leases| &leases.directory);
-        directories.extend(directory.cloned());
-        of_bridges.extend(directory.filter(|_| record.interface.is_some()).cloned());
+    for record in inventory.records() {
+        if let Some(leases) = record.leases() {
+            directories.insert(leases.directory.clone());
+            if record.host_end().is_some() {
+                of_bridges.insert(leases.directory.clone());
+            }
+        }
     }
     let others = Vec::from_iter(&directories - &of_bridges);
     // Only on a bridge does the lack of a veth show that another program's lease is stale.
-    let on_bridges = host.remains(None, &Vec::from_iter(of_bridges), true)?;
+    let on_bridges = engine::leftovers(host, None, &Vec::from_iter(of_bridges), Links::Veths)?;
     let leased = on_bridges
         .into_iter()
         .filter(|one| one.lease_directory.is_some());
-    let found: BTreeMap<Key, Remains> = (host.remains(None, &others, false)?.into_iter())
-        .chain(leased)
-        .map(|remains| (remains.key.clone(), remains))
-        .collect();
+    let found: BTreeMap<Key, Leftover> = (engine::leftovers(host, None, &others, Links::Any)?
+        .into_iter())
+    .chain(leased)
+    .map(|leftover| (leftover.key.clone(), leftover))
+    .collect();
     let journaled: BTreeMap<_, _> = (inventory.attachments.iter())
         .map(|one| (one.id().key(), one))
         .collect();
-    let trace = |(key, remains)| Trace {
+    let trace = |(key, leftover)| Trace {
         journaled: journaled.get(&key).copied(),
-        remains,
+        leftover,
     };
     Ok(found.into_iter().map(trace).collect())
 }
@@ -118,11 +121,11 @@ fn default_directories() -> Result<BTreeSet<PathBuf>> {
 }
 
 pub fn run(options: &Gc) -> Result<ExitCode> {
-    let host = Host::open()?;
+    let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?.with_warnings();
     let mut doomed = traces(&host, &inventory)?;
     match &options.id {
-        Some(selector) => selector.narrow(&mut doomed, |trace| trace.remains.id.as_ref())?,
+        Some(selector) => selector.narrow(&mut doomed, |trace| trace.leftover.id.as_ref())?,
         None => doomed.retain(Trace::is_dead),
     }
     if let Some(live) = doomed
@@ -161,6 +164,9 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
         };
     }
     output::print(&format!("{text}{verb} {}\n", count(released, "attachment")))?;
+    if !options.dry_run {
+        engine::clear_stray_flags(&host)?;
+    }
     Ok(output::exit_code(released == doomed.len()))
 }
 
@@ -178,7 +184,8 @@ fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
         Reach::Dead
     };
     let bridge = trace.bridge(host, &addresses)?;
-    if !options.dry_run && !host.release(&trace.remains, reach, bridge.as_ref(), reason)? {
+    if !options.dry_run && !engine::release(host, &trace.leftover, reach, bridge.as_ref(), reason)?
+    {
         bail!("a call is at work on it, or has just brought it back");
     }
     Ok(addresses)

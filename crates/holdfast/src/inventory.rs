@@ -5,16 +5,15 @@ use std::fmt;
 
 use anstyle::Style;
 use anyhow::Result;
-use attachment::{Depth, Entry, Host, Part, Record, State};
 use clap::ValueEnum;
 use cni::AttachmentId;
+use engine::{Depth, Entry, Host, Order};
+use model::{Difference, LinkId, Liveness, NOMAD_ALLOCATION, Problem, Record, Resource, Waits};
 use serde::Serialize;
 
 use crate::docker::Docker;
 use crate::name::{Names, Selector};
 use crate::output;
-
-const NOMAD_ALLOCATION: &str = "NOMAD_ALLOC_ID";
 
 /// The engine calls an attachment dead once its link is gone. An operator also
 /// wants to know whether the container is.
@@ -59,6 +58,8 @@ pub struct Attachment {
     pub standing: Standing,
     /// The empty namespace in which Docker has started its container again.
     pub new_sandbox: Option<String>,
+    /// The host ports that it waits for.
+    pub waits: Waits,
 }
 
 impl Attachment {
@@ -67,24 +68,32 @@ impl Attachment {
         let Some(record) = entry.record else {
             return Ok(None);
         };
-        let standing = match entry.state {
-            State::InFlight => Standing::Busy,
-            State::Live if entry.deleting => Standing::Deleting,
-            State::Live => Standing::Live,
-            State::Dead if !entry.deleting && host.namespace_of(&record)?.is_some() => {
+        let standing = match entry.liveness {
+            Liveness::InFlight => Standing::Busy,
+            Liveness::Live if entry.is_being_deleted => Standing::Deleting,
+            Liveness::Live => Standing::Live,
+            Liveness::Dead
+                if !entry.is_being_deleted && engine::namespace_of(host, &record)?.is_some() =>
+            {
                 Standing::CutOff
             }
-            State::Dead => Standing::Dead,
+            Liveness::Dead => Standing::Dead,
         };
+        let losses = record.displaced.iter();
         let mut attachment = Self {
+            waits: losses
+                .map(|loss| (Some(loss.by.clone()), loss.ports.clone()))
+                .collect(),
             record,
             standing,
             new_sandbox: None,
         };
-        if let Some(allocation) = attachment.lost_allocation()?.filter(|_| !entry.deleting)
+        if !entry.is_being_deleted
+            && let Some(allocation) = attachment.lost_allocation(host)
             && let Some(sandbox) = docker.namespace_of(allocation)
         {
-            (attachment.standing, attachment.new_sandbox) = (Standing::CutOff, Some(sandbox));
+            attachment.standing = Standing::CutOff;
+            attachment.new_sandbox = Some(sandbox);
         }
         Ok(Some(attachment))
     }
@@ -95,24 +104,24 @@ impl Attachment {
 
     /// The ID of a Nomad allocation that has died in this boot, and that Docker may bring back.
     /// After a reboot, Nomad itself attaches the ones that it keeps.
-    pub fn lost_allocation(&self) -> Result<Option<&str>> {
+    pub fn lost_allocation(&self, host: &Host) -> Option<&str> {
         let placement = &self.record.placement;
-        let allocation = placement.workload.get(NOMAD_ALLOCATION);
-        let is_lost = self.standing == Standing::Dead
-            && allocation.is_some()
-            && placement.origin.boot_id == kernel::machine::boot_id()?;
-        Ok(allocation.filter(|_| is_lost).map(String::as_str))
+        let is_lost =
+            self.standing == Standing::Dead && placement.origin.boot_id == host.here.boot_id;
+        is_lost
+            .then(|| placement.workload.get(NOMAD_ALLOCATION))?
+            .map(String::as_str)
     }
 
     /// What a running container lacks. `None` if a call was at work on it, since
     /// what we saw may then have been that call's half-done work.
-    pub fn examine(&self, host: &Host, depth: Depth) -> Result<Option<Vec<(Part, String)>>> {
+    pub fn examine(&self, host: &Host, depth: Depth) -> Result<Option<Vec<Difference>>> {
         if let Some(sandbox) = &self.new_sandbox {
-            let difference =
-                format!("the container is back in the empty network namespace {sandbox}");
-            return Ok(Some(vec![(Part::Interface, difference)]));
+            let resource = Resource::Link(LinkId::Container);
+            let problem = Problem::Restarted(sandbox.clone());
+            return Ok(Some(vec![Difference::unnamed(resource, problem)]));
         }
-        let differences = host.examine(self.id(), depth);
+        let differences = engine::examine(host, self.id(), depth);
         let is_sound = differences.as_ref().is_ok_and(Vec::is_empty);
         if !is_sound && self.has_been_disturbed(host)? {
             return Ok(None);
@@ -122,15 +131,18 @@ impl Attachment {
 
     fn has_been_disturbed(&self, host: &Host) -> Result<bool> {
         let is_as_it_was = |now: Entry| {
-            let has_died = self.standing == Standing::Live && now.state != State::Live;
-            !now.deleting && !has_died && now.record.as_ref() == Some(&self.record)
+            let has_died = self.standing == Standing::Live && now.liveness != Liveness::Live;
+            !now.is_being_deleted && !has_died && now.record.as_ref() == Some(&self.record)
         };
-        Ok(host.is_busy(self.id())? || !host.entry(self.id().key())?.is_some_and(is_as_it_was))
+        Ok(engine::is_busy(host, self.id())?
+            || !engine::entry(host, self.id().key())?.is_some_and(is_as_it_was))
     }
 
-    /// Its place in a call to [`Host::repair`].
-    pub fn repair_order(&self) -> (AttachmentId, Option<String>) {
-        (self.id().clone(), self.new_sandbox.clone())
+    pub fn repair_order(&self) -> Order {
+        Order {
+            id: self.id().clone(),
+            new_sandbox: self.new_sandbox.clone(),
+        }
     }
 }
 
@@ -146,12 +158,21 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn take(host: &Host) -> Result<Self> {
-        Self::of(host, host.entries()?)
+        let mut inventory = Self::of(host, engine::entries(host)?, Docker::local())?;
+        let is_live = |one: &Attachment| one.standing == Standing::Live;
+        let live = inventory.attachments.iter().filter(|one| is_live(one));
+        let mut waits = engine::waits(host, live.map(|one| &one.record))?;
+        for attachment in inventory.attachments.iter_mut().filter(|one| is_live(one)) {
+            attachment.waits = waits.remove(&attachment.id().key()).unwrap_or_default();
+        }
+        Ok(inventory)
     }
 
-    pub fn of(host: &Host, mut entries: Vec<Entry>) -> Result<Self> {
+    /// Of only some journals. Who waits for a port is then as each record has it.
+    pub fn of(host: &Host, mut entries: Vec<Entry>, mut docker: Docker) -> Result<Self> {
         entries.sort_by_key(|entry| Reverse(entry.record.as_ref().map(|one| one.placement.added)));
-        let (mut attachments, mut damage, mut docker) = (Vec::new(), Vec::new(), Docker::local());
+        let mut attachments = Vec::new();
+        let mut damage = Vec::new();
         for mut entry in entries {
             damage.extend(entry.problem.take());
             attachments.extend(Attachment::judge(host, entry, &mut docker)?);
@@ -178,6 +199,10 @@ impl Inventory {
             selector.narrow(&mut self.attachments, |one| Some(one.id()))?;
         }
         Ok(self)
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.attachments.iter().map(|one| &one.record)
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Attachment> {

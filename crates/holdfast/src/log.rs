@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use attachment::{Action, Event, Host};
+use engine::{Action, Event};
 use journal::Cursor;
 use serde::Serialize;
 
@@ -60,10 +60,11 @@ impl Line {
 }
 
 pub fn run(options: &Log) -> Result<()> {
-    let (host, mut cursor) = (Host::open()?, Cursor::default());
+    let host = &crate::open_host()?;
+    let mut cursor = Cursor::default();
     loop {
         let mut text = String::new();
-        for event in host.events(&mut cursor)? {
+        for event in engine::events(host, &mut cursor)? {
             if options.id.as_ref().is_some_and(|id| !id.matches(&event.id)) {
                 continue;
             }

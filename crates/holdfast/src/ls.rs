@@ -1,7 +1,6 @@
 //! `holdfast ls`
 
 use anyhow::Result;
-use attachment::Host;
 
 use crate::cli::Ls;
 use crate::inventory::Inventory;
@@ -26,7 +25,7 @@ impl Ls {
 }
 
 pub fn run(options: &Ls) -> Result<()> {
-    let inventory = Inventory::take(&Host::open()?)?.with_warnings();
+    let inventory = Inventory::take(&crate::open_host()?)?.with_warnings();
     let listed = (inventory.attachments.iter())
         .map(|one| (Summary::of(one), one.record.placement.added.unix_seconds))
         .filter(|(summary, _)| options.admits(summary));

@@ -23,6 +23,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use engine::{Host, Settings};
 
 use crate::cli::{Cli, Command};
 
@@ -34,6 +35,11 @@ fn main() -> ExitCode {
         }
         ExitCode::FAILURE
     })
+}
+
+/// A [`Host`] remembers things that may change, so each look at the machine opens its own.
+fn open_host() -> engine::Result<Host> {
+    Host::open(Settings::from_environment())
 }
 
 fn run(command: Command) -> Result<ExitCode> {

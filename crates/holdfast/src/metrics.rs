@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use anyhow::Result;
-use attachment::{Action, Depth, Host};
 use clap::ValueEnum;
+use engine::{Action, Depth, Host};
 use journal::Cursor;
 
 use crate::inventory::{Inventory, Standing};
@@ -62,7 +62,7 @@ impl Gauge {
 }
 
 pub fn run() -> Result<()> {
-    let host = Host::open()?;
+    let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?;
     let mut gauges = of_attachments(&host, &inventory);
     gauges.extend(of_ranges(&host, &inventory)?);
@@ -119,7 +119,7 @@ fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Gauge; 2]> {
         "range_leases",
         "Leases in a range set. An ADD can reclaim the dead ones.",
     );
-    for used in host.range_use(inventory.attachments.iter().map(|one| &one.record))? {
+    for used in engine::range_use(host, inventory.records())? {
         let (network, range) = (&used.network, &used.set);
         *size.at(&[("network", network), ("range", range)]) = range.capacity();
         for (state, number) in [(Standing::Live, used.live), (Standing::Dead, used.dead)] {
@@ -147,7 +147,7 @@ fn of_events(host: &Host) -> Result<[Gauge; 2]> {
     ] {
         logged.at(&[("action", &log::word(action))]);
     }
-    for event in host.events(&mut Cursor::default())? {
+    for event in engine::events(host, &mut Cursor::default())? {
         let action = log::word(event.action);
         *logged.at(&[("action", &action)]) += 1;
         *latest.at(&[("action", &action)]) = event.unix_seconds.into();

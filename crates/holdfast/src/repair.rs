@@ -2,35 +2,39 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
-use attachment::{Depth, Error, Host};
+use anyhow::{Context, Result, bail};
 use deadline::Backoff;
+use engine::{Depth, Error, Host};
+use plugins::BUILTINS;
 
 use crate::cli::Repair;
 use crate::inventory::{Attachment, Inventory};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 
-/// What was mended, or would be, and what stays wrong.
+/// What was repaired, or would be, and what stays wrong.
 #[derive(Default)]
 struct Outcome {
-    mended: Vec<String>,
+    repaired: Vec<String>,
     failures: Vec<String>,
 }
 
 impl Outcome {
     fn failed(error: impl ToString) -> Self {
         Self {
-            mended: Vec::new(),
+            repaired: Vec::new(),
             failures: vec![error.to_string()],
         }
     }
 }
 
 pub fn run(options: &Repair) -> Result<ExitCode> {
-    let host = Host::open()?;
-    let inventory = Inventory::take(&host)?
-        .with_warnings()
-        .narrowed(options.id.as_ref())?;
+    let host = &crate::open_host()?;
+    let inventory = Inventory::take(host)?.with_warnings();
+    let mut stale_rules = Ok(());
+    if !options.dry_run {
+        stale_rules = engine::remove_stale_rules(host, None, inventory.records());
+    }
+    let inventory = inventory.narrowed(options.id.as_ref())?;
     let running: Vec<_> = inventory.running().collect();
     if let (Some(_), [], [one, ..]) = (&options.id, &*running, &*inventory.attachments) {
         bail!(
@@ -40,13 +44,13 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
         );
     }
     let (mut outcomes, verb) = if options.dry_run {
-        (plan(&host, &running), "would repair")
+        (plan(host, &running), "would repair")
     } else {
-        (mend(&host, &running)?, "repaired")
+        (repair(host, &running)?, "repaired")
     };
 
     for (attachment, outcome) in running.iter().zip(&mut outcomes) {
-        match host.obstacles(&attachment.record) {
+        match engine::obstacles(host, &attachment.record) {
             Ok(obstacles) => outcome
                 .failures
                 .extend(obstacles.iter().map(ToString::to_string)),
@@ -54,11 +58,11 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
         }
     }
 
-    let (mut text, mut mended, mut failed) = (String::new(), 0, 0);
+    let (mut text, mut repaired, mut failed) = (String::new(), 0, 0);
     for (attachment, outcome) in running.iter().zip(&outcomes) {
         let style = if options.dry_run { DOUBTFUL } else { GOOD };
         let lists = [
-            (styled(style, verb), &outcome.mended, &mut mended),
+            (styled(style, verb), &outcome.repaired, &mut repaired),
             (styled(BAD, "cannot repair"), &outcome.failures, &mut failed),
         ];
         for (label, lines, tally) in lists.into_iter().filter(|list| !list.1.is_empty()) {
@@ -72,18 +76,26 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
             }
         }
     }
-    text += &format!("{verb} {mended} of {}", count(running.len(), "attachment"));
+    text += &format!(
+        "{verb} {repaired} of {}",
+        count(running.len(), "attachment")
+    );
     if failed > 0 {
         text += &format!(", and failed on {failed}");
     }
     output::print(&(text + "\n"))?;
+    stale_rules.context("cannot remove the rules of containers that have gone")?;
     Ok(output::exit_code(failed == 0))
 }
 
 fn plan(host: &Host, attachments: &[&Attachment]) -> Vec<Outcome> {
     let outcome = |attachment: &&Attachment| match attachment.examine(host, Depth::Delegates) {
         Ok(found) => Outcome {
-            mended: found.into_iter().flatten().map(|(_, text)| text).collect(),
+            repaired: found
+                .into_iter()
+                .flatten()
+                .map(|one| one.to_string())
+                .collect(),
             failures: Vec::new(),
         },
         Err(error) => Outcome::failed(error),
@@ -92,17 +104,26 @@ fn plan(host: &Host, attachments: &[&Attachment]) -> Vec<Outcome> {
 }
 
 /// One pass serves all. Only those that a call was at work on get another.
-fn mend(host: &Host, attachments: &[&Attachment]) -> Result<Vec<Outcome>> {
+fn repair(host: &Host, attachments: &[&Attachment]) -> Result<Vec<Outcome>> {
     let orders: Vec<_> = attachments.iter().map(|one| one.repair_order()).collect();
     let mut backoff = Backoff::new(deadline::for_locks());
     let mut outcomes = Vec::new();
-    for (order, mut repair) in orders.iter().zip(host.repair(&orders, Depth::Delegates)?) {
+    for (order, mut repair) in
+        orders
+            .iter()
+            .zip(engine::repair(host, &orders, Depth::Delegates, BUILTINS)?)
+    {
         while matches!(repair, Err(Error::Contended(_))) && backoff.pause() {
-            let again = host.repair(std::slice::from_ref(order), Depth::Delegates)?;
+            let again = engine::repair(
+                host,
+                std::slice::from_ref(order),
+                Depth::Delegates,
+                BUILTINS,
+            )?;
             repair = again.into_iter().next().unwrap_or(repair);
         }
         outcomes.push(repair.map_or_else(Outcome::failed, |repair| Outcome {
-            mended: repair.mended,
+            repaired: repair.repaired,
             failures: repair.remaining,
         }));
     }

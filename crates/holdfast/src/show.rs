@@ -1,8 +1,9 @@
 //! `holdfast show`
 
 use anyhow::Result;
-use attachment::{Depth, Host, Interface, Part, Record};
+use engine::{Depth, Host};
 use journal::Cursor;
+use model::{Part, Record, Spec};
 use netfilter::{Backend, Forwarding};
 use serde::Serialize;
 
@@ -32,17 +33,17 @@ struct Comparison {
 }
 
 pub fn run(options: &Show) -> Result<()> {
-    let host = Host::open()?;
-    let inventory = Inventory::take(&host)?
+    let host = &crate::open_host()?;
+    let inventory = Inventory::take(host)?
         .with_warnings()
         .narrowed(Some(&options.id))?;
-    let events = host.events(&mut Cursor::default())?;
+    let events = engine::events(host, &mut Cursor::default())?;
     let mut reports = Vec::new();
     for attachment in &inventory.attachments {
         let summary = Summary::of(attachment);
         let history = events.iter().filter(|event| event.id == *attachment.id());
         reports.push(Report {
-            parts: compare(&host, attachment, &summary)?,
+            parts: compare(host, attachment, &summary)?,
             history: history.map(Line::from).collect(),
             summary,
         });
@@ -64,8 +65,8 @@ fn compare(host: &Host, attachment: &Attachment, summary: &Summary) -> Result<Ve
     };
     let comparison = |part| {
         let differences = found.as_ref().map(|found| {
-            let of_part = found.iter().filter(|(of, _)| *of == part);
-            of_part.map(|(_, text)| text.clone()).collect::<Vec<_>>()
+            let of_part = found.iter().filter(|one| one.resource.part() == part);
+            of_part.map(ToString::to_string).collect::<Vec<_>>()
         });
         // In a new namespace, only the interface has been looked for.
         let was_examined = attachment.new_sandbox.is_none() || part == Part::Interface;
@@ -77,13 +78,15 @@ fn compare(host: &Host, attachment: &Attachment, summary: &Summary) -> Result<Ve
             differences: differences.filter(|_| was_examined),
         })
     };
-    Ok(Part::ALL.into_iter().filter_map(comparison).collect())
+    Ok(Part::HELD.into_iter().filter_map(comparison).collect())
 }
 
+/// Scripts rely on the parts' names.
 fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<String>) {
+    let spec = record.spec();
     match part {
         Part::Leases => {
-            let files = record.leases.iter().flat_map(|leases| {
+            let files = spec.leases.iter().flat_map(|leases| {
                 let directory = leases.directory.display();
                 leases
                     .addresses
@@ -92,73 +95,70 @@ fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<
             });
             ("leases", files.collect())
         }
-        Part::Interface => {
-            let lines = record
-                .interface
-                .iter()
-                .flat_map(|one| interface(one, &record.id.ifname));
-            ("interface", lines.collect())
-        }
+        Part::Interface | Part::Loopback => ("interface", interface(&spec, &record.id.ifname)),
         Part::Forwarding => (
             "forwarding",
-            record.forwarding.iter().flat_map(forwarding).collect(),
+            spec.forwarding.iter().flat_map(forwarding).collect(),
         ),
         Part::Ports => {
-            let mut lines = Vec::from_iter(
-                record
-                    .ports
-                    .iter()
-                    .map(|ports| format!("NAT in {}", name_of(ports.backend))),
-            );
-            lines.extend(port_words(&summary.ports));
-            ("ports", lines)
+            let backend = spec
+                .ports
+                .map(|ports| format!("NAT in {}", name_of(ports.backend)));
+            (
+                "ports",
+                backend
+                    .into_iter()
+                    .chain(port_words(&summary.ports))
+                    .collect(),
+            )
         }
-        Part::Checkpoint => {
-            let result = record
-                .checkpoint
-                .iter()
+        Part::FinalResult => {
+            let result = spec
+                .final_result
                 .map(|one| format!("result with {}", list(&one.addresses)));
-            let steps = record.chains.iter().flat_map(|chain| &chain.steps);
-            let plugins = steps.map(|step| format!("plugin {}", step.configured.plugin));
-            ("checkpoint", result.chain(plugins).collect())
+            let calls = record.chains.iter().flat_map(|chain| &chain.calls);
+            let plugins = calls.map(|call| format!("plugin {}", call.configured.plugin));
+            ("checkpoint", result.into_iter().chain(plugins).collect())
         }
     }
 }
 
-fn interface(interface: &Interface, ifname: &str) -> Vec<String> {
-    let mut lines = vec![
-        format!("{ifname} with MAC {}", interface.mac),
-        format!(
-            "{} on bridge {}",
-            interface.host_name, interface.settings.bridge
-        ),
-    ];
-    lines.extend(interface.ips.iter().map(|ip| match ip.gateway {
-        Some(gateway) => format!("{} via {gateway}", ip.address),
-        None => ip.address.to_string(),
-    }));
-    lines.extend(
-        interface
-            .routes
-            .iter()
-            .map(|route| format!("route {route}")),
+fn interface(spec: &Spec, ifname: &str) -> Vec<String> {
+    let mut lines = Vec::from_iter(
+        spec.container_mac()
+            .map(|mac| format!("{ifname} with MAC {mac}")),
     );
+    if let Some(((name, _), bridge)) = spec.host_end().zip(spec.bridge()) {
+        lines.push(format!("{name} on bridge {bridge}"));
+    }
+    if let Some(granted) = &spec.granted {
+        lines.extend(granted.ips.iter().map(|ip| match ip.gateway {
+            Some(gateway) => format!("{} via {gateway}", ip.address),
+            None => ip.address.to_string(),
+        }));
+        // A later plugin may have taken some away.
+        let kept = spec
+            .link(&model::LinkId::Container)
+            .map_or(&[][..], |link| &link.routes);
+        let routes = granted.routes.iter().zip(granted.complete_routes());
+        let routes = routes.filter(|(_, complete)| kept.contains(complete));
+        lines.extend(routes.map(|(route, _)| format!("route {route}")));
+    }
     lines.extend(
-        interface
-            .masquerade
+        spec.masquerade
             .map(|backend| format!("masquerade in {}", name_of(backend))),
     );
     lines
 }
 
-fn forwarding(admission: &Forwarding) -> Vec<String> {
-    let zone = admission
+fn forwarding(forwarding: &Forwarding) -> Vec<String> {
+    let zone = forwarding
         .zone
         .iter()
         .map(|zone| format!("firewalld zone {zone}"));
-    let chain = &*admission.admin_chain;
+    let chain = &*forwarding.admin_chain;
     let passages =
-        (admission.passages.iter()).map(|one| format!("{} through {chain}", one.flavour));
+        (forwarding.passages.iter()).map(|one| format!("{} through {chain}", one.flavour));
     zone.chain(passages).collect()
 }
 

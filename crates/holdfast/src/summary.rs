@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use attachment::Record;
 use kernel::Family;
+use model::Record;
 use serde::Serialize;
 
 use crate::inventory::{Attachment, Standing};
@@ -45,7 +45,7 @@ impl Summary {
             state: attachment.standing,
             workload: workload(record),
             addresses: record.addresses(),
-            ports: ports(record),
+            ports: ports(attachment),
             netns: record.placement.sandbox.clone(),
             added: output::timestamp(record.placement.added.unix_seconds),
         }
@@ -66,13 +66,13 @@ pub fn workload(record: &Record) -> Option<String> {
     })
 }
 
-fn ports(record: &Record) -> Vec<Port> {
-    let lost: BTreeSet<_> = record
-        .displaced
-        .iter()
-        .flat_map(|loss| &loss.ports)
-        .collect();
-    let mappings = record.ports.iter().flat_map(|ports| &ports.mappings);
+fn ports(attachment: &Attachment) -> Vec<Port> {
+    let lost: BTreeSet<_> = attachment.waits.values().flatten().collect();
+    let mappings = attachment
+        .record
+        .ports()
+        .into_iter()
+        .flat_map(|ports| &ports.mappings);
     mappings
         .map(|mapping| Port {
             protocol: mapping.protocol.to_string(),

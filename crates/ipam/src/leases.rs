@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use cni::AttachmentId;
+use journal::if_present;
 use xattr::FileExt;
 
 /// Holds [`LeaseDirectory::note`], where the file system allows it.
@@ -41,15 +42,6 @@ fn attempt<T>(
         path: path.into(),
         cause,
     })
-}
-
-fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
-        other => other.map(Some),
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -95,6 +87,18 @@ impl LeaseDirectory {
 
     pub fn network(&self) -> &str {
         &self.network
+    }
+
+    /// The same for every spelling of its path. `None` if it does not exist.
+    pub fn identity(&self) -> Option<(u64, u64)> {
+        let directory = self.path.metadata().ok()?;
+        Some((directory.dev(), directory.ino()))
+    }
+
+    /// Whether `path` leads here too, as `/var/run` does to `/run`.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let is_the_same = |identity| Self::new(path).identity() == Some(identity);
+        self.path == path || self.identity().is_some_and(is_the_same)
     }
 
     pub fn exists(&self) -> bool {

@@ -4,10 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use cni::json::Field;
 use cni::{IpConfig, Result};
 use ipnetwork::IpNetwork;
-use serde::{Deserialize, Serialize};
 
 /// Consecutive addresses of one subnet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Range {
     pub subnet: IpNetwork,
     pub start: IpAddr,
@@ -98,7 +97,7 @@ impl fmt::Display for Range {
 }
 
 /// Ranges of one family, from which a container gets one address.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RangeSet(pub Vec<Range>);
 
 impl RangeSet {

@@ -125,7 +125,7 @@ impl Request {
     }
 
     /// The addresses and routes of a container that holds `addresses`.
-    pub fn outcome(&self, addresses: &[IpAddr]) -> CniResult {
+    pub fn result(&self, addresses: &[IpAddr]) -> CniResult {
         let grant =
             |&address| -> Option<IpConfig> { self.sets.iter().find_map(|set| set.grant(address)) };
         CniResult {

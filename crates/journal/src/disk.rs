@@ -28,7 +28,8 @@ pub trait Disk {
 #[derive(Clone, Copy)]
 pub struct RealDisk;
 
-fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+/// `None` for a file that is not there.
+pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(None)

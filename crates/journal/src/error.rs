@@ -11,12 +11,9 @@ pub enum Error {
         path: PathBuf,
         cause: io::Error,
     },
-    #[error(
-        "the journal {path:?} has format {format}, and this release reads up to {}: \
-         install the newer Holdfast that wrote it",
-        crate::FORMAT
-    )]
-    NewerFormat { path: PathBuf, format: u64 },
+    /// Its checksums are right, and yet this release cannot read it.
+    #[error("the journal {path:?} has a newer format ({why}): install the Holdfast that wrote it")]
+    NewerFormat { path: PathBuf, why: String },
     #[error(
         "another process holds the lock on {what}: try again, or look for a stuck plugin ({cause})"
     )]

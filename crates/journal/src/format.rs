@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 /// The format that this release writes, and the newest that it reads.
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
 
-pub(crate) type Members = BTreeMap<String, Box<RawValue>>;
+/// The members of a record, each as it stands in the file.
+pub type Members = BTreeMap<String, Box<RawValue>>;
 
 /// The first entry. Its framing and this key are the same in every format.
 #[derive(Serialize, Deserialize)]
@@ -29,8 +30,8 @@ pub(crate) enum Entry {
     Linked,
 }
 
-pub(crate) fn header() -> serde_json::Result<Vec<u8>> {
-    line(&Header { format: FORMAT })
+pub(crate) fn header(format: u64) -> serde_json::Result<Vec<u8>> {
+    line(&Header { format })
 }
 
 pub(crate) fn line(entry: &impl Serialize) -> serde_json::Result<Vec<u8>> {
@@ -42,16 +43,22 @@ pub(crate) fn line(entry: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     .into())
 }
 
-fn unframe<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Option<T> {
+/// The entry of a line, if its checksum is right.
+fn unframe(line: &[u8]) -> Option<&[u8]> {
     let (checksum, rest) = line.strip_prefix(b"{\"crc32\":\"")?.split_at_checked(8)?;
     let entry = rest.strip_prefix(b"\",\"entry\":")?.strip_suffix(b"}\n")?;
-    (checksum == format!("{:08x}", crc32fast::hash(entry)).as_bytes()).then_some(())?;
-    serde_json::from_slice(entry).ok()
+    (checksum == format!("{:08x}", crc32fast::hash(entry)).as_bytes()).then_some(entry)
+}
+
+fn format_in(entry: &[u8]) -> Option<u64> {
+    let header: Header = serde_json::from_slice(entry).ok()?;
+    Some(header.format)
 }
 
 /// What the longest valid prefix of a file says.
 #[derive(Clone, Default)]
 pub(crate) struct Replay {
+    pub format: u64,
     pub members: Members,
     /// The prefix's size in lines and bytes.
     pub lines: usize,
@@ -60,18 +67,28 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    /// Fails with the file's format if that is newer than ours.
-    pub fn of(bytes: &[u8]) -> Result<Self, u64> {
+    /// Fails, with the reason, on a file that only a newer release can read.
+    pub fn of(bytes: &[u8]) -> Result<Self, String> {
         let mut replay = Self::default();
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let first = lines.next().unwrap_or_default();
-        match unframe(first) {
-            Some(Header { format: FORMAT }) => replay.count(first.len()),
-            Some(Header { format }) if format > FORMAT => return Err(format),
-            _ => return Ok(replay),
-        }
+        replay.format = match unframe(first).and_then(format_in) {
+            Some(format @ 1..=FORMAT) => format,
+            Some(0) | None => return Ok(replay),
+            Some(format) => {
+                return Err(format!(
+                    "it is format {format}, and this release reads up to {FORMAT}"
+                ));
+            }
+        };
+        replay.count(first.len());
         for (entry, length) in lines.map_while(|line| Some((unframe(line)?, line.len()))) {
-            replay.apply(entry, length);
+            match serde_json::from_slice(entry) {
+                Ok(entry) => replay.apply(entry, length),
+                // No format has a second header.
+                Err(_) if format_in(entry).is_some() => break,
+                Err(error) => return Err(error.to_string()),
+            }
         }
         Ok(replay)
     }

@@ -9,9 +9,9 @@ mod format;
 mod lock;
 mod store;
 
-pub use disk::{Disk, RealDisk};
+pub use disk::{Disk, RealDisk, if_present};
 pub use error::{Error, Result};
 pub use events::{Cursor, EventLog};
-pub use format::FORMAT;
+pub use format::{FORMAT, Members};
 pub use lock::{Lock, Locks};
 pub use store::{Journal, Store};

@@ -68,6 +68,16 @@ impl Locks {
         lock.map_err(Error::on("lock", &self.path()))
     }
 
+    /// Takes a lock that any number may hold at once. It must be one that nobody acquires.
+    pub fn share(&self, number: u64) -> Result<Lock> {
+        let share = || {
+            let file = self.open_to_read()?;
+            fcntl(&file, FcntlArg::F_OFD_SETLK(&range(libc::F_RDLCK, number)))?;
+            Ok(Lock { file, number })
+        };
+        share().map_err(Error::on("lock", &self.path()))
+    }
+
     /// Whether anyone holds one of these locks. Asking takes and writes nothing.
     pub fn any_held(&self, numbers: &[u64]) -> Result<bool> {
         let ask = || {
@@ -160,6 +170,13 @@ impl Access {
         };
         let is_shared = kind == libc::F_RDLCK && is_held(&lock.file, range(libc::F_WRLCK, number))?;
         Ok((!is_shared).then_some(lock))
+    }
+}
+
+impl Lock {
+    /// Whether anyone else holds the lock with that other number.
+    pub fn sees_held(&self, number: u64) -> io::Result<bool> {
+        is_held(&self.file, range(libc::F_WRLCK, number))
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::format::{self, Entry, Members, Replay};
-use crate::{Disk, Error, RealDisk, Result};
+use crate::{Disk, Error, FORMAT, RealDisk, Result};
 
 const DIRECTORY: &str = "attachments";
 const EXTENSION: &str = ".jsonl";
@@ -52,17 +52,16 @@ impl<D: Disk + Clone> Store<D> {
             .disk
             .read(&path)
             .map_err(Error::on("read the journal", &path))?;
-        let mut replay = Replay::of(bytes.as_deref().unwrap_or_default()).map_err(|format| {
-            Error::NewerFormat {
-                path: path.clone(),
-                format,
-            }
-        })?;
-        let record = serde_json::to_vec(&replay.members)
-            .and_then(|json| serde_json::from_slice(&json))
-            .ok();
-        if record.is_none() {
-            replay = Replay::default();
+        let newer = |why| Error::NewerFormat {
+            path: path.clone(),
+            why,
+        };
+        let replay = Replay::of(bytes.as_deref().unwrap_or_default()).map_err(newer)?;
+        let mut record = None;
+        if !replay.members.is_empty() {
+            let json = serde_json::to_vec(&replay.members);
+            let read = json.and_then(|json| serde_json::from_slice(&json));
+            record = Some(read.map_err(|error| newer(error.to_string()))?);
         }
         let condition = match bytes {
             None => Condition::Absent,
@@ -161,6 +160,11 @@ impl<D: Disk + Clone> Journal<D> {
         &self.path
     }
 
+    /// The format that its record was written in. The next write makes that [`FORMAT`].
+    pub fn format(&self) -> u64 {
+        self.replay.format
+    }
+
     pub fn exists(&self) -> bool {
         self.condition != Condition::Absent
     }
@@ -183,8 +187,8 @@ impl<D: Disk + Clone> Journal<D> {
 
     fn try_write(&mut self, record: &impl Serialize) -> io::Result<()> {
         let wanted: Members = serde_json::from_slice(&serde_json::to_vec(record)?)?;
-        if self.condition != Condition::Whole {
-            return self.rewrite(wanted);
+        if self.condition != Condition::Whole || self.format() != FORMAT {
+            return self.rewrite(FORMAT, wanted);
         }
         let changes = self.replay.changes_to(wanted.clone());
         if changes.is_empty() {
@@ -192,7 +196,7 @@ impl<D: Disk + Clone> Journal<D> {
         } else if self.replay.lines < LINE_LIMIT {
             self.append(Entry::Set(changes))
         } else {
-            self.rewrite(wanted)
+            self.rewrite(FORMAT, wanted)
         }
     }
 
@@ -212,10 +216,10 @@ impl<D: Disk + Clone> Journal<D> {
         Ok(())
     }
 
-    fn rewrite(&mut self, wanted: Members) -> io::Result<()> {
+    fn rewrite(&mut self, format: u64, wanted: Members) -> io::Result<()> {
         let disk = &self.store.disk;
         let bytes = [
-            format::header()?,
+            format::header(format)?,
             format::line(&Entry::Set(Replay::default().changes_to(wanted)))?,
         ]
         .concat();
@@ -256,7 +260,9 @@ impl<D: Disk + Clone> Journal<D> {
         if let Err(error) = self.store.disk.sync_file(&self.path) {
             // Linux now takes the unwritten pages for clean, and a second sync would succeed in
             // vain.
-            return self.rewrite(self.replay.members.clone()).and(Err(error));
+            return self
+                .rewrite(self.format(), self.replay.members.clone())
+                .and(Err(error));
         }
         self.uncommitted = false;
         Ok(())

@@ -53,16 +53,19 @@ impl RouteSocket {
     }
 
     pub fn addresses_on(&self, link: &Link, family: Family) -> Result<Vec<IpNetwork>> {
+        let addresses = self.addresses_of(link, family)?;
+        Ok(addresses.iter().map(|address| address.network).collect())
+    }
+
+    /// The same, with all that is known of each.
+    pub fn addresses_of(&self, link: &Link, family: Family) -> Result<Vec<Address>> {
         let mut filter = AddressMessage::default();
         filter.header.index = link.index;
-        let all = self
+        let mut all = self
             .list_addresses(family, filter)
             .during(|| format!("list the {family} addresses of {:?}", link.name))?;
-        Ok(all
-            .iter()
-            .filter(|one| one.link == link.index)
-            .map(|one| one.network)
-            .collect())
+        all.retain(|one| one.link == link.index);
+        Ok(all)
     }
 
     /// Every address in the namespace at the other end of a veth, read without

@@ -3,7 +3,6 @@ use netlink_packet_route::link::{
     AfSpecBridge, BridgeVlanInfo, BridgeVlanInfoFlags, InfoBridge, InfoBridgePort, InfoData,
     InfoKind, InfoPortData, InfoPortKind, LinkAttribute, LinkExtentMask, LinkInfo,
 };
-use serde::{Deserialize, Serialize};
 
 use crate::link::{LINK_HEADER_LENGTH, link_message};
 use crate::netlink::{Attributes, Request, number_at};
@@ -20,7 +19,7 @@ const IFLA_BRPORT_ISOLATED: u16 = 33;
 const IFLA_BRIDGE_VLAN_INFO: u16 = 2;
 const BR_STATE_FORWARDING: u8 = 3;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PortFlags {
     pub hairpin: bool,
     pub isolated: bool,

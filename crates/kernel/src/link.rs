@@ -24,7 +24,7 @@ const ROUTE_LOCALNET: (u16, usize) = (1, 25);
 const ACCEPT_RA: (u16, usize) = (2, 3);
 
 /// A network interface, as the kernel described it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Link {
     pub index: u32,
     pub name: String,
@@ -140,9 +140,14 @@ pub(crate) fn with_flag(mut message: LinkMessage, flag: LinkFlags, on: bool) -> 
     message
 }
 
-fn query(index: u32, filter: Option<LinkAttribute>) -> Request {
+fn alternative_name(name: &str) -> LinkAttribute {
+    let terminated = [name.as_bytes(), &[0]].concat();
+    LinkAttribute::Other(DefaultNla::new(libc::IFLA_ALT_IFNAME, terminated))
+}
+
+fn query(index: u32, filters: impl IntoIterator<Item = LinkAttribute>) -> Request {
     let skip_counters = LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]);
-    let attributes = filter.into_iter().chain([skip_counters]).collect();
+    let attributes = filters.into_iter().chain([skip_counters]).collect();
     Request::new(libc::RTM_GETLINK, 0, &link_message(index, attributes))
 }
 
@@ -172,13 +177,24 @@ impl RouteSocket {
 
     /// The link with this alternative name. Before Linux 5.5 no link has one.
     pub fn link_known_as(&self, name: &str) -> Result<Option<Link>> {
-        let name_attribute =
-            DefaultNla::new(libc::IFLA_ALT_IFNAME, [name.as_bytes(), &[0]].concat());
-        let found = self.find(&query(0, Some(LinkAttribute::Other(name_attribute))));
+        let found = self.find(&query(0, Some(alternative_name(name))));
         let found = found
             .unless(&[libc::EINVAL])
             .during(|| format!("look up the link {name:?}"));
         Ok(found?.flatten())
+    }
+
+    /// Whether a link has this alternative name in the namespace that has the ID `namespace` here.
+    pub fn has_link_in(&self, namespace: i32, name: &str) -> Result<bool> {
+        let target = DefaultNla::new(libc::IFLA_TARGET_NETNSID, namespace.to_ne_bytes().into());
+        let filters = [LinkAttribute::Other(target), alternative_name(name)];
+        // EINVAL says that the namespace has ended, and EACCES that its ID has gone to one that is
+        // outside our user namespace.
+        let found = (self
+            .find(&query(0, filters))
+            .unless(&[libc::EINVAL, libc::EACCES]))
+        .during(|| format!("look up the link {name:?} in the namespace {namespace}"))?;
+        Ok(found.flatten().is_some())
     }
 
     fn find(&self, request: &Request) -> Result<Option<Link>> {

@@ -50,6 +50,22 @@ impl RouteSocket {
         let id = Attributes::after(4, &reply).number(NETNSA_NSID);
         Ok(id.map(u32::cast_signed).filter(|&id| id >= 0))
     }
+
+    /// The same, and `other` is given an ID if it has none.
+    pub fn assign_id(&self, other: &Namespace) -> Result<Option<i32>> {
+        const ANY: i32 = -1;
+        let mut message = NsidMessage::default();
+        message.attributes = vec![
+            NsidAttribute::Fd(other.descriptor().cast_unsigned()),
+            NsidAttribute::Id(ANY),
+        ];
+        (self
+            .socket
+            .execute(&Request::new(libc::RTM_NEWNSID, 0, &message)))
+        .or_done(&[libc::EEXIST])
+        .during(|| "give a network namespace an ID".into())?;
+        self.id_of(other)
+    }
 }
 
 /// An open network namespace. It cannot end while this value lives.

@@ -7,7 +7,7 @@ use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use netlink_packet_route::route::{
     RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType, RouteVia,
 };
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::netlink::{Attributes, Request, number_at};
 use crate::{During, Family, Link, Result, RouteSocket, address_from, subnet_of};
@@ -26,8 +26,8 @@ pub enum Precedence {
     Last,
 }
 
-/// A route through one link. What is `None` is left to the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A route through one link. What is `None` is left to the kernel. It serialises as in a CNI result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Route {
     #[serde(rename = "dst")]
     pub destination: IpNetwork,

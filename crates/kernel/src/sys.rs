@@ -15,6 +15,34 @@ use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
 use crate::netlink::number_at;
 use crate::{During, Family, Result};
 
+/// An ELF note, which the linker puts at the start of each of our programs.
+#[repr(C, align(4))]
+pub(crate) struct ReleaseNote {
+    name_length: u32,
+    description_length: u32,
+    kind: u32,
+    pub name: [u8; 12],
+    pub release: [u8; 32],
+}
+
+// SAFETY: the loader ignores a note whose name it does not know, and this one is well formed.
+#[unsafe(link_section = ".note.holdfast")]
+#[used]
+pub(crate) static RELEASE_NOTE: ReleaseNote = ReleaseNote {
+    name_length: 9,
+    description_length: 32,
+    kind: 1,
+    name: padded("Holdfast"),
+    release: padded(env!("CARGO_PKG_VERSION")),
+};
+
+const fn padded<const LENGTH: usize>(text: &str) -> [u8; LENGTH] {
+    let mut bytes = [0; LENGTH];
+    let (start, _) = bytes.split_at_mut(text.len());
+    start.copy_from_slice(text.as_bytes());
+    bytes
+}
+
 /// Reads a socket option into `value`, whose contents the kernel may read first.
 fn socket_option(socket: &impl AsFd, level: i32, name: i32, value: &mut [u8]) -> nix::Result<()> {
     let mut length = libc::socklen_t::try_from(value.len()).map_err(|_| Errno::E2BIG)?;

@@ -1,4 +1,4 @@
-//! What an attachment asks of the firewall. These types are stored in journals.
+//! What an attachment asks of the firewall.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -6,20 +6,17 @@ use std::net::{IpAddr, SocketAddr};
 use cni::LinkName;
 use ipnetwork::IpNetwork;
 use kernel::Family;
-use serde::{Deserialize, Serialize};
 
 use crate::{ChainName, Flavour};
 
 /// Where NAT rules go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     Nftables,
     Iptables(Flavour),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Protocol {
     Sctp,
     Tcp,
@@ -65,10 +62,9 @@ impl fmt::Display for Protocol {
 }
 
 /// One entry of `portMappings`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub protocol: Protocol,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub host_ip: Option<IpAddr>,
     pub host_port: u16,
     pub container_port: u16,
@@ -87,7 +83,7 @@ impl Mapping {
 }
 
 /// A port of the host, which one attachment at a time can hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostPort {
     pub protocol: Protocol,
     pub port: u16,
@@ -125,8 +121,7 @@ impl fmt::Display for HostPort {
 }
 
 /// Which connections to a published port get the host's address as their source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Snat {
     Never,
     /// From localhost and from the container's subnet, whose replies would not pass the host.
@@ -135,15 +130,14 @@ pub enum Snat {
 }
 
 /// How the iptables back end marks packets for [`Snat`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MasqueradeMark {
     Bit(u8),
     Chain(ChainName),
 }
 
 /// A container's published ports.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortMappings {
     pub backend: Backend,
     /// The container's address in each family.
@@ -179,8 +173,7 @@ impl PortMappings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IngressPolicy {
     Open,
     SameBridge,
@@ -188,17 +181,15 @@ pub enum IngressPolicy {
 }
 
 /// The way through one flavour of iptables' FORWARD chain.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Passage {
     pub flavour: Flavour,
-    /// Only the first release gave this a value. Nothing reads it, and the format has it.
-    pub mark_bit: Option<u8>,
     /// Subnets for which Nomad had an accept rule in the admin chain.
     pub admin_accepts: Vec<IpNetwork>,
 }
 
 /// A container's permission to have its traffic forwarded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Forwarding {
     pub addresses: Vec<IpAddr>,
     /// With a zone, firewalld admits the addresses and `passages` serve only `policy`.

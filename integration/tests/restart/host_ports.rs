@@ -7,7 +7,7 @@ use crate::{dual_stack, ipv4};
 on_each_backend!(
     a_killed_container_does_not_shadow_its_successor,
     a_namespace_that_stays_mounted_loses_its_port_but_not_its_address,
-    displacement_is_final_until_the_losers_next_add,
+    a_displaced_claim_waits_until_the_winner_goes,
     a_port_is_won_across_networks,
     a_wildcard_displaces_dead_host_ip_mappings_only,
     a_host_ip_mapping_is_not_shadowed_by_a_wildcard,
@@ -46,9 +46,9 @@ fn a_namespace_that_stays_mounted_loses_its_port_but_not_its_address(host: Host)
     host.assert_works(&new);
 }
 
-fn displacement_is_final_until_the_losers_next_add(host: Host) {
+fn a_displaced_claim_waits_until_the_winner_goes(host: Host) {
     host.set_env("HOLDFAST_REPAIR", "always");
-    let mut loser = host.launch(publishing("loser"));
+    let loser = host.launch(publishing("loser"));
     let winner = host.launch(publishing("winner"));
     host.check(&loser.attachment)
         .unwrap_err()
@@ -64,12 +64,6 @@ fn displacement_is_final_until_the_losers_next_add(host: Host) {
     host.assert_works(&winner);
 
     host.del(&winner.attachment).unwrap();
-    host.check(&loser.attachment)
-        .unwrap_err()
-        .assert_mentions(&["8080"]);
-    host.outside().assert_unreachable((HOST_V4, 8080));
-
-    host.add(&mut loser.attachment).unwrap();
     host.assert_works(&loser);
     host.check(&loser.attachment).unwrap();
 }

@@ -1,7 +1,8 @@
 //! What is wrong with the attachments in the journal.
 
 use anyhow::Result;
-use attachment::{Depth, Displacement, Host, Part};
+use engine::{Depth, Host};
+use model::{Difference, Part, Problem};
 
 use super::{Finding, Severity};
 use crate::inventory::{Attachment, Inventory, Standing};
@@ -18,7 +19,9 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
             findings.extend(patient.broken(host));
             findings.extend(patient.displaced());
             findings.extend(patient.deserted(host)?);
-        } else if attachment.standing == Standing::Deleting && !host.is_busy(attachment.id())? {
+        } else if attachment.standing == Standing::Deleting
+            && !engine::is_busy(host, attachment.id())?
+        {
             findings.push(patient.half_deleted());
         }
     }
@@ -68,7 +71,7 @@ impl<'a> Patient<'a> {
                 let found = found.filter(|found| !found.is_empty())?;
                 (
                     self.likely_cause(&found),
-                    found.into_iter().map(|(_, text)| text).collect(),
+                    found.iter().map(ToString::to_string).collect(),
                 )
             }
             Err(error) => (
@@ -86,18 +89,16 @@ impl<'a> Patient<'a> {
         })
     }
 
-    fn likely_cause(&self, found: &[(Part, String)]) -> &'static str {
-        let has = |part| found.iter().any(|(of, _)| *of == part);
-        let all_say = |words: &[&str]| {
-            (found.iter()).all(|(_, text)| words.iter().any(|word| text.contains(word)))
-        };
+    fn likely_cause(&self, found: &[Difference]) -> &'static str {
+        let has = |part| found.iter().any(|one| one.resource.part() == part);
+        let is_a_rule = |one: &Difference| matches!(one.problem, Problem::Rule(_));
         if self.attachment.new_sandbox.is_some() {
             "Docker restarted the allocation's pause container, and calls no plugin when it does"
         } else if self.attachment.standing == Standing::CutOff {
             "its veth pair was deleted"
-        } else if all_say(&["the sysctl"]) {
+        } else if found.iter().all(Difference::is_a_sysctl) {
             "a sysctl was reset, as by `sysctl --system` or a network manager"
-        } else if has(Part::Ports) || has(Part::Forwarding) || all_say(&["tables"]) {
+        } else if has(Part::Ports) || has(Part::Forwarding) || found.iter().all(is_a_rule) {
             "the firewall was flushed, reloaded or edited"
         } else if has(Part::Interface) {
             "a link, address or route was changed after ADD"
@@ -109,13 +110,14 @@ impl<'a> Patient<'a> {
     }
 
     fn displaced(&self) -> Option<Finding> {
-        let losses = &self.attachment.record.displaced;
-        (!losses.is_empty()).then(|| Finding {
+        let waits = &self.attachment.waits;
+        let words = |(by, ports)| Difference::displaced(by, ports).to_string();
+        (!waits.is_empty()).then(|| Finding {
             severity: Severity::Warning,
             kind: "displaced",
             summary: format!("{} has lost host ports to a newer container", self.title),
-            details: losses.iter().map(Displacement::describe).collect(),
-            cause: "the newest ADD wins a host port, and the older container's DEL never came",
+            details: waits.clone().into_iter().map(words).collect(),
+            cause: "the newest ADD wins a host port, and the older container gets it back when that one goes",
             fix: format!(
                 "holdfast gc --force {}, if it should be gone; otherwise restart it on another \
                  port",
@@ -126,7 +128,7 @@ impl<'a> Patient<'a> {
 
     fn deserted(&self, host: &Host) -> Result<Option<Finding>> {
         let record = &self.attachment.record;
-        let Some(namespace) = host.namespace_of(record)? else {
+        let Some(namespace) = engine::namespace_of(host, record)? else {
             return Ok(None);
         };
         Ok((!namespace.has_process()?).then(|| Finding {

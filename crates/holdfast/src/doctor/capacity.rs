@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use attachment::{Host, RangeUse};
+use engine::{Host, RangeUse};
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -11,8 +11,7 @@ use crate::inventory::Inventory;
 const NEARLY_FULL_PERCENT: u128 = 90;
 
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
-    let records = || inventory.attachments.iter().map(|one| &one.record);
-    let mut findings = Vec::from_iter(host.ready_for_add(None, false).err().map(|error| Finding {
+    let mut findings = Vec::from_iter(engine::can_record(host).err().map(|error| Finding {
         severity: Severity::Error,
         kind: "unavailable",
         summary: "no ADD can succeed".into(),
@@ -20,19 +19,28 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         cause: "the journal's disk is full or read-only, or a HOLDFAST_ variable is wrong",
         fix: "free or remount the disk, or correct the variable".into(),
     }));
-    findings.extend(host.range_use(records())?.iter().filter_map(crowded));
+    findings.extend(
+        engine::range_use(host, inventory.records())?
+            .iter()
+            .filter_map(crowded),
+    );
 
-    let interfaces = records().filter_map(|record| record.interface.as_ref());
-    let bridges: BTreeSet<_> = interfaces.map(|one| &one.settings.bridge).collect();
-    for bridge in bridges {
-        findings.extend(host.bridge_has_room(bridge).err().map(|error| Finding {
-            severity: Severity::Error,
-            kind: "bridge",
-            summary: format!("the bridge {bridge} can take no further container"),
-            details: vec![error.to_string()],
-            cause: "it has all the ports that Linux allows, or another link has its name",
-            fix: "put further containers on a network with another bridge".into(),
-        }));
+    let bridges = inventory
+        .records()
+        .filter_map(|record| record.spec().bridge().cloned());
+    for bridge in &BTreeSet::from_iter(bridges) {
+        findings.extend(
+            engine::bridge_has_room(host, bridge)
+                .err()
+                .map(|error| Finding {
+                    severity: Severity::Error,
+                    kind: "bridge",
+                    summary: format!("the bridge {bridge} can take no further container"),
+                    details: vec![error.to_string()],
+                    cause: "it has all the ports that Linux allows, or another link has its name",
+                    fix: "put further containers on a network with another bridge".into(),
+                }),
+        );
     }
     Ok(findings)
 }

@@ -5,26 +5,18 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
-use attachment::settings::DIAGNOSE;
 use cni::json::{self, Field};
 use cni::{Config, Invocation, Verb, Version};
-use kernel::program;
+use engine::DIAGNOSE;
+use kernel::Release;
+use plugins::{BUILTINS, checkpoint};
 use serde_json::Value;
 
 use super::{Finding, Severity};
 use crate::cli::Doctor;
 
-const OUR_PLUGINS: [&str; 6] = [
-    "bridge",
-    "checkpoint",
-    "firewall",
-    "host-local",
-    "loopback",
-    "portmap",
-];
 /// containerd's and Nomad's.
 const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];
 const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
@@ -151,8 +143,8 @@ impl Reader<'_> {
         json::set(&mut input, "name", list.network.clone().into());
         json::set(&mut input, "cniVersion", Version::NEWEST.to_string().into());
         json::set(&mut input, "plugins", Value::Null);
-        let status = self.invocation(&plugin.get("type"), input)?;
-        if status.plugin == "checkpoint" {
+        let status = self.invocation(list, &plugin.get("type"), input)?;
+        if status.plugin == checkpoint::DEFINITION.name {
             self.plugins(
                 list,
                 &plugin.get("plugins").each(Ok)?,
@@ -160,30 +152,29 @@ impl Reader<'_> {
             );
         }
         let path = status.locate()?;
-        if !OUR_PLUGINS.contains(&&*status.plugin) || !self.is_ours(path)? {
+        let mut ours = BUILTINS.iter().copied().chain([&checkpoint::DEFINITION]);
+        if !ours.any(|one| one.name == status.plugin) || !self.is_ours(path)? {
             let ipam = plugin.get("ipam").get("type");
             if ipam.is_set() {
-                self.invocation(&ipam, Value::Null)?.locate()?;
+                self.invocation(list, &ipam, Value::Null)?.locate()?;
             }
             return Ok(());
         }
-        Ok(status.call_with(Verb::Status, None, None, &[(DIAGNOSE, "1")])?)
+        Ok(status.call(Verb::Status, None, None, &[(DIAGNOSE, "1".into())])?)
     }
 
-    fn invocation(&self, kind: &Field, input: Value) -> Result<Invocation> {
+    fn invocation(&self, list: &Config, kind: &Field, input: Value) -> Result<Invocation> {
         Ok(Invocation {
             search_path: self.search_path.into(),
-            ..Invocation::new(kind, input)?
+            ..Invocation::new(list, kind, input)?
         })
     }
 
-    /// Told as runtimes tell a plugin's version: by what it prints when it is given no command.
     fn is_ours(&mut self, path: PathBuf) -> Result<bool> {
         if let Some(&known) = self.is_ours.get(&path) {
             return Ok(known);
         }
-        let banner = program::run(Command::new(&path).env_remove("CNI_COMMAND"), &[])?.stderr;
-        let is_ours = String::from_utf8_lossy(&banner).contains("+holdfast.");
+        let is_ours = Release::of(&path)? != Release::None;
         self.is_ours.insert(path, is_ours);
         Ok(is_ours)
     }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use attachment::{Host, Record};
+use engine::Host;
 use kernel::sysctl::Setting;
 use kernel::{Family, subnet_of};
+use model::Record;
 use netfilter::{FilterRules, Flavour, SavedFilter, SavedRule};
 
 use super::{Finding, Severity};
@@ -78,18 +79,13 @@ fn mixed_flavours(host: &Host, family: Family) -> Result<Option<Finding>> {
 
 /// Where `bridge` is the gateway, this is a difference of the attachment's own.
 fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Option<Finding>> {
-    let is_gateway = |record: &Record| {
-        record
-            .interface
-            .as_ref()
-            .is_some_and(|one| one.settings.gateway)
-    };
+    let is_gateway = |record: &Record| record.spec().gateway().is_some();
     let is_needed = records
         .iter()
-        .any(|record| record.ports.is_some() && !is_gateway(record));
+        .any(|record| record.ports().is_some() && !is_gateway(record));
     let setting = Setting::forwarding(family);
     Ok(
-        (is_needed && !host.route_socket().forwards(family)?).then(|| Finding {
+        (is_needed && !host.socket.forwards(family)?).then(|| Finding {
             severity: Severity::Error,
             kind: "forwarding",
             summary: format!("published {family} ports cannot be reached from other hosts"),
@@ -135,10 +131,7 @@ impl Filter {
     /// The containers' own traffic is accepted in `CNI-FORWARD`, and never comes back to FORWARD.
     fn drops_behind_the_jump(&self, records: &[&Record]) -> Option<Finding> {
         let names_container = |rule: &SavedRule, record: &Record| {
-            let bridge = record
-                .interface
-                .as_ref()
-                .map(|one| one.settings.gateway_link());
+            let bridge = record.spec().way_to_host().cloned();
             let has_source = |address| {
                 rule.source()
                     .is_some_and(|sources| sources.contains(address))
@@ -149,10 +142,7 @@ impl Filter {
                 || record.addresses().into_iter().any(has_source)
         };
         let admitted = records.iter().filter_map(|record| {
-            let forwarding = record
-                .forwarding
-                .as_ref()
-                .filter(|one| one.zone.is_none())?;
+            let forwarding = record.forwarding().filter(|one| one.zone.is_none())?;
             Some((record, &*forwarding.admin_chain))
         });
         let behind = self.rules.behind_the_plugins_jump();
@@ -188,7 +178,7 @@ impl Filter {
         }
         let (accepts, mut fixes) = (self.accepts_for_new_connections(), BTreeSet::new());
         for record in records {
-            let forwarding = record.forwarding.as_ref();
+            let forwarding = record.forwarding();
             let passages = forwarding
                 .iter()
                 .flat_map(|forwarding| &forwarding.passages);
@@ -202,8 +192,9 @@ impl Filter {
                 continue;
             }
             let chain = forwarding.map_or("FORWARD", |forwarding| &forwarding.admin_chain);
-            let bridge = record.interface.as_ref().map(|one| &*one.settings.bridge);
-            let targets = record.ports.iter().flat_map(|ports| &ports.targets);
+            let spec = record.spec();
+            let bridge = spec.bridge().map(|name| &**name);
+            let targets = spec.ports.iter().flat_map(|ports| &ports.targets);
             for &target in targets.filter(|target| self.family.has(target.ip())) {
                 if !accepts
                     .iter()

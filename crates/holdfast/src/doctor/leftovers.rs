@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use attachment::{Host, State};
+use engine::Host;
+use model::Liveness;
 
 use super::{Finding, Severity};
 use crate::gc::{self, Trace};
@@ -18,7 +19,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
     };
     let dead = titles(|trace| trace.is_dead());
     let unjournaled =
-        titles(|trace| trace.journaled.is_none() && trace.remains.state == State::Live);
+        titles(|trace| trace.journaled.is_none() && trace.leftover.liveness == Liveness::Live);
     let stale = stale_ports(host)?;
     let findings = [
         Finding {
@@ -57,7 +58,7 @@ fn stale_ports(host: &Host) -> Result<Vec<String>> {
     if holders.is_empty() {
         return Ok(Vec::new());
     }
-    let Some(links) = host.unclaimed_links()? else {
+    let Some(links) = engine::unmanaged_addresses(host)? else {
         return Ok(Vec::new());
     };
     let stale: BTreeSet<_> = (holders.iter())

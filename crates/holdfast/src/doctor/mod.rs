@@ -10,7 +10,6 @@ mod neighbours;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use attachment::Host;
 use serde::Serialize;
 
 use crate::cli::Doctor;
@@ -40,7 +39,7 @@ struct Finding {
 }
 
 pub fn run(options: &Doctor) -> Result<ExitCode> {
-    let host = Host::open()?;
+    let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?;
     let checks = [
         ("attachments", attachments::check(&host, &inventory)),

@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use attachment::{Host, Obstacle, Record};
+use engine::{Host, Obstacle};
 use kernel::Family;
+use model::Record;
 use netfilter::{Backend, Flavour, Nat};
 
 use super::firewall::command;
@@ -16,7 +17,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
     let records: Vec<_> = inventory.running().map(|one| &one.record).collect();
     let mut obstacles = BTreeSet::new();
     for record in &records {
-        obstacles.extend(host.obstacles(record)?);
+        obstacles.extend(engine::obstacles(host, record)?);
     }
     let mut findings: Vec<_> = obstacles.iter().map(in_the_way).collect();
     for nat in [Nat::Masquerade, Nat::Ports] {
@@ -51,8 +52,8 @@ fn in_the_way(obstacle: &Obstacle) -> Finding {
 
 fn unheeded_exemptions(host: &Host, records: &[&Record], nat: Nat) -> Result<Option<Finding>> {
     let backend = |record: &Record| match nat {
-        Nat::Masquerade => record.interface.as_ref()?.masquerade,
-        Nat::Ports => Some(record.ports.as_ref()?.backend),
+        Nat::Masquerade => record.spec().masquerade,
+        Nat::Ports => Some(record.ports()?.backend),
     };
     let in_nftables = records
         .iter()
@@ -62,7 +63,7 @@ fn unheeded_exemptions(host: &Host, records: &[&Record], nat: Nat) -> Result<Opt
         return Ok(None);
     };
     let mut details = Vec::new();
-    if nat == Nat::Ports && !addresses.is_empty() && host.has_local_services()? {
+    if nat == Nat::Ports && !addresses.is_empty() && engine::has_local_services(host)? {
         details.push("kube-proxy's, for the service addresses on kube-ipvs0".into());
     }
     for family in Family::BOTH {

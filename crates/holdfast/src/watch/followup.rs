@@ -20,7 +20,8 @@ pub struct Followup {
     setbacks: u32,
     /// The end of the hold that followed the last of them, which may have had no length.
     hold_ends: Option<Instant>,
-    first_seen_dead: Option<Instant>,
+    /// When its Nomad allocation was first seen dead, and the ID of that.
+    lost: Option<(Instant, String)>,
     last_failure: Option<String>,
 }
 
@@ -34,27 +35,35 @@ impl Followup {
     }
 
     pub fn was_sound(&mut self) {
-        (self.visit, self.first_seen_dead, self.last_failure) = (None, None, None);
+        self.visit = None;
+        self.lost = None;
+        self.last_failure = None;
     }
 
     pub fn was_busy(&mut self, now: Instant) {
         self.visit = Some(now + WHILE_BUSY);
+        self.lost = None;
     }
 
     /// Docker may bring it back. After some minutes, only the periodic look still asks.
-    pub fn was_lost(&mut self, now: Instant) {
-        let since = *self.first_seen_dead.get_or_insert(now);
+    pub fn was_lost(&mut self, now: Instant, allocation: &str) {
+        let &mut (since, _) = self.lost.get_or_insert_with(|| (now, allocation.into()));
         self.visit = (now < since + DOCKER_WAIT).then(|| now + DOCKER_POLL);
     }
 
+    pub fn lost_allocation(&self) -> Option<String> {
+        self.lost.as_ref().map(|(_, allocation)| allocation.clone())
+    }
+
     /// Returns how long it will now be left alone, if something keeps undoing the repairs.
-    pub fn was_mended(&mut self, now: Instant) -> Option<Duration> {
+    pub fn was_repaired(&mut self, now: Instant) -> Option<Duration> {
         self.was_sound();
         Some(self.hold(now, 1)).filter(|hold| !hold.is_zero())
     }
 
     /// Returns whether the failure is news.
     pub fn has_failed(&mut self, now: Instant, why: &str) -> bool {
+        self.lost = None;
         self.hold(now, FREE_REPAIRS + 1);
         self.last_failure.replace(why.into()).as_deref() != Some(why)
     }
@@ -76,7 +85,8 @@ impl Followup {
 
     /// Whether there is anything to remember.
     pub fn matters(&self, now: Instant) -> bool {
-        self.visit.or(self.first_seen_dead).is_some()
+        self.visit.is_some()
+            || self.lost.is_some()
             || self.hold_ends.is_some_and(|end| now < end + PEACE)
     }
 }
@@ -90,13 +100,13 @@ mod tests {
         let (mut followup, mut now) = (Followup::default(), Instant::now());
         let mut holds = Vec::new();
         for _ in 0..13 {
-            let hold = followup.was_mended(now).unwrap_or_default();
+            let hold = followup.was_repaired(now).unwrap_or_default();
             assert_eq!(followup.is_held(now), !hold.is_zero());
             holds.push(hold.as_secs());
             now += hold;
         }
         assert_eq!(holds, [0, 0, 0, 0, 0, 1, 2, 4, 8, 16, 32, 60, 60]);
-        assert_eq!(followup.was_mended(now + PEACE), None);
+        assert_eq!(followup.was_repaired(now + PEACE), None);
     }
 
     #[test]
@@ -111,9 +121,9 @@ mod tests {
     #[test]
     fn docker_is_not_polled_for_ever() {
         let (mut followup, now) = (Followup::default(), Instant::now());
-        followup.was_lost(now);
+        followup.was_lost(now, "a");
         assert_eq!(followup.visit, Some(now + DOCKER_POLL));
-        followup.was_lost(now + DOCKER_WAIT);
+        followup.was_lost(now + DOCKER_WAIT, "a");
         assert_eq!(followup.visit, None);
     }
 }

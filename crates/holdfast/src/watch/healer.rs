@@ -4,12 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use anyhow::Result;
-use attachment::{Depth, Error, Host, Repair, Stamp, State};
+use anyhow::{Context, Result};
 use cni::AttachmentId;
+use engine::{Depth, Error, Host, Repair};
+use model::{Liveness, Stamp};
+use plugins::BUILTINS;
 
 use super::followup::Followup;
 use super::sentinels::Sentinels;
+use crate::docker::Docker;
 use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::{self, at_most};
 
@@ -53,7 +56,7 @@ impl Healer {
                 if !is_undisturbed(host, id)? {
                     continue;
                 }
-                if host.examine(id, Depth::Own)?.is_empty() {
+                if engine::examine(host, id, Depth::Own)?.is_empty() {
                     suspicion = Suspicion::None;
                     break;
                 }
@@ -71,6 +74,7 @@ impl Healer {
         let inventory = Inventory::take(host)?;
         let present: BTreeSet<_> = inventory.attachments.iter().map(Attachment::id).collect();
         self.followups.retain(|id, _| present.contains(id));
+        let stale_rules = engine::remove_stale_rules(host, None, inventory.records());
         let unsound = self.heal(host, &inventory, suspicion)?;
         let sound = inventory
             .running()
@@ -80,6 +84,7 @@ impl Healer {
             .attachments
             .first()
             .map(|one| one.record.placement.added);
+        stale_rules.context("cannot remove the rules of containers that have gone")?;
         Ok(std::mem::replace(&mut self.newest, newest) < newest)
     }
 
@@ -90,16 +95,26 @@ impl Healer {
         if !self.followups.values().any(is_due) {
             return Ok(());
         }
-        let (host, mut entries) = (Host::open()?, Vec::new());
+        let host = &crate::open_host()?;
+        let mut docker = Docker::local();
+        let mut entries = Vec::new();
         for (id, followup) in self.followups.iter_mut().filter(|(_, one)| is_due(one)) {
             followup.visit = None;
-            entries.extend(host.entry(id.key())?);
+            match followup.lost_allocation() {
+                // There may be thousands, so their journals are left until Docker has news.
+                Some(lost) if docker.namespace_of(&lost).is_none() => followup.was_lost(now, &lost),
+                _ => entries.extend(engine::entry(host, id.key())?),
+            }
         }
-        self.heal(&host, &Inventory::of(&host, entries)?, Suspicion::None)
-            .map(drop)
+        self.heal(
+            host,
+            &Inventory::of(host, entries, docker)?,
+            Suspicion::None,
+        )
+        .map(drop)
     }
 
-    /// Returns those that could not be mended.
+    /// Returns those that could not be repaired.
     fn heal(
         &mut self,
         host: &Host,
@@ -123,8 +138,10 @@ impl Healer {
                     unsound.extend(followup.is_failing().then(|| attachment.id().clone()))
                 }
                 Standing::Busy => followup.was_busy(now),
-                Standing::Dead if attachment.lost_allocation()?.is_some() => followup.was_lost(now),
-                Standing::Dead | Standing::Deleting => followup.was_sound(),
+                Standing::Dead | Standing::Deleting => match attachment.lost_allocation(host) {
+                    Some(allocation) => followup.was_lost(now, allocation),
+                    None => followup.was_sound(),
+                },
                 // Examining each one first would only double the outage.
                 _ if suspicion == Suspicion::Flush => orders.push(attachment.repair_order()),
                 Standing::Live | Standing::CutOff => match attachment.examine(host, Depth::Own) {
@@ -135,7 +152,8 @@ impl Healer {
                 },
             }
         }
-        for ((id, _), outcome) in orders.iter().zip(host.repair(&orders, Depth::Own)?) {
+        let outcomes = engine::repair(host, &orders, Depth::Own, BUILTINS)?;
+        for (id, outcome) in orders.iter().map(|order| &order.id).zip(outcomes) {
             self.sentinels.forget_legacy();
             if !self.note(id, outcome) {
                 unsound.insert(id.clone());
@@ -146,7 +164,7 @@ impl Healer {
     }
 
     /// Returns false if the repair failed.
-    fn note(&mut self, id: &AttachmentId, outcome: attachment::Result<Repair>) -> bool {
+    fn note(&mut self, id: &AttachmentId, outcome: engine::Result<Repair>) -> bool {
         let (now, followup) = (
             Instant::now(),
             self.followups.entry(id.clone()).or_default(),
@@ -157,10 +175,10 @@ impl Healer {
             Err(Error::Contended(_)) => followup.was_busy(now),
             Err(error) => failure = Some(error.to_string()),
             Ok(repair) if !repair.remaining.is_empty() => failure = Some(brief(&repair.remaining)),
-            Ok(repair) if repair.mended.is_empty() => followup.was_sound(),
+            Ok(repair) if repair.repaired.is_empty() => followup.was_sound(),
             Ok(repair) => {
-                output::warn(format_args!("repaired {id}: {}", brief(&repair.mended)));
-                if let Some(hold) = followup.was_mended(now) {
+                output::warn(format_args!("repaired {id}: {}", brief(&repair.repaired)));
+                if let Some(hold) = followup.was_repaired(now) {
                     let seconds = hold.as_secs();
                     output::warn(format_args!(
                         "something keeps undoing the repairs of {id}: leaving it for {seconds} s"
@@ -176,6 +194,9 @@ impl Healer {
 }
 
 fn is_undisturbed(host: &Host, id: &AttachmentId) -> Result<bool> {
-    let entry = host.entry(id.key())?;
-    Ok(entry.is_some_and(|one| one.state == State::Live && !one.deleting) && !host.is_busy(id)?)
+    let entry = engine::entry(host, id.key())?;
+    Ok(
+        entry.is_some_and(|one| one.liveness == Liveness::Live && !one.is_being_deleted)
+            && !engine::is_busy(host, id)?,
+    )
 }

@@ -6,16 +6,17 @@
 
 mod followup;
 mod healer;
+mod program;
 mod sentinels;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use attachment::Host;
 use kernel::netlink::{Changes, Events};
 
 use self::healer::{Healer, Suspicion};
+use self::program::Program;
 use crate::cli::Watch;
 use crate::output;
 
@@ -32,7 +33,7 @@ pub fn run(options: &Watch) -> Result<()> {
     // Before the first look, so that no change falls between the two.
     let events = Events::subscribe()?;
     // Without the right to read the journal, there is no point in staying.
-    let known = Host::open()?.entries()?.len();
+    let known = engine::entries(&crate::open_host()?)?.len();
     output::warn(format_args!(
         "watching {}",
         output::count(known, "attachment")
@@ -40,7 +41,9 @@ pub fn run(options: &Watch) -> Result<()> {
 
     let mut watcher = Watcher::new(Duration::from_secs(options.interval.into()));
     let mut last_error = None;
+    let program = Program::running()?;
     loop {
+        program.restart_if_replaced()?;
         let error = watcher.work().err().map(|error| format!("{error:#}"));
         if let Some(error) = &error {
             if last_error.as_ref() != Some(error) {
@@ -116,13 +119,12 @@ impl Watcher {
             .fold(everything, Instant::min)
     }
 
-    /// A [`Host`] remembers things that may change, so each look opens its own.
     fn work(&mut self) -> Result<()> {
         let start = Instant::now();
         let mut suspicion = Suspicion::None;
         if self.healer.sentinels.legacy_has_changed()? | std::mem::take(&mut self.rules_went) {
             self.has_changed = true;
-            suspicion = self.healer.suspicion(&Host::open()?)?;
+            suspicion = self.healer.suspicion(&crate::open_host()?)?;
         }
         let is_urgent = suspicion == Suspicion::Flush
             || (suspicion == Suspicion::Unknown && self.may_have_newcomers);
@@ -132,14 +134,14 @@ impl Watcher {
             return self.healer.follow_up();
         }
 
-        let host = Host::open()?;
+        let host = crate::open_host()?;
         self.may_have_newcomers = self.healer.look_at_everything(&host, suspicion)?;
         self.has_changed = self.may_have_newcomers;
         self.rested =
             Instant::now() + (start.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
         if is_round {
             self.next_round = Instant::now() + self.interval;
-            host.tend()?;
+            engine::sweep(&host)?;
         }
         Ok(())
     }

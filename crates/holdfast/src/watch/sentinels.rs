@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use attachment::Record;
 use cni::AttachmentId;
 use kernel::Family;
+use model::Record;
 use netfilter::{Backend, Flavour};
 
 const LEGACY: Backend = Backend::Iptables(Flavour::Legacy);
@@ -32,10 +32,11 @@ impl Sentinels {
     pub fn post<'a>(&mut self, sound: impl Iterator<Item = &'a Record>) {
         self.kinds.clear();
         for record in sound {
-            let masquerade = record.interface.as_ref().and_then(|one| one.masquerade);
-            let ports = record.ports.as_ref().map(|ports| ports.backend);
-            let mut passages = record.forwarding.iter().flat_map(|one| &one.passages);
-            if masquerade.or(ports).is_some() || record.forwarding.is_some() {
+            let spec = record.spec();
+            let masquerade = spec.masquerade;
+            let ports = spec.ports.as_ref().map(|ports| ports.backend);
+            let mut passages = spec.forwarding.iter().flat_map(|one| &one.passages);
+            if masquerade.or(ports).is_some() || spec.forwarding.is_some() {
                 let kind = Kind {
                     network: record.id.network.clone(),
                     has_ports: ports.is_some(),

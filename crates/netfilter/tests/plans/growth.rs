@@ -68,7 +68,6 @@ fn want_everything(plan: &mut Plan, attachment: &Attachment) {
         admin_chain: ChainName::default_admin(),
         passages: vec![Passage {
             flavour,
-            mark_bit: None,
             admin_accepts: Vec::new(),
         }],
         bridge: None,

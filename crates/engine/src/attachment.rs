@@ -1,0 +1,176 @@
+//! One attachment's record, its journal and its lock.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use cni::{AttachmentId, Environment, Key, Target};
+use kernel::Link;
+use model::{NOMAD_ALLOCATION, Record};
+use state::RecordFile;
+
+use crate::locks::AttachmentLock;
+use crate::notes::Flag;
+use crate::{Host, Result, journals, settings, tags};
+
+pub(crate) struct Attachment<'h> {
+    pub host: &'h Host,
+    pub key: Key,
+    pub record: Record,
+    /// An error if the file must be left alone, as one of a newer format.
+    file: journal::Result<RecordFile>,
+    /// Whether this call has written any intent, and so may have had effects.
+    pub has_written: bool,
+    lock: Option<AttachmentLock>,
+}
+
+impl<'h> Attachment<'h> {
+    /// Reads an attachment without locking it. Nothing may then be changed.
+    pub fn peek(host: &'h Host, id: &AttachmentId) -> Self {
+        let key = id.key();
+        let (file, record) = match journals::open(host, &key) {
+            Ok((file, record)) => (Ok(file), record),
+            Err(error) => (Err(error), None),
+        };
+        let unknown = || Record {
+            is_partial: true,
+            ..Record::new(id.clone())
+        };
+        Self {
+            host,
+            key,
+            record: record.unwrap_or_else(unknown),
+            file,
+            has_written: false,
+            lock: None,
+        }
+    }
+
+    pub fn lock(host: &'h Host, id: &AttachmentId) -> Result<Self> {
+        let lock = Some(AttachmentLock::acquire(host, &id.key())?);
+        Ok(Self {
+            lock,
+            ..Self::peek(host, id)
+        })
+    }
+
+    /// `None` if a call is at work on it.
+    pub fn try_lock(host: &'h Host, id: &AttachmentId) -> Result<Option<Self>> {
+        let lock = AttachmentLock::try_acquire(host, &id.key())?;
+        Ok(lock.is_some().then(|| Self {
+            lock,
+            ..Self::peek(host, id)
+        }))
+    }
+
+    /// Fails if the journal could not be read, or must not be.
+    pub fn readable(self) -> Result<Self> {
+        let file = Ok(self.file?);
+        Ok(Self { file, ..self })
+    }
+
+    pub fn has_journal(&self) -> bool {
+        self.file.as_ref().is_ok_and(|file| file.journal.exists())
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.file
+            .as_ref()
+            .is_ok_and(|file| file.journal.is_damaged())
+    }
+
+    pub fn lock_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.lock.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Whether this program works beneath another call on the same attachment.
+    pub fn is_beneath_a_call(&self) -> bool {
+        self.lock.as_ref().is_some_and(AttachmentLock::is_borrowed)
+    }
+
+    /// Writes the record. One that has nothing left in it takes its journal along.
+    pub fn save(&mut self) -> Result<()> {
+        let file = match &mut self.file {
+            Ok(file) => file,
+            Err(error) => {
+                cni::warn(error);
+                return Ok(());
+            }
+        };
+        let existed = file.journal.exists();
+        if !self.record.is_empty() {
+            file.write(&self.record)?;
+            self.has_written = true;
+            if !existed {
+                journals::note_network(self.host, &self.key, &self.record.id);
+            }
+        } else if existed {
+            file.journal.remove()?;
+            Flag::Deleted.clear(&self.key);
+        }
+        Ok(())
+    }
+
+    /// Writes the record so that it survives a power cut.
+    pub fn commit(&mut self) -> Result<()> {
+        self.save()?;
+        match &mut self.file {
+            Ok(file) if file.journal.exists() => Ok(file.journal.commit()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Commits the record if it differs from the journal's.
+    pub fn commit_changes(&mut self) -> Result<()> {
+        self.save()?;
+        match &self.file {
+            Ok(file) if file.journal.has_uncommitted() => self.commit(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs another plugin, and keeps the lock. If that changes the journal, as one of ours may, the
+    /// record is read again. So save it first.
+    pub fn delegate<T>(
+        &mut self,
+        more: Environment,
+        run: impl FnOnce(Environment) -> cni::Result<T>,
+    ) -> Result<T> {
+        let Some(lock) = &mut self.lock else {
+            return Ok(run(more)?);
+        };
+        let loan = (settings::LOCK, lock.lend(self.host, &self.key)?.to_string());
+        let before = Self::peek(self.host, &self.record.id).record;
+        let outcome = run(&[more, &[loan]].concat());
+        let after = Self::peek(self.host, &self.record.id);
+        if after.record != before {
+            self.record = after.record;
+        }
+        self.file = after.file;
+        Ok(outcome?)
+    }
+
+    /// Its link on the host.
+    pub fn link(&self) -> Result<Option<Link>> {
+        tags::link_of(self.host, &self.key, Some(&self.record))
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        Flag::Deleted.is_set(&self.key)
+    }
+
+    /// After a failed CHECK, Nomad attaches a new namespace and leaves its task in the old one. So
+    /// for Nomad, CHECK repairs.
+    pub fn is_repaired_by_check(&self, target: &Target) -> bool {
+        let is_asked = self.record.final_result().is_some_and(|end| end.repair);
+        let by_default = is_asked || target.args.get(NOMAD_ALLOCATION).is_some();
+        self.host.settings.repair.unwrap_or(by_default) && !self.is_deleted()
+    }
+
+    /// The call that a delegate gets for this attachment.
+    pub fn target(&self, sandbox: &str) -> Target {
+        Target {
+            id: self.record.id.clone(),
+            sandbox: sandbox.into(),
+            args: cni::Args::default(),
+        }
+    }
+}

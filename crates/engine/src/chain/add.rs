@@ -1,0 +1,265 @@
+//! ADD of a chain. A repeat returns the recorded result, once that holds again.
+
+use cni::{CniResult, IpConfig, Target};
+use kernel::Namespace;
+use model::{Call, Chain, Mode, Part, Scope, moved_to};
+
+use super::delete::undo;
+use super::run::{OnFailure, Runner};
+use super::{List, recognise_own_calls, slot_of};
+use crate::attachment::Attachment;
+use crate::error::{best_effort, despite_the_disk};
+use crate::notes::Flag;
+use crate::reconcile::{self, Options};
+use crate::teardown::{self, Removal};
+use crate::transaction::{self, Intent};
+use crate::{Action, Host, Result, clock, events, liveness, placement, sweep, tags};
+
+/// `input` is the result of the plugins before the chain.
+pub fn add(
+    host: &Host,
+    list: &List,
+    input: Option<CniResult>,
+    target: &Target,
+) -> Result<CniResult> {
+    let namespace = target.namespace()?;
+    let mut wanted = Chain::new(input, list.plugins.clone());
+    recognise_own_calls(&mut wanted, list.builtins)?;
+    transaction::refuse_bad_settings(host, target)?;
+    let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
+    let start = begin(&mut attachment, &wanted, target, &namespace)?;
+    let mut runner = Runner {
+        slot: slot_of(&attachment.record.chains, &wanted),
+        attachment: &mut attachment,
+        target,
+        namespace: &namespace,
+        builtins: list.builtins,
+        intent: Intent::Add,
+        chain: wanted,
+    };
+    let outcome = match start {
+        Start::Repeat => repeat(&mut runner, list),
+        Start::InUse => replace(&mut runner, list, OnFailure::GoOn),
+        Start::Fresh => replace(&mut runner, list, OnFailure::Stop),
+    };
+    match outcome {
+        Ok(result) => {
+            events::log(host, Action::Add, &target.id, list.name);
+            sweep::after_add(attachment);
+            Ok(result)
+        }
+        Err(error) => {
+            events::log(host, Action::Fail, &target.id, &error.to_string());
+            let undone = if start == Start::Fresh {
+                abandon(&mut runner)
+            } else {
+                Ok(())
+            };
+            Err(error.after_undoing(undone))
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    /// No container depends on what the chain has done so far.
+    Fresh,
+    /// The container runs, with this same chain.
+    Repeat,
+    /// It runs with another, or with one whose record is lost. A failure must leave it running.
+    InUse,
+}
+
+/// Puts the attachment in its namespace, and says how it was found.
+fn begin(
+    attachment: &mut Attachment,
+    wanted: &Chain,
+    target: &Target,
+    namespace: &Namespace,
+) -> Result<Start> {
+    let (host, ifname) = (attachment.host, &target.id.ifname);
+    let before = attachment.record.clone();
+    let was_deleted = attachment.is_deleted();
+    let was_here = placement::is_placed_in(attachment, &target.sandbox, Some(namespace))?;
+    let makes_interface = wanted
+        .input
+        .as_ref()
+        .is_none_or(|input| input.inside(ifname).is_none());
+    placement::place(attachment, target, Some(namespace))?;
+    let has_link = attachment.link()?.is_some();
+    let was_alive = has_link || !liveness::is_gone(host, &attachment.key, &before)?;
+    let has_begun = !before.chains.is_empty()
+        && (was_here || before.placement.cookie == attachment.record.placement.cookie);
+    if makes_interface && !has_begun && !has_link && ifname != "lo" {
+        // Undoing a failed ADD would have a foreign plugin delete it by name.
+        placement::refuse_foreign_interface(attachment, namespace)?;
+    }
+    Flag::Deleted.clear(&attachment.key);
+    if makes_interface && !was_alive {
+        teardown::start_new_life(attachment, Intent::Add)?;
+    }
+
+    let chains = &attachment.record.chains;
+    let Some(old) = chains.get(slot_of(chains, wanted)) else {
+        return Ok(if makes_interface && has_link && !was_deleted {
+            Start::InUse
+        } else {
+            Start::Fresh
+        });
+    };
+    let was_acknowledged = before
+        .chains
+        .get(slot_of(chains, wanted))
+        .is_some_and(|old| old.latest_result().is_some())
+        && before.final_result().is_some();
+    let addresses = |chain: &Chain| chain.input.as_ref().map(|input| input.addresses_of(ifname));
+    Ok(
+        if !(was_acknowledged && was_alive && has_begun) || was_deleted {
+            Start::Fresh
+        } else if old.has_plugins_of(wanted) && addresses(old) == addresses(wanted) {
+            Start::Repeat
+        } else {
+            Start::InUse
+        },
+    )
+}
+
+fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
+    let record = &mut runner.attachment.record;
+    let claim = (record.claimed, record.displaced.clone());
+    let names = Vec::from_iter(
+        runner
+            .chain
+            .calls
+            .iter()
+            .map(|call| &call.configured.plugin),
+    );
+    let ports = names.iter().flat_map(|name| record.edits_of(name));
+    let scope = Scope::of(ports.filter(|edit| edit.part() == Part::Ports));
+    if !scope.is_empty() {
+        record.renew_claim(clock::now(runner.attachment.host)?);
+    }
+    runner.attachment.save()?;
+    runner.refresh();
+    if let Err(error) = runner.check(None, Mode::Repair) {
+        // Any ports that it has just taken go back.
+        (
+            runner.attachment.record.claimed,
+            runner.attachment.record.displaced,
+        ) = claim;
+        let options = Options::new(Mode::Repair, Some(runner.namespace));
+        let undone = despite_the_disk(runner.attachment.save())
+            .and_then(|()| reconcile::converge(runner.attachment, &scope, options)?.into_result());
+        return Err(error.after_undoing(undone));
+    }
+    let result = runner
+        .chain
+        .result()
+        .map(|result| moved_to(result, &runner.target.sandbox));
+    let result = result.unwrap_or_default();
+    runner.finish(list.name, result.clone(), list.repair)?;
+    Ok(result)
+}
+
+/// Runs the whole chain, after undoing any that it takes the place of.
+fn replace(runner: &mut Runner, list: &List, on_failure: OnFailure) -> Result<CniResult> {
+    if let Some(old) = runner.attachment.record.chains.get(runner.slot).cloned() {
+        runner.chain.former = Some(match old.latest_result() {
+            Some(former) => former.clone(),
+            None => present_result(runner)?,
+        });
+        retire(runner, &old)?;
+    }
+    let result = runner.run_pending(on_failure, Vec::new())?;
+    runner.finish(list.name, result.clone(), list.repair)?;
+    Ok(result)
+}
+
+/// Our own plugins converge, so only those that are foreign, or not wanted any more, get a DEL.
+fn retire(runner: &mut Runner, old: &Chain) -> Result<()> {
+    // Until the new chain is through, the old must not pass for a whole one, nor forget its addresses.
+    let mut ending = old.clone();
+    ending.invalidate(0, None);
+    ending.former.clone_from(&runner.chain.former);
+    if let Some(recorded) = runner.attachment.record.chains.get_mut(runner.slot) {
+        *recorded = ending;
+    }
+    runner.attachment.commit()?;
+
+    let wanted = runner.chain.calls.clone();
+    let stays = |call: &Call| {
+        call.in_process
+            && (wanted.iter())
+                .any(|new| new.in_process && new.configured.plugin == call.configured.plugin)
+    };
+    let has_foreign_maker = old.input.is_none() && runner.attachment.record.host_end().is_none();
+    if has_foreign_maker {
+        runner.withdraw_rules()?;
+    }
+    let removal = Removal::of(&runner.target.sandbox);
+    // If something of it is in the way, the ADD that follows will say so.
+    best_effort(undo(
+        runner.attachment,
+        old,
+        |_, call| !stays(call),
+        runner.builtins,
+        &removal,
+        &[],
+    ));
+    Flag::Deleted.clear(&runner.attachment.key);
+    Ok(())
+}
+
+/// The addresses and MAC that the attachment has, for a chain whose result never came.
+fn present_result(runner: &Runner) -> Result<CniResult> {
+    let (record, target) = (&runner.attachment.record, runner.target);
+    let (addresses, inside) = match runner.attachment.link()? {
+        Some(link) => (
+            tags::addresses_on(&link, &target.id.network),
+            runner.namespace.route_socket().link_at(link.peer)?,
+        ),
+        None => (record.addresses(), None),
+    };
+    let mac = inside
+        .map(|inside| inside.mac)
+        .or(record.spec().container_mac());
+    let inside = cni::Interface {
+        name: target.id.ifname.clone(),
+        mac: mac.map(String::from),
+        sandbox: Some(target.sandbox.clone()),
+        ..Default::default()
+    };
+    let ip = |address: std::net::IpAddr| IpConfig {
+        address: address.into(),
+        gateway: None,
+        interface: None,
+    };
+    Ok(CniResult {
+        interfaces: vec![inside],
+        ips: addresses.into_iter().map(ip).collect(),
+        ..CniResult::default()
+    })
+}
+
+/// Undoes a failed ADD in reverse. If that fails too, the record stays for DEL.
+fn abandon(runner: &mut Runner) -> Result<()> {
+    let Some(chain) = runner.attachment.record.chains.get(runner.slot).cloned() else {
+        return Ok(());
+    };
+    let removal = Removal::of(&runner.target.sandbox);
+    undo(
+        runner.attachment,
+        &chain,
+        |_, _| true,
+        runner.builtins,
+        &removal,
+        &[],
+    )?;
+    runner.attachment.record.chains.truncate(runner.slot);
+    if runner.slot == 0 {
+        runner.attachment.record.forget(&[Part::FinalResult]);
+    }
+    // The plugins before the chain still stand.
+    Flag::Deleted.clear(&runner.attachment.key);
+    runner.attachment.save()
+}

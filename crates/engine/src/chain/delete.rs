@@ -1,0 +1,193 @@
+//! DEL replays what was recorded, whatever the configuration says by now.
+
+use cni::{CniResult, Environment, Invocation, Target, Verb, Version};
+use model::{Call, Chain, Definition, Part};
+
+use super::{Builtins, List, definition_of, recognise_own_calls};
+use crate::attachment::Attachment;
+use crate::error::{Failures, despite_the_disk};
+use crate::teardown::{self, Removal};
+use crate::{Host, Result, liveness, loopback};
+
+/// The list's own plugins get the DEL only if no chain is recorded.
+pub fn delete(
+    host: &Host,
+    list: &List,
+    previous: Option<&CniResult>,
+    target: &Target,
+) -> Result<()> {
+    let mut attachment = Attachment::lock(host, &target.id)?;
+    teardown::begin_deletion(&attachment);
+    let removal = Removal {
+        is_exiting: true,
+        ..Removal::of(&sandbox_for_deletion(&attachment, target)?)
+    };
+    let chains = &attachment.record.chains;
+    let made_everything = chains
+        .iter()
+        .any(|chain| chain.input.is_none() && chain.latest_result().is_some());
+    let summary = crate::events::summary(&attachment.record, Part::FinalResult);
+    if chains.is_empty() {
+        // A plugin that is not there has made nothing.
+        let present = list.plugins.iter().filter(|plugin| plugin.locate().is_ok());
+        let mut presumed = Chain::new(None, present.cloned().collect()).presumed(previous);
+        recognise_own_calls(&mut presumed, list.builtins)?;
+        undo(
+            &mut attachment,
+            &presumed,
+            |_, _| true,
+            list.builtins,
+            &removal,
+            &[],
+        )?;
+    }
+    undo_all(&mut attachment, list.builtins, &removal)?;
+    // A full disk may have kept the plugins from noting what they removed.
+    if made_everything && !attachment.record.is_empty() {
+        teardown::remove(&mut attachment, &Part::HELD, &removal)?;
+    } else {
+        teardown::remove(&mut attachment, &[Part::FinalResult], &removal)?;
+    }
+    if let Some(summary) = summary {
+        crate::events::log(host, crate::Action::Del, &target.id, &summary);
+    }
+    Ok(())
+}
+
+/// Undoes every recorded chain, and forgets each one that went well.
+pub(crate) fn undo_all(
+    attachment: &mut Attachment,
+    builtins: Builtins,
+    removal: &Removal,
+) -> Result<()> {
+    let mut failures = Failures::default();
+    for chain in attachment.record.chains.clone().iter().rev() {
+        if failures
+            .keep(undo(attachment, chain, |_, _| true, builtins, removal, &[]))
+            .is_some()
+        {
+            attachment
+                .record
+                .chains
+                .retain(|other| !other.has_plugins_of(chain));
+            failures.keep(despite_the_disk(attachment.save()));
+        }
+    }
+    failures.into_result()
+}
+
+/// DEL of the chosen calls that have been made, in reverse. Each is reached although another fails.
+/// A plugin of ours that is not among `builtins` is left to the caller.
+pub(super) fn undo(
+    attachment: &mut Attachment,
+    chain: &Chain,
+    is_chosen: impl Fn(usize, &Call) -> bool,
+    builtins: Builtins,
+    removal: &Removal,
+    environment: Environment,
+) -> Result<()> {
+    let target = attachment.target(&removal.sandbox);
+    let previous = chain
+        .latest_result()
+        .or(chain.result_after(chain.calls.len()));
+    let calls = chain.calls.iter().enumerate().rev();
+    let calls = Vec::from_iter(
+        calls
+            .filter(|(place, call)| call.sent.is_some() && is_chosen(*place, call))
+            .map(|(_, call)| call),
+    );
+    let mut failures = Failures::default();
+    for neighbours in calls.chunk_by(|one, next| one.in_process && next.in_process) {
+        match neighbours {
+            [
+                Call {
+                    in_process: false,
+                    sent: Some(plugin),
+                    ..
+                },
+            ] => {
+                let takes_result = plugin
+                    .config()
+                    .is_ok_and(|config| config.version >= Version::CHECK);
+                let previous = previous.filter(|_| takes_result);
+                let call = |environment: Environment| {
+                    plugin.call(Verb::Del, Some(&target), previous, environment)
+                };
+                if failures
+                    .keep(attachment.delegate(environment, call))
+                    .is_some()
+                    && !removal.is_exiting
+                {
+                    failures.keep(remove_shaping_of(attachment, plugin));
+                }
+            }
+            own => drop(failures.keep(undo_own(attachment, own, builtins, previous, removal))),
+        }
+    }
+    failures.into_result()
+}
+
+/// A plugin that limits rates leaves its queueing disciplines to go with the link. Where the link
+/// stays, they would send its packets to a device that has gone, and fail the plugin's next ADD.
+fn remove_shaping_of(attachment: &Attachment, plugin: &Invocation) -> Result<()> {
+    let config = plugin.config()?;
+    let limits = [
+        config.get("runtimeConfig").get("bandwidth"),
+        config.get("ingressRate"),
+        config.get("egressRate"),
+    ];
+    if limits.iter().any(|limit| limit.is_set())
+        && let Some(link) = attachment.link()?
+    {
+        attachment.host.socket.remove_shaping(&link)?;
+    }
+    Ok(())
+}
+
+/// One removal serves them all.
+fn undo_own(
+    attachment: &mut Attachment,
+    calls: &[&Call],
+    builtins: Builtins,
+    previous: Option<&CniResult>,
+    removal: &Removal,
+) -> Result<()> {
+    let mut removal = removal.clone();
+    let mut parts = Vec::new();
+    for call in calls {
+        if let Some(Definition { part, hints, .. }) = definition_of(&call.configured, builtins) {
+            removal.hints = removal.hints.or(hints(&call.configured.config()?));
+            parts.push(*part);
+        }
+    }
+    removal.hints.previous = previous.cloned();
+    let has_loopback = parts.contains(&Part::Loopback);
+    parts.retain(|&part| part != Part::Loopback);
+    if !parts.is_empty() {
+        teardown::delete_parts(attachment, &parts, &removal)?;
+    }
+    if has_loopback {
+        loopback::delete(&attachment.target(&removal.sandbox))?;
+    }
+    Ok(())
+}
+
+/// Foreign plugins delete by name, and fail on a path that is no namespace. So they get the recorded
+/// namespace if it is still there, and never one that is known to be another's.
+fn sandbox_for_deletion(attachment: &Attachment, target: &Target) -> Result<String> {
+    let (host, placement) = (attachment.host, &attachment.record.placement);
+    if liveness::namespace_of(host, &attachment.record)?.is_some() {
+        return Ok(placement.sandbox.clone());
+    }
+    let Some(namespace) = target.find_namespace()? else {
+        return Ok(String::new());
+    };
+    let is_ours = placement.cookie.is_none()
+        || (placement.origin.boot_id == host.here.boot_id
+            && placement.cookie == namespace.route_socket().cookie()?);
+    Ok(if is_ours {
+        target.sandbox.clone()
+    } else {
+        String::new()
+    })
+}

@@ -1,0 +1,89 @@
+//! A list of plugins, run on a runtime's behalf. Each call's input and result are recorded.
+//!
+//! Neighbouring plugins of ours run in this process, as one transaction. Foreign ones are programs:
+//! they say what has drifted through CHECK, and are repaired by DEL and ADD.
+
+mod add;
+mod asking;
+mod delete;
+mod run;
+mod verify;
+
+use cni::{Invocation, Verb};
+use kernel::Release;
+use model::{Chain, Definition};
+
+pub use add::add;
+pub(crate) use asking::asking_for;
+pub use delete::delete;
+pub(crate) use delete::undo_all;
+pub use verify::check;
+pub(crate) use verify::{drift, repair, unfinished_repair};
+
+use crate::error::Failures;
+use crate::{Result, readiness};
+
+/// The plugins that this program can run in its own process.
+pub type Builtins = &'static [&'static Definition];
+
+/// What a runtime asks for.
+pub struct List {
+    /// The plugin that runs the others. The final result is recorded under its name.
+    pub name: &'static str,
+    pub plugins: Vec<Invocation>,
+    /// Whether CHECK is to repair.
+    pub repair: bool,
+    pub builtins: Builtins,
+}
+
+pub fn status(list: &List) -> Result<()> {
+    list.plugins.iter().try_for_each(readiness::status_of)
+}
+
+/// Each plugin gets its GC although another fails.
+pub fn collect_garbage(list: &List) -> Result<()> {
+    let mut failures = Failures::default();
+    for plugin in &list.plugins {
+        failures.keep(plugin.call(Verb::Gc, None, None, &[]));
+    }
+    failures.into_result()
+}
+
+fn definition_of(plugin: &Invocation, builtins: Builtins) -> Option<&'static Definition> {
+    builtins
+        .iter()
+        .copied()
+        .find(|one| one.name == plugin.plugin)
+}
+
+/// Whether this program can stand in for the plugin's file.
+///
+/// It does so for the first release's too: those can neither work under our lock nor read our records,
+/// and are there only while an upgrade is under way.
+pub(crate) fn is_our_program(plugin: &Invocation) -> Result<bool> {
+    Ok(matches!(
+        Release::of(&plugin.locate()?)?,
+        Release::This | Release::First
+    ))
+}
+
+/// The definition to use in place of the plugin's file. Fails if there is no file.
+fn own_definition(plugin: &Invocation, builtins: Builtins) -> Result<Option<&'static Definition>> {
+    match definition_of(plugin, builtins) {
+        Some(definition) => Ok(is_our_program(plugin)?.then_some(definition)),
+        None => Ok(plugin.locate().map(|_| None)?),
+    }
+}
+
+fn recognise_own_calls(chain: &mut Chain, builtins: Builtins) -> Result<()> {
+    for call in &mut chain.calls {
+        call.in_process = own_definition(&call.configured, builtins)?.is_some();
+    }
+    Ok(())
+}
+
+/// The place of the recorded chain that `chain` stands for, or else the next free one.
+fn slot_of(recorded: &[Chain], chain: &Chain) -> usize {
+    let found = recorded.iter().position(|other| other.is_same_as(chain));
+    found.unwrap_or(recorded.len())
+}

@@ -1,0 +1,251 @@
+//! CHECK: one plugin's edits against the kernel, after a repair if that is on.
+
+use std::net::IpAddr;
+
+use cni::{CniResult, Config, Target, Verb};
+use kernel::Namespace;
+use model::{
+    Definition, Difference, Ipam, Mode, Part, Problem, Record, Resource, Scope, summarise,
+};
+
+use crate::adoption::{self, Adoption};
+use crate::attachment::Attachment;
+use crate::error::{Failures, despite_the_disk};
+use crate::facts::Lookup;
+use crate::reconcile::{self, Options};
+use crate::request::Request;
+use crate::{Action, Error, Host, Result, events, leases, loopback, placement};
+
+pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Target) -> Result<()> {
+    let request = Request::read(definition, config, target)?;
+    match request.part {
+        Part::Loopback => {}
+        Part::Leases | Part::Interface => drop(config.previous()?),
+        _ => drop(config.require_previous()?),
+    }
+    let namespace = request.namespace(target)?;
+    let mut attachment = match request.part {
+        Part::Loopback => Attachment::peek(host, &target.id),
+        _ => {
+            host.settings.problem.iter().for_each(cni::warn);
+            Attachment::lock(host, &target.id)?.readable()?
+        }
+    };
+    let mode = mode_of(&attachment, target);
+    check_plugin(
+        &mut attachment,
+        &request,
+        target,
+        Options::new(mode, namespace.as_ref()),
+    )
+}
+
+pub(crate) fn mode_of(attachment: &Attachment, target: &Target) -> Mode {
+    if attachment.is_repaired_by_check(target) {
+        Mode::Repair
+    } else {
+        Mode::Check
+    }
+}
+
+pub(crate) fn check_plugin(
+    attachment: &mut Attachment,
+    request: &Request,
+    target: &Target,
+    options: Options,
+) -> Result<()> {
+    if request.part == Part::Loopback {
+        return loopback::check(attachment, options);
+    }
+    let mut failures = Failures::default();
+    if request
+        .edits_in(&attachment.record)
+        .any(|edit| edit.part() == request.part)
+    {
+        failures.keep(check_recorded(attachment, request, target, options));
+    } else {
+        failures.keep(check_unrecorded(attachment, request, target, options));
+    }
+    if let Ipam::External(plugin) = request.plugin.ipam() {
+        let call = |environment: cni::Environment| {
+            plugin.call(Verb::Check, Some(target), request.previous(), environment)
+        };
+        failures.keep(attachment.delegate(&[], call));
+    }
+    failures.into_result()
+}
+
+fn check_recorded(
+    attachment: &mut Attachment,
+    request: &Request,
+    target: &Target,
+    options: Options,
+) -> Result<()> {
+    if let Some(previous) = request.previous() {
+        refuse_another_life(&attachment.record, request.part, previous)?;
+        if request.part == Part::Interface {
+            attachment.record.defer_to(previous);
+        }
+    }
+    let namespace = options.namespace;
+    let lookup = Lookup {
+        attachment,
+        request,
+        target,
+        namespace,
+        adoption: None,
+    };
+    if let Some(edits) = lookup.revise() {
+        attachment.record.set_edits(request.name, edits);
+    }
+    verify(attachment, request, target, options)
+}
+
+fn check_unrecorded(
+    attachment: &mut Attachment,
+    request: &Request,
+    target: &Target,
+    options: Options,
+) -> Result<()> {
+    let before = attachment.record.clone();
+    attachment.has_written = false;
+    let outcome =
+        adoption::presume(attachment, request, target, options.namespace).and_then(|adoption| {
+            if let (Part::Interface, Some(previous)) = (request.part, request.previous()) {
+                attachment.record.defer_to(previous);
+            }
+            verify(
+                attachment,
+                request,
+                target,
+                Options {
+                    adoption: Some(&adoption),
+                    ..options
+                },
+            )
+        });
+    // Only a repair makes what was presumed part of the record.
+    if !attachment.has_written {
+        attachment.record = before;
+    }
+    outcome
+}
+
+/// A `prevResult` with other addresses is about some other life of the container.
+fn refuse_another_life(record: &Record, part: Part, previous: &CniResult) -> Result<()> {
+    let ifname = &record.id.ifname;
+    let given = previous.addresses_of(ifname);
+    match (part, record.final_result()) {
+        // Later plugins may have added some.
+        (Part::Interface, _) => require_addresses(&given, &record.spec().container_addresses()),
+        (Part::FinalResult, Some(end)) => {
+            let macs = [previous, &end.result].map(|result| result.inside(ifname)?.ethernet());
+            if let [Some(given), Some(recorded)] = macs
+                && given != recorded
+            {
+                return Err(contradiction(Problem::ResultMac { given, recorded }));
+            }
+            let recorded = end.result.addresses_of(ifname);
+            if given.len() == recorded.len() {
+                return require_addresses(&given, &recorded);
+            }
+            Err(contradiction(Problem::ResultAddresses { given, recorded }))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn require_addresses(given: &[IpAddr], recorded: &[IpAddr]) -> Result<()> {
+    if recorded.iter().all(|address| given.contains(address)) {
+        return Ok(());
+    }
+    Err(contradiction(Problem::ResultAddresses {
+        given: given.into(),
+        recorded: recorded.into(),
+    }))
+}
+
+fn contradiction(problem: Problem) -> Error {
+    Error::Differences(vec![Difference::unnamed(Resource::FinalResult, problem)])
+}
+
+fn verify(
+    attachment: &mut Attachment,
+    request: &Request,
+    target: &Target,
+    options: Options,
+) -> Result<()> {
+    let scope = Scope::of(request.edits_in(&attachment.record));
+    if scope.is_empty() {
+        return Ok(());
+    }
+    let mut differences = reconcile::compare(attachment, &scope, options)?;
+    let mut errors = Vec::new();
+    let is_journal_stale = options.adoption.is_some()
+        || attachment.is_damaged()
+        || !placement::is_placed_in(attachment, &target.sandbox, options.namespace)?;
+    if options.mode == Mode::Repair
+        && (is_journal_stale || !differences.is_empty())
+        && may_repair(attachment, request.part, options)?
+    {
+        let repaired = prepare_repair(attachment, target, options.namespace)
+            .and_then(|()| reconcile::converge(attachment, &scope, options));
+        match repaired {
+            Ok(report) => {
+                log_repair(attachment, &report.corrected);
+                errors = report.errors;
+                differences = reconcile::compare(attachment, &scope, options)?;
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+    if differences.is_empty() {
+        // CHECK must not fail over what does not hurt this container.
+        errors.iter().for_each(cni::warn);
+        return Ok(());
+    }
+    errors.push(Error::Differences(differences));
+    Failures(errors).into_result()
+}
+
+/// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there was
+/// none.
+fn may_repair(attachment: &Attachment, part: Part, options: Options) -> Result<bool> {
+    if part.gives_addresses() && (options.adoption.is_none() || leases::holds_a_lease(attachment)?)
+    {
+        return Ok(true);
+    }
+    if matches!(options.adoption, Some(Adoption { link: Some(_) })) || attachment.link()?.is_some()
+    {
+        return Ok(true);
+    }
+    match options.namespace {
+        Some(namespace) if part != Part::Interface => {
+            placement::has_an_address_in(attachment, namespace)
+        }
+        _ => Ok(false),
+    }
+}
+
+pub(crate) fn prepare_repair(
+    attachment: &mut Attachment,
+    target: &Target,
+    namespace: Option<&Namespace>,
+) -> Result<()> {
+    if namespace.is_some() {
+        placement::place(attachment, target, namespace)?;
+    }
+    // A failing disk is no reason to leave a container cut off. Its rules name their owner regardless.
+    despite_the_disk(attachment.commit_changes())
+}
+
+pub(crate) fn log_repair(attachment: &Attachment, corrected: &[impl std::fmt::Display]) {
+    if !corrected.is_empty() {
+        events::log(
+            attachment.host,
+            Action::Repair,
+            &attachment.record.id,
+            &summarise(corrected, "; "),
+        );
+    }
+}

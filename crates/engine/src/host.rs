@@ -1,0 +1,64 @@
+//! The machine, as one call sees it.
+
+use std::cell::{OnceCell, RefCell};
+use std::path::Path;
+
+use journal::{Locks, RealDisk, Store};
+use kernel::RouteSocket;
+use model::{Origin, Record, Tag};
+use netfilter::Netfilter;
+
+use crate::clock::Boots;
+use crate::notes::RUN_DIRECTORY;
+use crate::rules::Buckets;
+use crate::{Result, Settings};
+
+/// It remembers things that change, so it serves one call, or one look at the host.
+///
+/// Dropping it may wait for the kernel, so let it outlive every lock.
+pub struct Host {
+    pub(crate) settings: Settings,
+    /// In the host's network namespace.
+    pub socket: RouteSocket,
+    /// This boot and this namespace.
+    pub here: Origin,
+    pub(crate) store: Store,
+    pub(crate) locks: Locks,
+    netfilter: OnceCell<Netfilter>,
+    pub(crate) boots: OnceCell<Boots>,
+    /// The records that a survey of leases has read, so that a sweep need not read them again.
+    pub(crate) surveyed: RefCell<Option<Vec<Record>>>,
+    /// The index of ports, where `/run` could not take it.
+    pub(crate) unwritten_ports: OnceCell<Buckets>,
+}
+
+impl Host {
+    pub fn open(settings: Settings) -> Result<Self> {
+        let socket = RouteSocket::current()?;
+        Ok(Self {
+            here: Origin {
+                boot_id: kernel::machine::boot_id()?,
+                host: socket.cookie()?,
+                tag: Tag::Nowhere,
+            },
+            socket,
+            store: Store::new(RealDisk, settings.state_directory.clone()),
+            locks: Locks::new(Path::new(RUN_DIRECTORY)),
+            settings,
+            netfilter: OnceCell::new(),
+            boots: OnceCell::new(),
+            surveyed: RefCell::default(),
+            unwritten_ports: OnceCell::new(),
+        })
+    }
+
+    pub fn netfilter(&self) -> Result<&Netfilter> {
+        if let Some(netfilter) = self.netfilter.get() {
+            return Ok(netfilter);
+        }
+        // Nested hosts may share a `/run`.
+        let name = format!("forwarding-{}", self.here.host.unwrap_or_default());
+        let opened = Netfilter::open(Path::new(RUN_DIRECTORY).join(name))?;
+        Ok(self.netfilter.get_or_init(|| opened))
+    }
+}

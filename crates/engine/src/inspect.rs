@@ -1,0 +1,142 @@
+//! Looking at attachments, with only their records to go by. This takes none of their locks.
+
+use std::collections::HashMap;
+
+use cni::{AttachmentId, Key};
+use kernel::Namespace;
+use model::{Claim, Claims, Difference, Liveness, Mode, Record, Scope, Spec, Waits};
+
+use crate::attachment::Attachment;
+use crate::notes::Flag;
+use crate::reconcile::{self, Options};
+use crate::{Host, Result, chain, journals, liveness, locks, loopback};
+
+/// One journal.
+pub struct Entry {
+    pub key: Key,
+    /// `None` if nothing of it can be read.
+    pub record: Option<Record>,
+    pub liveness: Liveness,
+    /// What is wrong with the file.
+    pub problem: Option<String>,
+    /// Whether a DEL has begun and not finished.
+    pub is_being_deleted: bool,
+}
+
+/// How far a look at an attachment goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// What Holdfast made. This runs no plugin.
+    Own,
+    /// Also the CHECK of each foreign plugin of a chain.
+    Delegates,
+}
+
+pub fn entries(host: &Host) -> Result<Vec<Entry>> {
+    let entries = journals::keys(host)?
+        .into_iter()
+        .map(|key| entry(host, key));
+    entries.filter_map(Result::transpose).collect()
+}
+
+pub fn entry(host: &Host, key: Key) -> Result<Option<Entry>> {
+    let (record, problem) = match journals::open(host, &key) {
+        Ok((file, None)) if !file.journal.exists() => return Ok(None),
+        Ok((file, record)) => {
+            let damage = || format!("the journal {:?} is damaged", file.journal.path());
+            (record, file.journal.is_damaged().then(damage))
+        }
+        Err(error) => (None, Some(error.to_string())),
+    };
+    let liveness = match &record {
+        Some(record) => liveness::of_record(host, &key, record)?,
+        None => Liveness::Live,
+    };
+    let is_being_deleted = Flag::Deleted.is_set(&key);
+    Ok(Some(Entry {
+        key,
+        record,
+        liveness,
+        problem,
+        is_being_deleted,
+    }))
+}
+
+/// Whether a call is at work on an attachment, so that a difference may be a passing one.
+pub fn is_busy(host: &Host, id: &AttachmentId) -> Result<bool> {
+    locks::is_in_flight(host, &id.key())
+}
+
+/// All that an attachment should have, and all its resources.
+pub(crate) fn whole(record: &Record, namespace: Option<&Namespace>) -> Result<(Spec, Scope)> {
+    let loopback = loopback::lost_edit(namespace)?;
+    let edits = || loopback.iter().chain(record.edits());
+    Ok((Spec::of(edits()), Scope::of(edits())))
+}
+
+/// How an attachment differs from its record. Where its namespace cannot be reached, only the host's
+/// side is compared. A claim that waits its turn is no difference here: see [`waits`].
+pub fn examine(host: &Host, id: &AttachmentId, depth: Depth) -> Result<Vec<Difference>> {
+    let mut attachment = Attachment::peek(host, id).readable()?;
+    let namespace = liveness::namespace_of(host, &attachment.record)?;
+    let (spec, scope) = whole(&attachment.record, namespace.as_ref())?;
+    let options = Options::new(Mode::Check, namespace.as_ref());
+    let mut found = reconcile::reconcile(
+        &mut attachment,
+        &spec,
+        &scope,
+        options,
+        &mut Default::default(),
+    )?
+    .left;
+    found.retain(|difference| !difference.is_a_waiting_claim());
+    found.extend(
+        attachment
+            .record
+            .chains
+            .iter()
+            .filter_map(chain::unfinished_repair),
+    );
+    if let (Depth::Delegates, Some(namespace), true) = (depth, &namespace, found.is_empty()) {
+        found = chain::drift(&mut attachment, namespace);
+    }
+    Ok(found)
+}
+
+/// The ports that each of these live attachments waits for, as far as there are any.
+pub fn waits<'a>(
+    host: &Host,
+    live: impl Iterator<Item = &'a Record>,
+) -> Result<HashMap<Key, Waits>> {
+    let mut claims = Claims::default();
+    let mut claimants = Vec::new();
+    for record in live.filter(|one| one.placement.origin.is_on_same_host(&host.here)) {
+        if let Some(claim) = Claim::of(record, || liveness::is_abandoned(host, record))? {
+            claims.insert(claim.clone());
+            claimants.push((record, claim));
+        }
+    }
+    let mut all = HashMap::new();
+    for (record, claim) in claimants {
+        let mut waits = claims.waits_of(&claim);
+        // Only its own record knows of a holder that has none, or that has died unnoticed.
+        for loss in &record.displaced {
+            let mut ports = loss.ports.clone();
+            ports.retain(|&port| {
+                claims
+                    .holder(port)
+                    .is_some_and(|holder| holder.id == claim.id)
+            });
+            if !ports.is_empty() {
+                waits
+                    .entry(Some(loss.by.clone()))
+                    .or_default()
+                    .extend(ports);
+            }
+        }
+        if !waits.is_empty() {
+            all.insert(record.id.key(), waits);
+        }
+    }
+    Ok(all)
+}

@@ -1,0 +1,245 @@
+//! Getting an attachment its addresses, from the dead if there are no others.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use deadline::Backoff;
+use ipam::{Availability, Choice, Lease, Wish};
+use model::{Leases, Liveness, Stamp};
+
+use super::candidates::{Candidates, Shortage};
+use super::{Links, Pool, Preferences};
+use crate::attachment::Attachment;
+use crate::{Error, Result, journals, liveness, tags};
+
+/// How long a holder gets to turn out dead: its namespace may be ending just now.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Leases an address from each of the sets of `wanted`, and records them as the edit of `plugin`.
+/// Leases that it held before stay until they are trimmed.
+pub(crate) fn allocate(
+    attachment: &mut Attachment,
+    plugin: &str,
+    wanted: &Leases,
+    required: &[IpAddr],
+    links: Links,
+) -> Result<Vec<IpAddr>> {
+    let (host, id) = (attachment.host, attachment.record.id.clone());
+    let required = with_addresses_in_use(attachment, wanted, required)?;
+    let recorded = attachment
+        .record
+        .leases()
+        .map(|leases| leases.addresses.clone());
+    let mut candidates = Candidates::new(host, &wanted.directory, links);
+    let start = Instant::now();
+    let mut backoff = Backoff::new(deadline::for_locks());
+    let mut has_surveyed = false;
+    loop {
+        let mut pool = Pool::open(host, &wanted.directory)?.whole()?;
+        let mut preferred = recorded.clone().unwrap_or_default();
+        preferred.extend(pool.held_by(&id)?);
+        if let (Some(sticky), true) = (&wanted.sticky, preferred.is_empty()) {
+            match predecessor(attachment, &pool, sticky, &candidates)? {
+                Predecessor::Dead(dead) => {
+                    // A removal takes the directory's lock itself.
+                    drop(pool);
+                    candidates.reclaim(*dead, &format!("{id} succeeds it"));
+                    continue;
+                }
+                Predecessor::Busy => {
+                    drop(pool);
+                    if backoff.pause() {
+                        continue;
+                    }
+                    return Err(Error::Contended(format!("the predecessor of {id}")));
+                }
+                Predecessor::None => {
+                    preferred = Preferences::of(host, &id.network).addresses_of(sticky)?
+                }
+            }
+        }
+        let wish = Wish {
+            required: &required,
+            preferred: &preferred,
+        };
+        let shortage = match choose(attachment, &pool, wanted, wish)? {
+            Chosen::Addresses(addresses) => {
+                let leases = Leases {
+                    addresses: addresses.clone(),
+                    ..wanted.clone()
+                };
+                take(attachment, &mut pool, plugin, leases, &preferred)?;
+                return Ok(addresses);
+            }
+            Chosen::Nothing(shortage) => shortage,
+        };
+        if candidates.is_exhausted() {
+            // A lease that was garbled in place shows only in a survey.
+            if !std::mem::replace(&mut has_surveyed, true) {
+                pool.survey()?;
+                continue;
+            }
+            // Only under the lock does a search see every lease at one moment.
+            if start.elapsed() >= GRACE && candidates.search(&shortage, &id)?.is_exhausted() {
+                return Err(match candidates.failure {
+                    Some(failure) => failure,
+                    None => explain(attachment, &pool, &shortage)?,
+                });
+            }
+        }
+        // Searching reads every holder's journal.
+        drop(pool);
+        match candidates.oldest(&shortage, &id)? {
+            Some(dead) => candidates.reclaim(dead, &format!("{id} needs its address")),
+            None if backoff.pause() || candidates.is_exhausted() => {}
+            None => {
+                return Err(Error::Contended(
+                    "the last address that could be reclaimed".into(),
+                ));
+            }
+        }
+    }
+}
+
+/// A container that runs keeps its addresses, unless it asks for others.
+fn with_addresses_in_use(
+    attachment: &Attachment,
+    wanted: &Leases,
+    asked: &[IpAddr],
+) -> Result<Vec<IpAddr>> {
+    let mut in_use = Vec::new();
+    if let Some(link) = attachment.link()? {
+        in_use = tags::addresses_on(&link, &attachment.record.id.network);
+    }
+    let is_open = |set: &&ipam::RangeSet| !asked.iter().any(|&one| set.offers(one));
+    in_use.retain(|&address| {
+        wanted
+            .sets
+            .iter()
+            .filter(is_open)
+            .any(|set| set.offers(address))
+    });
+    Ok([asked, &in_use].concat())
+}
+
+/// The last attachment of the same workload.
+enum Predecessor<'h> {
+    Dead(Box<Attachment<'h>>),
+    /// Its DEL, or another's reclaim, is about to free its addresses.
+    Busy,
+    None,
+}
+
+fn predecessor<'h>(
+    attachment: &Attachment<'h>,
+    pool: &Pool,
+    sticky: &str,
+    candidates: &Candidates,
+) -> Result<Predecessor<'h>> {
+    let host = attachment.host;
+    let key = pool.predecessor(sticky)?;
+    let key = key.filter(|key| *key != attachment.key && !candidates.has_tried(key));
+    let record = key.as_ref().and_then(|key| journals::read(host, key));
+    let Some((key, record)) = key.zip(record.filter(|record| record.leases().is_some())) else {
+        return Ok(Predecessor::None);
+    };
+    if liveness::of_record(host, &key, &record)? == Liveness::Live {
+        return Ok(Predecessor::None);
+    }
+    Ok(match Attachment::try_lock(host, &record.id)? {
+        None => Predecessor::Busy,
+        Some(locked) if liveness::is_gone(host, &key, &locked.record)? => {
+            Predecessor::Dead(Box::new(locked))
+        }
+        Some(_) => Predecessor::None,
+    })
+}
+
+enum Chosen<'a> {
+    /// One of each set.
+    Addresses(Vec<IpAddr>),
+    Nothing(Shortage<'a>),
+}
+
+fn choose<'a>(
+    attachment: &Attachment,
+    pool: &Pool,
+    wanted: &'a Leases,
+    wish: Wish,
+) -> Result<Chosen<'a>> {
+    let preferences = Preferences::of(attachment.host, &attachment.record.id.network);
+    let availability = |address| -> Result<Availability<Stamp>> {
+        if !is_available(attachment, pool, address, wish)? {
+            return Ok(Availability::Taken);
+        }
+        let last_user = preferences.last_user(address)?;
+        Ok(last_user.map_or(Availability::Free, |(_, since)| {
+            Availability::Remembered(since)
+        }))
+    };
+    let mut chosen = Vec::new();
+    for (number, set) in wanted.sets.iter().enumerate() {
+        match set.choose(wish, pool.leases.last_reserved(number)?, availability)? {
+            Choice::Address(address) => chosen.push(address),
+            Choice::Taken(address) => return Ok(Chosen::Nothing(Shortage::Taken(address))),
+            Choice::Full => return Ok(Chosen::Nothing(Shortage::Full(set))),
+        }
+    }
+    Ok(Chosen::Addresses(chosen))
+}
+
+fn is_available(attachment: &Attachment, pool: &Pool, address: IpAddr, wish: Wish) -> Result<bool> {
+    let (host, id) = (attachment.host, &attachment.record.id);
+    let is_recorded =
+        (attachment.record.leases()).is_some_and(|leases| leases.addresses.contains(&address));
+    let is_untagged = || Ok(tags::other_link_with(host, id, address)?.is_none());
+    match pool.leases.lease(address)? {
+        Some(lease) if lease.is_held_by(id) => is_untagged(),
+        Some(Lease { holder, .. }) if holder.is_some() || !is_recorded => Ok(false),
+        // An unmanaged link that has it may be this attachment's own, from the reference plugins.
+        _ if is_recorded && wish.required.contains(&address) => is_untagged(),
+        _ => Ok(!pool.is_in_use(id, address)?),
+    }
+}
+
+fn take(
+    attachment: &mut Attachment,
+    pool: &mut Pool,
+    plugin: &str,
+    leases: Leases,
+    preferred: &[IpAddr],
+) -> Result<()> {
+    pool.begin();
+    attachment.record.set_leases(plugin, leases.clone());
+    attachment.save()?;
+    let record = &attachment.record;
+    pool.grant(&record.id, &leases.addresses, &record.placement.origin)?;
+    for (number, address) in leases.addresses.iter().enumerate() {
+        if !preferred.contains(address) {
+            pool.leases.set_last_reserved(number, *address)?;
+        }
+    }
+    if let Some(sticky) = &leases.sticky {
+        pool.set_predecessor(sticky, Some(&attachment.key));
+    }
+    pool.close()
+}
+
+fn explain(attachment: &Attachment, pool: &Pool, shortage: &Shortage) -> Result<Error> {
+    let (host, id) = (attachment.host, &attachment.record.id);
+    Ok(Error::Refused(match *shortage {
+        Shortage::Full(set) => format!(
+            "no IP addresses available in range set {set} of the network {:?}: live containers hold \
+             them all, so widen the range",
+            id.network
+        ),
+        Shortage::Taken(address) => {
+            let link =
+                tags::other_link_with(host, id, address)?.map(|link| tags::describe(host, &link));
+            let holder = pool.leases.lease(address)?.and_then(|lease| lease.holder);
+            let holder = link.or(holder.map(|holder| holder.to_string()));
+            let holder = holder.unwrap_or("another container".into());
+            format!("the requested IP address {address} is not available: {holder} has it")
+        }
+    }))
+}

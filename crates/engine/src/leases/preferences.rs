@@ -1,0 +1,102 @@
+//! The addresses that workloads with `stickyBy` have given up, and would like again.
+//!
+//! Each workload has a file that lists its addresses, and each address one that says whose it was
+//! and when. They are not synced: losing one costs only the preference.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use model::{Leases, Stamp};
+
+use crate::{Host, Result, clock, notes};
+
+const OF_ADDRESS: &str = "address-";
+const OF_WORKLOAD: &str = "workload-";
+
+pub(crate) struct Preferences<'h> {
+    host: &'h Host,
+    directory: PathBuf,
+}
+
+impl<'h> Preferences<'h> {
+    pub fn of(host: &'h Host, network: &str) -> Self {
+        let directory = host.store.root().join("preferences").join(network);
+        Self { host, directory }
+    }
+
+    /// Every network that has any.
+    pub fn networks(host: &Host) -> Result<Vec<String>> {
+        notes::list(&Preferences::of(host, "").directory)
+    }
+
+    /// Call before the leases are freed.
+    pub fn remember(&self, leases: &Leases) -> Result<()> {
+        let Some(sticky) = &leases.sticky else {
+            return Ok(());
+        };
+        notes::make_directory(&self.directory)?;
+        let note = notes::seal(&format!(
+            "{sticky} {}",
+            clock::to_words(clock::now(self.host)?)
+        ));
+        let mut list = String::new();
+        for address in &leases.addresses {
+            notes::write(
+                &self.directory.join(format!("{OF_ADDRESS}{address}")),
+                &note,
+            )?;
+            list += &notes::seal(&address.to_string());
+        }
+        notes::write(
+            &self.directory.join(format!("{OF_WORKLOAD}{sticky}")),
+            &list,
+        )
+    }
+
+    /// The addresses that this workload was the last to give up.
+    pub fn addresses_of(&self, sticky: &str) -> Result<Vec<IpAddr>> {
+        let list = notes::read(&self.directory.join(format!("{OF_WORKLOAD}{sticky}")))?;
+        let mut addresses = Vec::new();
+        for address in notes::unseal(&list).filter_map(|line| line.parse().ok()) {
+            if self
+                .last_user(address)?
+                .is_some_and(|(user, _)| user == sticky)
+            {
+                addresses.push(address);
+            }
+        }
+        Ok(addresses)
+    }
+
+    /// The workload that gave an address up in the last week, and when.
+    pub fn last_user(&self, address: IpAddr) -> Result<Option<(String, Stamp)>> {
+        let note = notes::read(&self.directory.join(format!("{OF_ADDRESS}{address}")))?;
+        let parse = |line: &str| {
+            let (sticky, since) = line.split_once(' ')?;
+            Some((sticky.to_owned(), clock::from_words(since)?))
+        };
+        match notes::unseal(&note).find_map(parse) {
+            Some((sticky, since)) if clock::now(self.host)?.since(since) < Stamp::MEMORY => {
+                Ok(Some((sticky, since)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub fn forget_expired(&self) -> Result<()> {
+        for name in notes::list(&self.directory)? {
+            let address = name
+                .strip_prefix(OF_ADDRESS)
+                .and_then(|text| text.parse().ok());
+            let is_kept = match (address, name.strip_prefix(OF_WORKLOAD)) {
+                (Some(address), _) => self.last_user(address)?.is_some(),
+                (None, Some(sticky)) => !self.addresses_of(sticky)?.is_empty(),
+                (None, None) => true,
+            };
+            if !is_kept {
+                notes::remove(&self.directory.join(name))?;
+            }
+        }
+        Ok(())
+    }
+}

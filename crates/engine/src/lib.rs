@@ -1,0 +1,58 @@
+//! Makes the host agree with each attachment's record. It names no plugin.
+//!
+//! [`add`] runs a plugin's plan as a transaction, [`check`] compares the record with the kernel, and
+//! [`delete`] takes it apart. [`chain`] does the same for a list of plugins, ours or not. The rest
+//! works from the records alone. `docs/architecture.md` has the map.
+
+mod adoption;
+mod attachment;
+mod backend;
+pub mod chain;
+mod check;
+mod clock;
+mod error;
+mod events;
+mod external_ipam;
+mod facts;
+mod host;
+mod inspect;
+mod journals;
+mod leases;
+mod leftovers;
+mod liveness;
+mod locks;
+mod loopback;
+mod notes;
+mod obstacles;
+mod placement;
+mod readiness;
+mod reclaim;
+mod reconcile;
+mod repair;
+mod request;
+mod resources;
+mod rules;
+mod settings;
+mod sweep;
+mod tags;
+mod teardown;
+mod transaction;
+
+pub use backend::has_local_services;
+pub use check::check;
+pub use error::{Error, Result};
+pub use events::{Action, Event, events};
+pub use host::Host;
+pub use inspect::{Depth, Entry, entries, entry, examine, is_busy, waits};
+pub use leases::{Links, RangeUse, range_use};
+pub use leftovers::{Leftover, leftovers};
+pub use liveness::{namespace_of, unmanaged_addresses};
+pub use obstacles::{Obstacle, obstacles};
+pub use readiness::{bridge_has_room, can_record, status};
+pub use reclaim::{collect_garbage, release};
+pub use repair::{Order, Repair, repair};
+pub use rules::remove_stale_rules;
+pub use settings::{DIAGNOSE, Settings};
+pub use sweep::{clear_stray_flags, sweep};
+pub use teardown::delete;
+pub use transaction::add;

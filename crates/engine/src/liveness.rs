@@ -1,0 +1,156 @@
+//! Who is alive, and which namespace and links are whose.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use cni::Key;
+use kernel::{Family, Link, Namespace};
+use model::{Evidence, Liveness, Origin, Record};
+
+use crate::{Host, Result, locks, tags};
+
+/// Namespaces die asynchronously, so a link may outlast its container by this much.
+pub(crate) const DYING: Duration = Duration::from_secs(5);
+
+/// Whether an attachment is dead but for any call at work on it.
+pub(crate) fn is_gone(host: &Host, key: &Key, record: &Record) -> Result<bool> {
+    has_ended(host, key, &record.placement.origin, Some(record))
+}
+
+fn has_ended(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Result<bool> {
+    let lives = match origin.evidence(&host.here) {
+        Evidence::None => true,
+        Evidence::TagIn(namespace) => host.socket.has_link_in(namespace, &tags::inner_name(key))?,
+        Evidence::Died => false,
+    };
+    Ok(!lives && tags::link_of(host, key, record)?.is_none())
+}
+
+pub(crate) fn of_record(host: &Host, key: &Key, record: &Record) -> Result<Liveness> {
+    judge(host, key, &record.placement.origin, Some(record))
+}
+
+/// For an attachment with no record, going by what a rule or a lease says of its origin.
+pub(crate) fn of_unrecorded(host: &Host, key: &Key, origin: Option<&Origin>) -> Result<Liveness> {
+    origin.map_or(Ok(Liveness::Live), |origin| judge(host, key, origin, None))
+}
+
+fn judge(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Result<Liveness> {
+    // In this order: a call that ends between the two has left its link.
+    let is_in_flight = locks::is_in_flight(host, key)?;
+    Ok(match has_ended(host, key, origin, record)? {
+        false => Liveness::Live,
+        true if is_in_flight => Liveness::InFlight,
+        true => Liveness::Dead,
+    })
+}
+
+/// Whether nothing runs in an attachment's namespace. One that is out of reach may be in use.
+pub(crate) fn is_abandoned(host: &Host, record: &Record) -> Result<bool> {
+    let Some(namespace) = namespace_of(host, record)? else {
+        return Ok(false);
+    };
+    Ok(!namespace.has_socket()? && !namespace.has_process()?)
+}
+
+/// The recorded namespace, if its path provably still leads to it.
+pub fn namespace_of(host: &Host, record: &Record) -> Result<Option<Namespace>> {
+    let placement = &record.placement;
+    let Some(namespace) = Namespace::open(Path::new(&placement.sandbox))? else {
+        return Ok(None);
+    };
+    let is_the_same = match tags::link_of(host, &record.id.key(), Some(record))? {
+        Some(link) => leads_into(host, &link, &namespace)?,
+        None => {
+            placement.origin.is_on_same_host(&host.here)
+                && placement.cookie.is_some()
+                && placement.cookie == namespace.route_socket().cookie()?
+        }
+    };
+    Ok(is_the_same.then_some(namespace))
+}
+
+/// Whether the other end of `link` is in `namespace`.
+pub(crate) fn leads_into(host: &Host, link: &Link, namespace: &Namespace) -> Result<bool> {
+    Ok(match link.peer_namespace {
+        Some(id) => Some(id) == host.socket.id_of(namespace)?,
+        // As `CNI_NETNS_OVERRIDE` allows.
+        None => namespace.is_home(),
+    })
+}
+
+/// The other end of a veth on the host, if that is in `namespace`.
+pub(crate) fn inner_end(host: &Host, link: &Link, namespace: &Namespace) -> Result<Option<Link>> {
+    if !leads_into(host, link, namespace)? {
+        return Ok(None);
+    }
+    Ok(namespace.route_socket().link_at(link.peer)?)
+}
+
+/// The host's end of the veth called `ifname` in `namespace`, if it is one.
+pub(crate) fn outer_end(host: &Host, namespace: &Namespace, ifname: &str) -> Result<Option<Link>> {
+    let Some(inside) = namespace
+        .route_socket()
+        .link_named(ifname)?
+        .filter(Link::is_veth)
+    else {
+        return Ok(None);
+    };
+    let is_peer = |link: &Link| link.is_veth() && link.peer == inside.index;
+    match host.socket.link_at(inside.peer)?.filter(is_peer) {
+        Some(link) if leads_into(host, &link, namespace)? => Ok(Some(link)),
+        _ => Ok(None),
+    }
+}
+
+/// The addresses on the container's interface `ifname`.
+pub(crate) fn addresses_inside(namespace: &Namespace, ifname: &str) -> Result<Vec<IpAddr>> {
+    let socket = namespace.route_socket();
+    let mut addresses = Vec::new();
+    if let Some(link) = socket.link_named(ifname)? {
+        for family in Family::BOTH {
+            addresses.extend(
+                socket
+                    .addresses_on(&link, family)?
+                    .iter()
+                    .map(|one| one.ip()),
+            );
+        }
+    }
+    Ok(addresses)
+}
+
+/// A veth that stands for no attachment, such as one of the reference plugins'.
+pub(crate) struct UnmanagedLink {
+    pub link: Link,
+    /// Those in the namespace at its other end.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// `None` where the kernel cannot tell their addresses. This reads every link.
+pub(crate) fn unmanaged_links(host: &Host) -> Result<Option<Vec<UnmanagedLink>>> {
+    let mut found = Vec::new();
+    for link in host.socket.links()? {
+        if link.is_veth() && tags::key_on(&link).is_none() {
+            let Some(addresses) = host.socket.addresses_behind(&link)? else {
+                return Ok(None);
+            };
+            found.push(UnmanagedLink { link, addresses });
+        }
+    }
+    Ok(Some(found))
+}
+
+/// The same, by the addresses behind them.
+pub fn unmanaged_addresses(host: &Host) -> Result<Option<BTreeMap<IpAddr, Link>>> {
+    let by_address = |UnmanagedLink { link, addresses }| {
+        addresses.into_iter().map(move |one| (one, link.clone()))
+    };
+    Ok(unmanaged_links(host)?.map(|links| links.into_iter().flat_map(by_address).collect()))
+}
+
+pub(crate) fn unmanaged_link_may_have(host: &Host, address: IpAddr) -> Result<bool> {
+    Ok(unmanaged_addresses(host)?.is_none_or(|addresses| addresses.contains_key(&address)))
+}

@@ -1,0 +1,74 @@
+//! A container's `lo`. It ends with the namespace and serves all its networks, so it has no record.
+
+use cni::{CniResult, Target};
+use kernel::{Family, LOOPBACK_INDEX, Link, LinkChange, Namespace};
+use model::{Attribute, Edit, LinkId, Mode, Scope, Spec};
+
+use crate::Result;
+use crate::attachment::Attachment;
+use crate::facts::Lookup;
+use crate::reconcile::{self, Options};
+use crate::request::Request;
+
+const UP: Edit = Edit::Set(LinkId::Loopback, Attribute::Up);
+
+pub(crate) fn add(
+    attachment: &mut Attachment,
+    request: &Request,
+    target: &Target,
+    namespace: Option<&Namespace>,
+) -> Result<CniResult> {
+    let edits = Lookup {
+        attachment,
+        request,
+        target,
+        namespace,
+        adoption: None,
+    }
+    .plan(None)?;
+    reconcile(attachment, &edits, Options::new(Mode::Add, namespace))?;
+    Lookup {
+        attachment,
+        request,
+        target,
+        namespace,
+        adoption: None,
+    }
+    .result(None)
+}
+
+pub(crate) fn check(attachment: &mut Attachment, options: Options) -> Result<()> {
+    reconcile(attachment, &[UP], options)
+}
+
+fn reconcile(attachment: &mut Attachment, edits: &[Edit], options: Options) -> Result<()> {
+    let (spec, scope) = (Spec::of(edits), Scope::of(edits));
+    reconcile::reconcile(attachment, &spec, &scope, options, &mut Default::default())?.into_result()
+}
+
+/// Another network may still serve the container, or the path may by now be another container's.
+pub(crate) fn delete(target: &Target) -> Result<()> {
+    let Some(namespace) = target.find_namespace()? else {
+        return Ok(());
+    };
+    let socket = namespace.route_socket();
+    let (loopback, others): (Vec<_>, Vec<_>) =
+        (socket.links()?.into_iter()).partition(|link| link.index == LOOPBACK_INDEX);
+    // Some kernels put idle tunnel links, such as tunl0, in every namespace.
+    let is_in_use = |link: &Link| link.up || link.mac.is_assignable();
+    if let (Some(link), false) = (loopback.first(), others.iter().any(is_in_use)) {
+        socket.change(link, LinkChange::Down)?;
+    }
+    Ok(())
+}
+
+/// The edit that a record lacks, if `lo` has gone down. It has an IPv4 address only once it has been up.
+pub(crate) fn lost_edit(namespace: Option<&Namespace>) -> Result<Option<Edit>> {
+    let Some(socket) = namespace.map(Namespace::route_socket) else {
+        return Ok(None);
+    };
+    Ok(match socket.link_at(LOOPBACK_INDEX)? {
+        Some(link) if !link.up && !socket.addresses_on(&link, Family::V4)?.is_empty() => Some(UP),
+        _ => None,
+    })
+}

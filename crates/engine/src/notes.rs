@@ -1,0 +1,135 @@
+//! Small files that are never synced: flags, indexes and caches.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use cni::{Key, digest};
+use journal::{Disk, RealDisk};
+
+use crate::error::best_effort;
+use crate::{Host, Result};
+
+/// For what must not outlive a boot.
+pub(crate) const RUN_DIRECTORY: &str = "/run/holdfast";
+
+/// A path in `/run` for something that belongs to these journals and to `subject`.
+pub(crate) fn run_path(host: &Host, kind: &str, subject: &Path) -> PathBuf {
+    let whose = [host.store.root(), subject].map(|path| path.as_os_str().as_encoded_bytes());
+    Path::new(RUN_DIRECTORY).join(format!("{kind}-{}", digest(whose.join(&0), 16)))
+}
+
+/// Empty if there is none.
+pub(crate) fn read(path: &Path) -> Result<String> {
+    let bytes = RealDisk
+        .read(path)
+        .map_err(journal::Error::on("read", path))?;
+    Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned())
+}
+
+pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
+    Ok(fs::write(path, text).map_err(journal::Error::on("write", path))?)
+}
+
+/// Writes so that a reader, or a kill, leaves either the old text or the new. Writers hold a lock.
+pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_extension("draft");
+    let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
+    if written.is_err() {
+        remove(&draft)?;
+    }
+    Ok(written.map_err(journal::Error::on("write", path))?)
+}
+
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        // A read-only filesystem refuses before it has looked.
+        Err(error) if error.kind() == io::ErrorKind::NotFound || !path.exists() => Ok(()),
+        removed => Ok(removed.map_err(journal::Error::on("remove", path))?),
+    }
+}
+
+pub(crate) fn make_directory(path: &Path) -> Result<()> {
+    Ok(RealDisk
+        .make_directory(path)
+        .map_err(journal::Error::on("make", path))?)
+}
+
+pub(crate) fn list(directory: &Path) -> Result<Vec<String>> {
+    Ok(RealDisk
+        .list(directory)
+        .map_err(journal::Error::on("list", directory))?)
+}
+
+/// A line with a checksum, for a file that a power cut may tear.
+pub(crate) fn seal(line: &str) -> String {
+    format!("{line} {:08x}\n", crc32fast::hash(line.as_bytes()))
+}
+
+/// The sealed lines of `text` that are whole.
+pub(crate) fn unseal(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().filter_map(|sealed| {
+        let (line, checksum) = sealed.rsplit_once(' ')?;
+        let checksum = u32::from_str_radix(checksum, 16).ok()?;
+        (checksum == crc32fast::hash(line.as_bytes())).then_some(line)
+    })
+}
+
+/// A fact about an attachment that lasts until it is cleared or the host reboots.
+///
+/// A flag only matters if a call is cut short, so a full `/run` is no reason to fail one.
+#[derive(Clone, Copy)]
+pub(crate) enum Flag {
+    /// A DEL has begun, so repair must not put anything back.
+    Deleted,
+    /// Its UDP ports have changed, and their flows have not been cleared yet.
+    StaleFlows,
+}
+
+impl Flag {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Deleted => "deleted-",
+            Self::StaleFlows => "flows-",
+        }
+    }
+
+    fn path(self, key: &Key) -> PathBuf {
+        Path::new(RUN_DIRECTORY).join(format!("{}{key}", self.prefix()))
+    }
+
+    pub fn is_set(self, key: &Key) -> bool {
+        self.path(key).exists()
+    }
+
+    pub fn set(self, key: &Key) {
+        best_effort(write(&self.path(key), ""));
+    }
+
+    pub fn clear(self, key: &Key) {
+        best_effort(remove(&self.path(key)));
+    }
+
+    /// Every flag that is set.
+    pub fn all() -> Result<Vec<(Self, Key)>> {
+        let parse = |name: &String| {
+            let mut flags = [Self::Deleted, Self::StaleFlows].into_iter();
+            flags.find_map(|flag| Some((flag, Key::parse(name.strip_prefix(flag.prefix())?)?)))
+        };
+        Ok(list(Path::new(RUN_DIRECTORY))?
+            .iter()
+            .filter_map(parse)
+            .collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_line_is_dropped_and_the_rest_are_read() {
+        let (first, second, third) = (seal("one 1"), seal("two 2"), seal("three 3"));
+        let text = [&first, &second.replace("2 ", "7 "), "\0\0\n", &third].concat();
+        assert!(unseal(&text).eq(["one 1", "three 3"]));
+    }
+}

@@ -1,0 +1,142 @@
+//! Which namespace an attachment is in.
+
+use cni::Target;
+use kernel::Namespace;
+use model::{Evidence, Origin, Tag};
+
+use crate::attachment::Attachment;
+use crate::liveness::{self, DYING};
+use crate::{Error, Result, clock};
+
+fn cookie_of(namespace: Option<&Namespace>) -> Result<Option<u64>> {
+    namespace.map_or(Ok(None), |namespace| {
+        Ok(namespace.route_socket().cookie()?)
+    })
+}
+
+/// Whether the record already places the attachment in this namespace, under this path.
+pub(crate) fn is_placed_in(
+    attachment: &Attachment,
+    sandbox: &str,
+    namespace: Option<&Namespace>,
+) -> Result<bool> {
+    let placement = &attachment.record.placement;
+    Ok(placement.origin.is_on_same_host(&attachment.host.here)
+        && placement.sandbox == sandbox
+        && placement.cookie == cookie_of(namespace)?)
+}
+
+/// Puts the attachment in the caller's namespace, unless it still lives in another.
+pub(crate) fn place(
+    attachment: &mut Attachment,
+    target: &Target,
+    namespace: Option<&Namespace>,
+) -> Result<()> {
+    let host = attachment.host;
+    if let Some(namespace) = namespace {
+        await_end_elsewhere(attachment, namespace)?;
+    }
+    let has_moved = !is_placed_in(attachment, &target.sandbox, namespace)?;
+    let tag = present_tag(attachment)?;
+    let cookie = cookie_of(namespace)?;
+    let is_beneath_a_call = attachment.is_beneath_a_call();
+
+    let record = &mut attachment.record;
+    let placement = &mut record.placement;
+    let is_new_namespace =
+        !placement.origin.is_on_same_host(&host.here) || placement.cookie != cookie;
+    if is_new_namespace && namespace.is_some() && !is_beneath_a_call {
+        record
+            .chains
+            .iter_mut()
+            .for_each(model::Chain::invalidate_foreign);
+    }
+    if has_moved {
+        placement.added = clock::now(host)?;
+        placement.cookie = cookie;
+        placement.sandbox.clone_from(&target.sandbox);
+    }
+    placement.origin = Origin {
+        tag,
+        ..host.here.clone()
+    };
+    placement.note_workload(&target.args);
+    record.dead_since = None;
+    Ok(())
+}
+
+/// A recorded tag that is missing means that the container has died. So it is recorded only while it
+/// is on a link, or for a veth of our own, which its name and MAC prove from the start.
+fn present_tag(attachment: &Attachment) -> Result<Tag> {
+    let (host, record) = (attachment.host, &attachment.record);
+    if record.host_end().is_some() || attachment.link()?.is_some() {
+        return Ok(Tag::OnHost);
+    }
+    Ok(match record.placement.origin.evidence(&host.here) {
+        Evidence::TagIn(id) if !liveness::is_gone(host, &attachment.key, record)? => {
+            Tag::InNamespace(id)
+        }
+        _ => Tag::Nowhere,
+    })
+}
+
+fn await_end_elsewhere(attachment: &Attachment, namespace: &Namespace) -> Result<()> {
+    if deadline::poll(DYING, || {
+        lives_outside(attachment, namespace).map(|lives| !lives)
+    })? {
+        return Ok(());
+    }
+    let (id, old) = (&attachment.record.id, &attachment.record.placement.sandbox);
+    let link = attachment.link()?;
+    let link = link.map_or(String::new(), |link| {
+        format!(" through the link {:?}", link.name)
+    });
+    Err(Error::Refused(format!(
+        "{id} is still attached to another network namespace (last at {old:?}){link}: send its \
+         DEL, or end that namespace"
+    )))
+}
+
+fn lives_outside(attachment: &Attachment, namespace: &Namespace) -> Result<bool> {
+    let (host, record) = (attachment.host, &attachment.record);
+    if let Some(link) = attachment.link()? {
+        return Ok(!liveness::leads_into(host, &link, namespace)?);
+    }
+    match record.placement.origin.evidence(&host.here) {
+        Evidence::Died => Ok(false),
+        Evidence::TagIn(id) => Ok(host.socket.id_of(namespace)? != Some(id)
+            && !liveness::is_gone(host, &attachment.key, record)?),
+        Evidence::None if record.placement.cookie == cookie_of(Some(namespace))? => Ok(false),
+        // Without a tag, the best evidence is the old namespace itself.
+        Evidence::None => match liveness::namespace_of(host, record)? {
+            Some(old) => has_an_address_in(attachment, &old),
+            None => Ok(false),
+        },
+    }
+}
+
+/// Whether the interface of the attachment's name in `namespace` has any recorded address.
+pub(crate) fn has_an_address_in(attachment: &Attachment, namespace: &Namespace) -> Result<bool> {
+    let present = liveness::addresses_inside(namespace, &attachment.record.id.ifname)?;
+    Ok(attachment
+        .record
+        .addresses()
+        .iter()
+        .any(|one| present.contains(one)))
+}
+
+/// Fails if the container has an interface by our name. For when we have none in it.
+pub(crate) fn refuse_foreign_interface(
+    attachment: &Attachment,
+    namespace: &Namespace,
+) -> Result<()> {
+    let id = &attachment.record.id;
+    match namespace.route_socket().link_named(&id.ifname)? {
+        None => Ok(()),
+        Some(_) => Err(Error::Refused(format!(
+            "the container's interface {:?} already exists and does not belong to {id}: remove it, \
+             or use another CNI_IFNAME",
+            id.ifname
+        ))),
+    }
+}

@@ -1,0 +1,99 @@
+//! STATUS. A runtime takes its node out of service when that fails, or stops sending DEL. So for a
+//! runtime it judges only the list, and only for `doctor` the state of the host.
+
+use cni::{Code, Config, Invocation, Verb};
+use ipam::LeaseDirectory;
+use journal::Store;
+use kernel::BRIDGE_PORT_LIMIT;
+use model::{Definition, Ipam, Need, Part, Plugin};
+use netfilter::Flavour;
+
+use crate::leases::{self, Links};
+use crate::{Error, Host, Result, backend};
+
+pub fn status(host: &Host, definition: &Definition, config: &Config) -> Result<()> {
+    let plugin = (definition.read)(config, None)?;
+    if host.settings.is_diagnosing && definition.part != Part::Loopback {
+        could_add(host, &*plugin, Links::of(definition.part)).map_err(unavailable)?;
+    }
+    match plugin.ipam() {
+        Ipam::External(ipam) => status_of(ipam),
+        Ipam::None | Ipam::Leases(_) => Ok(()),
+    }
+}
+
+pub(crate) fn status_of(plugin: &Invocation) -> Result<()> {
+    plugin.locate().map_err(unavailable)?;
+    Ok(plugin.call(Verb::Status, None, None, &[])?)
+}
+
+/// STATUS has one code for every reason.
+fn unavailable(error: impl std::fmt::Display) -> Error {
+    Code::UNAVAILABLE.because(error).into()
+}
+
+/// Fails unless the settings are valid and a journal could be written.
+pub fn can_record(host: &Host) -> Result<()> {
+    host.settings.problem.clone().map_or(Ok(()), Err)?;
+    Ok(Store::probe(host.store.root())?)
+}
+
+fn could_add(host: &Host, plugin: &dyn Plugin, links: Links) -> Result<()> {
+    can_record(host)?;
+    if let Ipam::Leases(request) = plugin.ipam() {
+        Store::probe(&request.directory)?;
+        request.dns()?;
+        let directory = LeaseDirectory::new(&request.directory);
+        for set in &request.sets {
+            if !leases::has_room(host, &directory, set, links)? {
+                return Err(Error::Refused(format!(
+                    "no IP addresses available in range set {set}: live containers hold them all"
+                )));
+            }
+        }
+    }
+    plugin
+        .needs()
+        .iter()
+        .try_for_each(|need| require(host, need))
+}
+
+pub(crate) fn require(host: &Host, need: &Need) -> Result<()> {
+    match need {
+        Need::Nat(configured) => backend::usual(host, *configured).map(drop),
+        Need::PortOn(bridge) => bridge_has_room(host, bridge),
+        Need::Firewalld if !netfilter::firewalld_answers()? => Err(Error::Refused(
+            "firewalld is not running, or the system bus does not lead to it: start it, or set \
+             backend to iptables"
+                .into(),
+        )),
+        Need::Iptables(why) if Flavour::of_host()?.is_none() => {
+            Err(netfilter::Error::NoProgram(format!("iptables, which {why} needs")).into())
+        }
+        Need::Firewalld | Need::Iptables(_) => Ok(()),
+    }
+}
+
+/// Fails unless a port could be added to a bridge of this name.
+pub fn bridge_has_room(host: &Host, name: &str) -> Result<()> {
+    let Some(bridge) = host.socket.link_named(name)? else {
+        return Ok(());
+    };
+    if !bridge.is_bridge() {
+        return Err(Error::Refused(format!(
+            "{name:?} already exists but is not a bridge: choose another name"
+        )));
+    }
+    let links = host.socket.links()?;
+    if links
+        .iter()
+        .filter(|link| link.master == Some(bridge.index))
+        .count()
+        >= BRIDGE_PORT_LIMIT
+    {
+        return Err(Error::Refused(format!(
+            "the bridge {name:?} is full: it holds at most {BRIDGE_PORT_LIMIT} ports"
+        )));
+    }
+    Ok(())
+}

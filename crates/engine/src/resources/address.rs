@@ -1,0 +1,66 @@
+//! Addresses, on the container's interface and on its gateway's link.
+
+use kernel::sysctl::Setting;
+use kernel::{Family, LinkChange};
+use model::{Difference, LinkId, Mode, Problem};
+
+use super::{Found, Kernel, link, refusal};
+use crate::Result;
+
+pub(super) fn observe(kernel: &mut Kernel, id: &LinkId) -> Result<()> {
+    let Some(Found {
+        socket,
+        link,
+        wanted,
+    }) = kernel.found(id)
+    else {
+        return Ok(());
+    };
+    let mut addresses = Vec::new();
+    for family in wanted.families() {
+        addresses.extend(socket.addresses_of(link, family)?);
+    }
+    kernel.observed.addresses.insert(id.clone(), addresses);
+    Ok(())
+}
+
+pub(super) fn correct(
+    kernel: &Kernel,
+    id: &LinkId,
+    found: &Found,
+    difference: &Difference,
+) -> Result<()> {
+    let &Found {
+        socket,
+        link,
+        wanted,
+    } = found;
+    let replaces = wanted.exclusive.as_ref().is_some_and(|one| one.replaces);
+    match difference.problem {
+        Problem::AddressInTheWay { other, .. } if replaces => {
+            Ok(socket.remove_address(link, other)?)
+        }
+        Problem::AddressMissing(address) => {
+            if id.is_in_container() && address.network.is_ipv6() {
+                link::configure(kernel, id, &ipv6_settings(&link.name))?;
+            }
+            if kernel.options.mode == Mode::Add && link.is_bridge() && link.mac.is_assignable() {
+                // Containers will remember it, so it must not follow the bridge's ports.
+                socket.change(link, LinkChange::Mac(link.mac))?;
+            }
+            Ok(socket.add_address(link, address.network, address.detects_duplicates)?)
+        }
+        _ => Err(refusal(difference)),
+    }
+}
+
+/// Docker turns IPv6 off in the namespaces that it makes.
+fn ipv6_settings(link: &str) -> [Setting; 4] {
+    let settings = [
+        ("lo", "disable_ipv6", false),
+        (link, "disable_ipv6", false),
+        (link, "keep_addr_on_down", true),
+        (link, "ndisc_notify", true),
+    ];
+    settings.map(|(link, name, on)| Setting::of_link(Family::V6, link, name, on))
+}

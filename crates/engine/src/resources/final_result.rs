@@ -1,0 +1,111 @@
+//! The end of a chain. We cannot rebuild what a foreign plugin made, but we can tell that it is gone.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use cni::CniResult;
+use kernel::Namespace;
+use model::{FinalResult, Tag};
+
+use super::Kernel;
+use crate::attachment::Attachment;
+use crate::error::despite_the_disk;
+use crate::{Result, liveness, tags};
+
+pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> {
+    let Some(namespace) = kernel.options.namespace else {
+        return Ok(());
+    };
+    let (host, placement) = (kernel.host, &attachment.record.placement);
+    let is_elsewhere = match attachment.link()? {
+        Some(link) => !liveness::leads_into(host, &link, namespace)?,
+        // Our own missing link is reported as such.
+        None if kernel.options.adoption.is_some() || kernel.spec.makes_interface() => false,
+        None => {
+            placement.origin.boot_id != host.here.boot_id
+                || placement.cookie != namespace.route_socket().cookie()?
+        }
+    };
+    let addresses = liveness::addresses_inside(namespace, &attachment.record.id.ifname)?;
+    kernel.observed.attached_elsewhere = is_elsewhere.then(|| placement.sandbox.clone());
+    kernel.observed.interface_addresses = Some(addresses);
+    Ok(())
+}
+
+/// A chain's result as it is to be recorded, once the interface has its tags.
+pub(crate) fn conclude(
+    attachment: &mut Attachment,
+    result: CniResult,
+    repair: bool,
+    namespace: &Namespace,
+) -> Result<FinalResult> {
+    let addresses = tag_foreign_link(attachment, &result, namespace)?;
+    Ok(FinalResult {
+        result,
+        addresses,
+        repair,
+    })
+}
+
+pub(crate) fn tag_again(attachment: &mut Attachment, namespace: Option<&Namespace>) -> Result<()> {
+    let result = attachment
+        .record
+        .final_result()
+        .map(|end| end.result.clone());
+    if let Some((result, namespace)) = result.zip(namespace) {
+        tag_foreign_link(attachment, &result, namespace)?;
+        despite_the_disk(attachment.save())?;
+    }
+    Ok(())
+}
+
+/// Tags the container's interface, if a foreign plugin made it. Returns the addresses of `result`
+/// that are on that interface.
+pub(crate) fn tag_foreign_link(
+    attachment: &mut Attachment,
+    result: &CniResult,
+    namespace: &Namespace,
+) -> Result<Vec<IpAddr>> {
+    let (host, id) = (attachment.host, &attachment.record.id);
+    let present = liveness::addresses_inside(namespace, &id.ifname)?;
+    let mut addresses = result.addresses_of(&id.ifname);
+    addresses.retain(|address| present.contains(address));
+    if attachment.record.host_end().is_some() || result.inside(&id.ifname).is_none() {
+        return Ok(addresses);
+    }
+    let tag = match liveness::outer_end(host, namespace, &id.ifname)? {
+        Some(link) if tags::key_on(&link).is_none_or(|key| key == attachment.key) => {
+            tags::tag(host, &link, id, &addresses)?
+        }
+        _ => match namespace.route_socket().link_named(&id.ifname)? {
+            Some(link) if !namespace.is_home() => {
+                tags::tag_inside(host, namespace, &link, &attachment.key)?
+            }
+            _ => return Ok(addresses),
+        },
+    };
+    // Record the tag only once it is on the link: a recorded tag that is missing means that the
+    // container has died.
+    attachment.record.placement.origin.tag = tag;
+    Ok(addresses)
+}
+
+/// Takes our tag off a device that outlasts its container. One that was made for it goes with it.
+pub(crate) fn untag_device(attachment: &mut Attachment) -> Result<()> {
+    let (host, name) = (attachment.host, tags::inner_name(&attachment.key));
+    if !matches!(attachment.record.placement.origin.tag, Tag::InNamespace(_)) {
+        return Ok(());
+    }
+    if let Some(returned) = host.socket.link_known_as(&name)? {
+        return Ok(host.socket.remove_names(&returned, &[name])?);
+    }
+    if let Some(namespace) = Namespace::open(Path::new(&attachment.record.placement.sandbox))?
+        && let Some(link) = namespace.route_socket().link_known_as(&name)?
+        && link.kind.is_empty()
+    {
+        attachment.record.placement.origin.tag = Tag::Nowhere;
+        despite_the_disk(attachment.save())?;
+        namespace.route_socket().remove_names(&link, &[name])?;
+    }
+    Ok(())
+}

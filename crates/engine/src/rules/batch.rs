@@ -1,0 +1,285 @@
+//! One change of the host's rules, for one attachment or for many.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem::take;
+
+use cni::Key;
+use kernel::Link;
+use model::{Difference, Mode, Problem, Record, Resource, Spec};
+use netfilter::{Expected, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset};
+
+use super::contest::Contest;
+use super::localnet::{self, Localnet};
+use super::{StaleFlows, Subject, owner, ports};
+use crate::notes::Flag;
+use crate::reconcile::Options;
+use crate::{Host, Result, journals, tags};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    /// Under the host's lock.
+    Write,
+}
+
+pub(crate) struct Batch<'a, 'h> {
+    pub(super) host: &'h Host,
+    pub(super) plan: Plan<'h>,
+    pub(super) contest: Contest<'h>,
+    pub(super) flows: &'a mut StaleFlows,
+    /// Ports that somebody has left, or may not have. Each one's holder gets its rules.
+    pub(super) vacated: HashSet<HostPort>,
+    /// They get `route_localnet` once their guards are in place.
+    pub(super) localnets: Vec<Localnet>,
+    access: Access,
+}
+
+/// An attachment whose rules are to go.
+pub(crate) struct Leaver<'a> {
+    pub owner: Owner,
+    pub record: Option<&'a Record>,
+    /// What it may have in firewalld, where nothing says whose a source is.
+    pub forwarding: Option<&'a Forwarding>,
+    /// Whether it may have forwarding rules, which take a search.
+    pub expected: Expected,
+}
+
+impl<'a, 'h> Batch<'a, 'h> {
+    pub(super) fn new(
+        host: &'h Host,
+        plan: Plan<'h>,
+        flows: &'a mut StaleFlows,
+        access: Access,
+    ) -> Self {
+        Self {
+            host,
+            plan,
+            contest: Contest::new(host, access),
+            flows,
+            vacated: HashSet::new(),
+            localnets: Vec::new(),
+            access,
+        }
+    }
+
+    /// Spares the batch from reading other attachments' forwarding rules.
+    pub fn serve_only(&mut self, subject: &Subject, purposes: &[Purpose]) -> Result<()> {
+        let expected = match subject.options.mode {
+            Mode::Add if subject.spec.forwarding.is_some() => Expected::Nothing,
+            _ => Expected::Rules,
+        };
+        if purposes.contains(&Purpose::Forward) {
+            self.plan.focus_on(&owner(subject.record), expected)?;
+        }
+        Ok(())
+    }
+
+    /// Plans for the subject to have its rules of these purposes. Returns how they differ now.
+    pub fn want(&mut self, subject: &Subject, purposes: &[Purpose]) -> Result<Vec<Difference>> {
+        let owner = owner(subject.record);
+        let mut found = Vec::new();
+        for &purpose in purposes {
+            let others = match purpose {
+                Purpose::Ports => ports::want(self, subject, &owner)?,
+                _ => self
+                    .want_unshared(subject, &owner, purpose)
+                    .map(|()| Vec::new())?,
+            };
+            let faults = take(&mut self.plan.faults).into_iter();
+            found.extend(
+                faults.map(|fault| {
+                    Difference::unnamed(Resource::Rules(purpose), Problem::Rule(fault))
+                }),
+            );
+            found.extend(others);
+        }
+        Ok(found)
+    }
+
+    /// For the kinds of rule that attachments do not compete for.
+    fn want_unshared(&mut self, subject: &Subject, owner: &Owner, purpose: Purpose) -> Result<()> {
+        let Subject {
+            record,
+            spec,
+            options,
+            ..
+        } = subject;
+        let mut host_end = None;
+        if purpose == Purpose::SourceFilter && spec.filters_source_mac {
+            let adopted = || options.adoption?.link.clone();
+            host_end = tags::link_of(self.host, &owner.key, Some(record))?.or_else(adopted);
+        }
+        let rules = ruleset(record, spec, purpose, host_end.as_ref());
+        self.want_exactly(options, owner, purpose, rules.as_ref())?;
+        if purpose != Purpose::Masquerade {
+            return Ok(());
+        }
+        if rules.is_some() && subject.was_running && !self.plan.faults.is_empty() {
+            self.flows.expect_from(spec.container_networks());
+        }
+        // Every container on a link keeps its guard, since the one that needed it may have gone.
+        if let Some(name) = spec.way_to_host()
+            && let Some(link) = self.host.socket.link_named(name)?
+        {
+            for guard in localnet::guards_of(&link) {
+                self.plan.want_guard(&guard, options.adoption.is_some())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn want_exactly(
+        &mut self,
+        options: &Options,
+        owner: &Owner,
+        purpose: Purpose,
+        rules: Option<&Ruleset>,
+    ) -> Result<()> {
+        let is_adopted = options.adoption.is_some();
+        if let Some(rules) = rules {
+            self.plan.want(owner, rules, is_adopted)?;
+        }
+        // It may also have rules in another back end, or from the reference plugins.
+        if self.access == Access::Write && (is_adopted || options.former_ports.is_some()) {
+            self.plan.release(owner, purpose, None, rules)?;
+        }
+        Ok(())
+    }
+
+    /// Plans to remove all of the leaver's rules of these purposes. The batch can then serve no other
+    /// attachment's forwarding.
+    pub fn release(&mut self, leaver: &Leaver, purposes: &[Purpose]) -> Result<()> {
+        let (owner, key) = (&leaver.owner, &leaver.owner.key);
+        let recorded = leaver.record.map(|record| (record, record.spec()));
+        for &purpose in purposes {
+            let rules = match purpose {
+                Purpose::Forward => {
+                    self.plan.focus_on(owner, leaver.expected)?;
+                    if let Some(id) = &owner.id {
+                        self.spare_successors(key, &id.network)?;
+                    }
+                    leaver.forwarding.map(Ruleset::forward)
+                }
+                _ => (recorded.as_ref())
+                    .and_then(|(record, spec)| ruleset(record, spec, purpose, None)),
+            };
+            self.plan.release(owner, purpose, rules.as_ref(), None)?;
+        }
+        if !purposes.contains(&Purpose::Ports) {
+            return Ok(());
+        }
+        self.plan.release_guard(key)?;
+        let claimed = || leaver.record.into_iter().flat_map(Record::host_ports);
+        if Flag::StaleFlows.is_set(key) {
+            self.plan.rerouted.extend(claimed());
+        }
+        self.contest.withdraw(key);
+        self.vacated.extend(claimed());
+        self.note_rerouted(key, &HashMap::new(), Mode::Add);
+        Ok(())
+    }
+
+    /// Keeps the forwarding rules of any address that has since gone from `key` to another attachment.
+    /// After an old ruleset has been restored, the host's rules do not show that.
+    pub fn spare_successors(&mut self, key: &Key, network: &str) -> Result<()> {
+        for address in self.plan.forwarded_addresses(key)? {
+            let holder =
+                tags::link_with(self.host, network, address)?.and_then(|link| tags::key_on(&link));
+            let record = holder
+                .filter(|holder| holder != key)
+                .and_then(|holder| journals::read(self.host, &holder));
+            if record.is_some_and(|record| record.forwarding().is_some()) {
+                self.plan.spare_forwarding([address]);
+            }
+        }
+        Ok(())
+    }
+
+    /// Plans to remove the rules that have these markers.
+    pub fn release_markers(&mut self, markers: &HashSet<OwnerMarker>) -> Result<()> {
+        self.plan.release_markers(markers)?;
+        if let Some(marker) = markers.iter().next() {
+            self.note_rerouted(&marker.key, &HashMap::new(), Mode::Repair);
+        }
+        Ok(())
+    }
+
+    /// Notes the ports that the plan has just changed on behalf of `key`, which holds those of `routes`.
+    pub(super) fn note_rerouted(
+        &mut self,
+        key: &Key,
+        routes: &HashMap<HostPort, std::net::SocketAddr>,
+        mode: Mode,
+    ) {
+        let rerouted = take(&mut self.plan.rerouted);
+        if self.access == Access::Write && !rerouted.is_empty() {
+            self.vacated
+                .extend(rerouted.iter().filter(|port| !routes.contains_key(port)));
+            let ports = rerouted
+                .into_iter()
+                .map(|port| (port, routes.get(&port).copied()));
+            self.flows.expect(key, ports, mode);
+        }
+    }
+
+    /// The holders of the vacated ports, but for those that the batch serves already.
+    pub(super) fn heirs(&mut self) -> Result<BTreeSet<Key>> {
+        let vacated = take(&mut self.vacated);
+        self.contest.enter(&vacated)?;
+        Ok(self.contest.unserved_holders(&vacated))
+    }
+
+    pub(super) fn serve_heirs(&mut self, heirs: &BTreeSet<Key>) -> Result<()> {
+        for key in heirs {
+            let Some(record) = self.contest.record(key).cloned() else {
+                continue;
+            };
+            let subject = Subject {
+                record: &record,
+                spec: &record.spec(),
+                options: Options::new(Mode::Repair, None),
+                was_running: true,
+            };
+            let found = self.want(&subject, &[Purpose::Ports])?;
+            self.contest.note_heir(key, &found);
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(mut self) -> Result<Contest<'h>> {
+        // First, so that a claim is known even if this call gets no further.
+        self.contest.update_index();
+        localnet::apply_guarded(self.host, self.plan)?;
+        self.localnets
+            .iter()
+            .try_for_each(|localnet| localnet.turn_on(self.host))?;
+        Ok(self.contest)
+    }
+}
+
+/// An attachment's rules of one purpose, as if it held all its ports.
+fn ruleset(
+    record: &Record,
+    spec: &Spec,
+    purpose: Purpose,
+    host_end: Option<&Link>,
+) -> Option<Ruleset> {
+    match purpose {
+        Purpose::Masquerade => Some(Ruleset::masquerade(
+            &record.id,
+            spec.masquerade?,
+            &spec.container_networks(),
+        )),
+        Purpose::SourceFilter if spec.filters_source_mac => {
+            let name = host_end.map_or(spec.host_end()?.0, |link| &link.name);
+            Some(Ruleset::source_filter(name, spec.container_mac()?))
+        }
+        Purpose::SourceFilter => None,
+        Purpose::Forward => spec.forwarding.as_ref().map(Ruleset::forward),
+        Purpose::Ports => Some(Ruleset::ports(
+            &record.id,
+            spec.ports.as_ref()?,
+            &HashSet::new(),
+        )),
+    }
+}

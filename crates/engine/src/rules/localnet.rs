@@ -1,0 +1,213 @@
+//! `route_localnet`, which lets a connection to 127.0.0.1 be routed to a container, and its guard.
+//!
+//! The setting goes only on the container's own bridge or veth. On a bridge it outlasts the
+//! container, so the bridge gets an alternative name as a marker. By that, any later container there
+//! knows that the setting is ours, and that the guard has to be kept.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use kernel::sysctl::Setting;
+use kernel::{Family, Link};
+use model::{Difference, Problem, Resource};
+use netfilter::{Backend, Flavour, Guard, Plan, PortMappings, Purpose, Snat, WideGuard};
+
+use super::Subject;
+use crate::{Host, Result, liveness, tags};
+
+const BACKENDS: [Backend; 3] = [
+    Backend::Nftables,
+    Backend::Iptables(Flavour::Nft),
+    Backend::Iptables(Flavour::Legacy),
+];
+
+/// An address that only a default route leads to.
+const ELSEWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1));
+
+/// No two links may have one name, so it ends in the link's index.
+fn marker(link: &Link, backend: Backend) -> String {
+    match backend {
+        Backend::Nftables => format!("holdfast_guard_nftables_{}", link.index),
+        Backend::Iptables(flavour) => format!("holdfast_guard_{flavour}_{}", link.index),
+    }
+}
+
+fn setting(link: &str, on: bool) -> Setting {
+    Setting::of_link(Family::V4, link, "route_localnet", on)
+}
+
+/// The guards that a bridge needs for the setting that we have left on it.
+pub(super) fn guards_of(bridge: &Link) -> impl Iterator<Item = Guard> {
+    let is_marked =
+        |&backend: &Backend| bridge.alternative_names.contains(&marker(bridge, backend));
+    let backends = BACKENDS.into_iter().filter(|_| bridge.route_localnet);
+    backends.filter(is_marked).map(|backend| Guard {
+        backend,
+        link: bridge.name.clone(),
+        owner: None,
+    })
+}
+
+fn is_a_containers(link: &Link) -> bool {
+    link.is_veth() && link.peer_namespace.is_some()
+}
+
+/// The link that needs the setting for an attachment's ports, and its guard.
+pub(super) struct Localnet {
+    link: Link,
+    pub guard: Guard,
+}
+
+impl Localnet {
+    /// `None` if no port needs the setting, or the container has no link on the host.
+    pub fn needed_by(
+        host: &Host,
+        subject: &Subject,
+        mappings: &PortMappings,
+    ) -> Result<Option<Self>> {
+        let mut targets = mappings.routes().map(|(_, to)| to.ip());
+        let (Some(target), false) = (targets.find(IpAddr::is_ipv4), mappings.snat == Snat::Never)
+        else {
+            return Ok(None);
+        };
+        Ok(own_link_towards(host, subject, target)?.map(|link| {
+            let guard = Guard {
+                backend: mappings.backend,
+                link: link.name.clone(),
+                owner: is_a_containers(&link).then(|| subject.record.id.key()),
+            };
+            Self { link, guard }
+        }))
+    }
+
+    pub fn difference(&self) -> Result<Option<Difference>> {
+        // kube-proxy turns it on for all links, which serves as well.
+        let is_on = self.link.route_localnet || setting("all", true).holds()?;
+        let resource = Resource::Rules(Purpose::Ports);
+        Ok((!is_on).then(|| Difference::new(resource, &self.link.name, Problem::LocalnetOff)))
+    }
+
+    /// Call once the guard is in place.
+    pub fn turn_on(&self, host: &Host) -> Result<()> {
+        mark(host, &self.link, &self.guard)?;
+        if !self.link.route_localnet {
+            setting(&self.link.name, true).apply()?;
+        }
+        Ok(())
+    }
+}
+
+/// Applies a plan, so that no link of ours is left with `route_localnet` and no guard.
+pub(super) fn apply_guarded(host: &Host, mut plan: Plan) -> Result<()> {
+    plan.narrow_guards(|wide| guards_in_place_of(host, wide))?;
+    for link in &plan.unguarded {
+        setting(link, false).apply_if_possible()?;
+    }
+    Ok(plan.apply()?)
+}
+
+fn mark(host: &Host, link: &Link, guard: &Guard) -> Result<()> {
+    let name = marker(link, guard.backend);
+    if guard.owner.is_none() && !link.alternative_names.contains(&name) {
+        match host.socket.add_names(link, &[name]) {
+            // It has been marked for another container since we looked.
+            Err(error) if error.is(&[libc::EEXIST]) => {}
+            added => drop(added?),
+        }
+    }
+    Ok(())
+}
+
+/// Marks the links on which the first release set `route_localnet`, and returns their guards.
+fn guards_in_place_of(host: &Host, wide: &WideGuard) -> Result<Vec<Guard>> {
+    let links = host.socket.links()?;
+    let tagged = links.iter().filter(|link| tags::key_on(link).is_some());
+    let bridges: HashSet<_> = tagged.filter_map(|link| link.master).collect();
+    let mut ways = Vec::new();
+    for (address, owner) in &wide.addresses {
+        ways.extend(host.socket.way_to(*address)?.map(|index| (index, owner)));
+    }
+    // That release could set it on the uplink by mistake, which must not now come to light.
+    let uplink = host.socket.way_to(ELSEWHERE)?;
+    let mut guards = Vec::new();
+    for link in links.iter().filter(|link| link.route_localnet) {
+        let mut owners = ways.iter().filter(|(index, _)| *index == link.index);
+        let is_uplink = Some(link.index) == uplink && !bridges.contains(&link.index);
+        let owner = if is_uplink {
+            None
+        } else if is_a_containers(link) {
+            let Some(owner) = tags::key_on(link).or(owners.find_map(|way| way.1.clone())) else {
+                continue;
+            };
+            Some(owner)
+        } else if bridges.contains(&link.index)
+            || ((link.is_bridge() || link.is_veth()) && owners.next().is_some())
+        {
+            None
+        } else {
+            continue;
+        };
+        let guard = Guard {
+            backend: wide.backend,
+            link: link.name.clone(),
+            owner,
+        };
+        if !is_uplink {
+            mark(host, link, &guard)?;
+        }
+        guards.push(guard);
+    }
+    Ok(guards)
+}
+
+/// The routing table is not asked first: a VPN's route may lead to the uplink.
+fn own_link_towards(host: &Host, subject: &Subject, target: IpAddr) -> Result<Option<Link>> {
+    let (record, ifname) = (subject.record, &subject.record.id.ifname);
+    let port = match (
+        tags::link_of(host, &record.id.key(), Some(record))?,
+        subject.options.namespace,
+    ) {
+        (Some(port), _) => Some(port),
+        (None, Some(namespace)) => liveness::outer_end(host, namespace, ifname)?,
+        (None, None) => match liveness::namespace_of(host, record)? {
+            Some(namespace) => liveness::outer_end(host, &namespace, ifname)?,
+            None => return link_that_shows(host, target),
+        },
+    };
+    let Some(port) = port else { return Ok(None) };
+    let master = port
+        .master
+        .map(|index| host.socket.link_at(index))
+        .transpose()?;
+    let Some(bridge) = master.flatten().filter(Link::is_bridge) else {
+        // One of ours that has been taken off its bridge is about to be put back.
+        return Ok(subject.spec.bridge().is_none().then_some(port));
+    };
+    if bridge.filters_vlans
+        && let Some(gateway) = host.socket.link_towards(target)?
+        && is_vlan_gateway(host, &gateway, &bridge)?
+    {
+        return Ok(Some(gateway));
+    }
+    Ok(Some(bridge))
+}
+
+/// Whether `link` is how the host takes part in one of the bridge's VLANs.
+fn is_vlan_gateway(host: &Host, link: &Link, bridge: &Link) -> Result<bool> {
+    if link.peer_namespace.is_some() {
+        return Ok(false);
+    }
+    let other_end = host.socket.link_at(link.peer)?;
+    Ok(other_end.is_some_and(|end| end.index == bridge.index || end.master == Some(bridge.index)))
+}
+
+/// For another plugin's container whose namespace is out of reach: the link that its route leads to,
+/// if that is marked or has the address behind it.
+fn link_that_shows(host: &Host, target: IpAddr) -> Result<Option<Link>> {
+    let Some(link) = host.socket.link_towards(target)? else {
+        return Ok(None);
+    };
+    let behind = host.socket.addresses_behind(&link)?.unwrap_or_default();
+    let is_own = guards_of(&link).next().is_some() || (link.is_veth() && behind.contains(&target));
+    Ok(is_own.then_some(link))
+}

@@ -1,0 +1,118 @@
+//! Netfilter rules. All that one call changes goes in one batch, under the host's lock.
+
+mod batch;
+mod contest;
+mod flows;
+mod index;
+mod localnet;
+mod ports;
+mod stale;
+
+use model::{Difference, Record, Spec};
+use netfilter::{Owner, Plan, Purpose};
+
+pub(crate) use batch::{Batch, Leaver};
+pub(crate) use contest::note_own_waits;
+pub(crate) use flows::StaleFlows;
+pub(crate) use index::{Buckets, start_empty_index};
+pub use stale::remove_stale_rules;
+
+use self::batch::Access;
+use crate::locks::{self, Shared};
+use crate::reconcile::Options;
+use crate::{Error, Host, Result};
+
+/// An attachment whose rules are to be as its record says.
+pub(crate) struct Subject<'a> {
+    pub record: &'a Record,
+    pub spec: &'a Spec,
+    pub options: Options<'a>,
+    /// Whether the container may have sent while its rules were gone.
+    pub was_running: bool,
+}
+
+pub(crate) fn owner(record: &Record) -> Owner {
+    Owner {
+        key: record.id.key(),
+        id: Some(record.id.clone()),
+        origin: record.placement.origin.to_string(),
+        addresses: record.addresses(),
+    }
+}
+
+/// How an attachment's rules differ. This takes no lock.
+pub(crate) fn compare(
+    host: &Host,
+    subject: &Subject,
+    purposes: &[Purpose],
+) -> Result<Vec<Difference>> {
+    let mut flows = StaleFlows::default();
+    let mut batch = Batch::new(host, host.netfilter()?.plan()?, &mut flows, Access::Read);
+    batch.serve_only(subject, purposes)?;
+    batch.want(subject, purposes)
+}
+
+/// Whether [`change`] would have nothing to do. This takes no lock.
+pub(crate) fn is_idle(host: &Host, draw_up: impl FnOnce(&mut Batch) -> Result<()>) -> Result<bool> {
+    let mut flows = StaleFlows::default();
+    let mut batch = Batch::new(host, host.netfilter()?.plan()?, &mut flows, Access::Read);
+    draw_up(&mut batch)?;
+    Ok(batch.plan.is_empty())
+}
+
+/// Draws up a batch and applies it. Ports that it frees go to their next claimants in the same batch.
+/// Returns what `draw_up` made of the host as it first found it.
+pub(crate) fn change<T>(
+    host: &Host,
+    flows: &mut StaleFlows,
+    mut draw_up: impl FnMut(&mut Batch) -> Result<T>,
+) -> Result<T> {
+    // Programs that do not take our lock, such as Nomad and Docker, may get in a plan's way.
+    const ATTEMPTS: u32 = 3;
+    let lock = locks::lock(host, Shared::Rules)?;
+    let mut first = None;
+    let mut serves_heirs = true;
+    let mut attempt = 0;
+    loop {
+        attempt += 1;
+        let mut batch = Batch::new(host, empty_plan(host)?, flows, Access::Write);
+        let drawn = draw_up(&mut batch)?;
+        let found = first.take().unwrap_or(drawn);
+        let heirs = batch.heirs()?;
+        let has_heirs = serves_heirs && !heirs.is_empty();
+        let served = if has_heirs {
+            batch.serve_heirs(&heirs)
+        } else {
+            Ok(())
+        };
+        match served.and_then(|()| batch.apply()) {
+            Ok(contest) => {
+                drop(lock);
+                contest.note_displacements();
+                return Ok(found);
+            }
+            Err(Error::Netfilter(error)) if error.may_be_a_race() && attempt < ATTEMPTS => {}
+            // Another container's fault must not fail this one's call.
+            Err(error) if has_heirs => {
+                cni::warn(format_args!("cannot hand a port over: {error}"));
+                serves_heirs = false;
+            }
+            Err(error) => return Err(error),
+        }
+        first = Some(found);
+    }
+}
+
+/// Any rules of an earlier release are converted first, in a batch of their own.
+fn empty_plan(host: &Host) -> Result<Plan<'_>> {
+    let plan = host.netfilter()?.plan()?;
+    if plan.is_empty() {
+        return Ok(plan);
+    }
+    match localnet::apply_guarded(host, plan) {
+        // The next plan has the conversion again, and its failure is the caller's.
+        Err(Error::Netfilter(error)) if error.may_be_a_race() => {}
+        outcome => outcome?,
+    }
+    Ok(host.netfilter()?.plan()?)
+}

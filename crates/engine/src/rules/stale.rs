@@ -1,0 +1,101 @@
+//! Rules that no live attachment wants: a dead one's, or those of an old saved ruleset.
+
+use std::collections::{HashMap, HashSet};
+
+use cni::Key;
+use model::{Liveness, Origin, Part, Record};
+use netfilter::{OwnerMarker, Purpose};
+
+use super::{StaleFlows, change};
+use crate::{Host, Result, journals, liveness, locks};
+
+/// Removes them in one batch, from one network or from all. `known` are records that need not be
+/// read again to find them.
+pub fn remove_stale_rules<'a>(
+    host: &Host,
+    network: Option<&str>,
+    known: impl IntoIterator<Item = &'a Record>,
+) -> Result<()> {
+    let mut markers = host.netfilter()?.plan()?.owner_markers()?;
+    markers.retain(|marker| network.is_none_or(|network| marker.is_on(network)));
+    if markers.is_empty() {
+        return Ok(());
+    }
+    let known: HashMap<_, _> = known
+        .into_iter()
+        .map(|record| (record.id.key(), record))
+        .collect();
+    let suspects = stale_among(host, markers, &known)?;
+    if suspects.is_empty() {
+        return Ok(());
+    }
+    let networks: HashSet<_> = known.values().map(|record| &record.id.network).collect();
+    let mut flows = StaleFlows::default();
+    // Look again under the lock: the dead may have come back.
+    let changed = change(host, &mut flows, |batch| {
+        let stale = stale_among(host, suspects.clone(), &HashMap::new())?;
+        for marker in stale.iter().filter(|one| one.purpose == Purpose::Forward) {
+            if let Some(network) = networks.iter().find(|network| marker.is_on(network)) {
+                batch.spare_successors(&marker.key, network)?;
+            }
+        }
+        batch.release_markers(&stale)
+    });
+    changed.and(flows.clear(host))
+}
+
+fn stale_among(
+    host: &Host,
+    markers: HashSet<OwnerMarker>,
+    known: &HashMap<Key, &Record>,
+) -> Result<HashSet<OwnerMarker>> {
+    let mut by_owner: HashMap<_, Vec<_>> = HashMap::new();
+    for marker in markers {
+        by_owner.entry(marker.key.clone()).or_default().push(marker);
+    }
+    let mut stale = HashSet::new();
+    for (key, mut markers) in by_owner {
+        // A call that is at work sees to its own rules.
+        if locks::is_in_flight(host, &key)? {
+            continue;
+        }
+        match known.get(&key) {
+            Some(record) => retain_unwanted(host, &key, record, &mut markers)?,
+            None => match journals::open(host, &key) {
+                Ok((_, Some(record))) => retain_unwanted(host, &key, &record, &mut markers)?,
+                Ok((_, None)) if has_died(host, &key, &markers)? => {}
+                // A journal that we may not read keeps all that is its attachment's.
+                _ => markers.clear(),
+            },
+        }
+        stale.extend(markers);
+    }
+    Ok(stale)
+}
+
+fn has_died(host: &Host, key: &Key, markers: &[OwnerMarker]) -> Result<bool> {
+    for marker in markers {
+        if liveness::of_unrecorded(host, key, Origin::parse(&marker.origin).as_ref())?
+            != Liveness::Dead
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn retain_unwanted(
+    host: &Host,
+    key: &Key,
+    record: &Record,
+    markers: &mut Vec<OwnerMarker>,
+) -> Result<()> {
+    if !liveness::is_gone(host, key, record)? {
+        let is_wanted = |purpose: Purpose| {
+            let mut parts = Part::HELD.into_iter();
+            parts.any(|part| part.purposes().contains(&purpose) && record.has(part))
+        };
+        markers.retain(|marker| !record.is_partial && !is_wanted(marker.purpose));
+    }
+    Ok(())
+}

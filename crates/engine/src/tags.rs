@@ -1,0 +1,160 @@
+//! Link tags: the alternative names by which the kernel shows who lives.
+//!
+//! An attachment's link on the host has a name for the attachment and one for each of its addresses.
+//! They are unique, survive a rename, and vanish with the container's namespace. Where no end is on
+//! the host, the container's interface has a name for the attachment.
+
+use std::net::IpAddr;
+
+use cni::{AttachmentId, Key, digest};
+use kernel::{Link, Mac, Namespace};
+use model::{Record, Tag};
+
+use crate::liveness::DYING;
+use crate::{Error, Host, Result, journals};
+
+const PREFIX: &str = "holdfast-";
+/// A device may take this name back to the host, where it must not pass for a live attachment's.
+const INNER_PREFIX: &str = "holdfast_in_";
+
+fn attachment_name(key: &Key) -> String {
+    format!("{PREFIX}{key}")
+}
+
+pub(crate) fn inner_name(key: &Key) -> String {
+    format!("{INNER_PREFIX}{key}")
+}
+
+fn address_prefix(network: &str) -> String {
+    format!("{PREFIX}{}-", digest(network, 12))
+}
+
+/// Tools take a colon in a link's name for an alias.
+fn address_name(network: &str, address: IpAddr) -> String {
+    address_prefix(network) + &address.to_string().replace(':', "_")
+}
+
+/// The attachment that a link stands for.
+pub(crate) fn key_on(link: &Link) -> Option<Key> {
+    let mut names = link.alternative_names.iter();
+    names.find_map(|name| Key::parse(name.strip_prefix(PREFIX)?))
+}
+
+pub(crate) fn addresses_on(link: &Link, network: &str) -> Vec<IpAddr> {
+    let prefix = address_prefix(network);
+    let parse = |name: &String| name.strip_prefix(&prefix)?.replace('_', ":").parse().ok();
+    link.alternative_names.iter().filter_map(parse).collect()
+}
+
+/// The name to try for the host's end on the `attempt`th collision.
+pub(crate) fn host_name(key: &Key, attempt: u32) -> String {
+    format!("veth{}", digest(format!("name {key} {attempt}"), 8))
+}
+
+/// Proves a link ours before it has its tags, and on kernels that have none. It starts high because
+/// a bridge with no MAC of its own borrows its lowest port's.
+pub(crate) fn host_mac(key: &Key) -> Mac {
+    let number = u64::from_str_radix(&digest(format!("mac {key}"), 10), 16).unwrap_or_default();
+    let [_, _, _, a, b, c, d, e] = number.to_be_bytes();
+    Mac([0xfe, a, b, c, d, e])
+}
+
+/// An attachment's link on the host.
+pub(crate) fn link_of(host: &Host, key: &Key, record: Option<&Record>) -> Result<Option<Link>> {
+    if let Some(link) = host.socket.link_known_as(&attachment_name(key))? {
+        return Ok(Some(link));
+    }
+    let (name, mac) = match record.and_then(Record::host_end) {
+        Some((name, mac)) => (name.into(), mac),
+        None => (host_name(key, 0), host_mac(key)),
+    };
+    let is_ours = |link: &Link| link.is_veth() && link.mac == mac && key_on(link).is_none();
+    Ok(host.socket.link_named(&name)?.filter(is_ours))
+}
+
+/// The link that has this address.
+pub(crate) fn link_with(host: &Host, network: &str, address: IpAddr) -> Result<Option<Link>> {
+    Ok(host.socket.link_known_as(&address_name(network, address))?)
+}
+
+/// The same, unless it is the link of `id`.
+pub(crate) fn other_link_with(
+    host: &Host,
+    id: &AttachmentId,
+    address: IpAddr,
+) -> Result<Option<Link>> {
+    let link = link_with(host, &id.network, address)?;
+    Ok(link.filter(|link| key_on(link) != Some(id.key())))
+}
+
+/// Gives a link on the host the names of `id` and of exactly `addresses`. Before Linux 5.5 it can
+/// have none.
+pub(crate) fn tag(
+    host: &Host,
+    link: &Link,
+    id: &AttachmentId,
+    addresses: &[IpAddr],
+) -> Result<Tag> {
+    let mut wanted = vec![attachment_name(&id.key())];
+    wanted.extend((addresses.iter()).map(|&address| address_name(&id.network, address)));
+    wanted.sort_unstable();
+    wanted.dedup();
+    let mut stale = link.alternative_names.clone();
+    stale.retain(|name| name.starts_with(PREFIX) && !wanted.contains(name));
+    if !stale.is_empty() {
+        host.socket.remove_names(link, &stale)?;
+    }
+    wanted.retain(|name| !link.alternative_names.contains(name));
+    if wanted.is_empty() {
+        return Ok(Tag::OnHost);
+    }
+    for &address in addresses {
+        let other = || other_link_with(host, id, address);
+        if !deadline::poll(DYING, || other().map(|other| other.is_none()))? {
+            let holder = other()?.map_or(String::new(), |link| describe(host, &link));
+            return Err(Error::Refused(format!(
+                "the address {address} is in use by {holder}"
+            )));
+        }
+    }
+    let is_tagged = host.socket.add_names(link, &wanted)?;
+    Ok(if is_tagged { Tag::OnHost } else { Tag::Nowhere })
+}
+
+/// Tags a container's interface that has no end on the host.
+pub(crate) fn tag_inside(
+    host: &Host,
+    namespace: &Namespace,
+    link: &Link,
+    key: &Key,
+) -> Result<Tag> {
+    let Some(id) = host.socket.assign_id(namespace)? else {
+        return Ok(Tag::Nowhere);
+    };
+    let (socket, name) = (namespace.route_socket(), inner_name(key));
+    // Several attachments may name one interface, so others' tags stay unless their journals are gone.
+    let is_stale = |name: &String| {
+        let key = name.strip_prefix(INNER_PREFIX).and_then(Key::parse);
+        key.is_some_and(|key| {
+            journals::open(host, &key).is_ok_and(|(file, _)| !file.journal.exists())
+        })
+    };
+    let mut stale = link.alternative_names.clone();
+    stale.retain(|other| *other != name && is_stale(other));
+    if !stale.is_empty() {
+        socket.remove_names(link, &stale)?;
+    }
+    let is_tagged = link.alternative_names.contains(&name) || socket.add_names(link, &[name])?;
+    Ok(if is_tagged {
+        Tag::InNamespace(id)
+    } else {
+        Tag::Nowhere
+    })
+}
+
+/// Names the attachment behind a link, for an error.
+pub(crate) fn describe(host: &Host, link: &Link) -> String {
+    let record = key_on(link).and_then(|key| journals::read(host, &key));
+    let whose = record.map_or("the container".into(), |record| record.id.to_string());
+    format!("{whose} on the link {:?}", link.name)
+}

@@ -1,0 +1,418 @@
+//! ADD: plan, allocate, record, sync, apply. If that fails, everything is put back as it was.
+
+use cni::{CniResult, Config, Target};
+use kernel::Namespace;
+use model::{Definition, Edit, Ipam, Mode, Part, Record, Scope};
+
+use crate::attachment::Attachment;
+use crate::error::{best_effort, despite_the_disk};
+use crate::facts::Lookup;
+use crate::leases::{self, Former, Links};
+use crate::notes::{self, Flag};
+use crate::reconcile::{self, Options};
+use crate::request::Request;
+use crate::resources::final_result;
+use crate::teardown::{self, Removal};
+use crate::{
+    Action, Host, Result, adoption, clock, events, external_ipam, liveness, loopback, placement,
+    sweep,
+};
+
+/// ADD of one plugin, which is a chain of one.
+pub fn add(
+    host: &Host,
+    definition: &Definition,
+    config: &Config,
+    target: &Target,
+) -> Result<CniResult> {
+    let request = Request::read(definition, config, target)?;
+    if !request.part.gives_addresses() {
+        config.previous()?;
+    }
+    let namespace = request.namespace(target)?;
+    if request.part == Part::Loopback {
+        return loopback::add(
+            &mut Attachment::peek(host, &target.id),
+            &request,
+            target,
+            namespace.as_ref(),
+        );
+    }
+    refuse_bad_settings(host, target)?;
+    let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
+    let intent = if host.settings.is_repairing {
+        Intent::Repair
+    } else {
+        Intent::Add
+    };
+    let transaction = Transaction::new(&mut attachment, target, namespace.as_ref(), intent);
+    let result = transaction.run(vec![request], Sync::BeforeEffects)?.pop();
+    sweep::after_add(attachment);
+    Ok(result.unwrap_or_default())
+}
+
+pub(crate) fn refuse_bad_settings(host: &Host, target: &Target) -> Result<()> {
+    // An ADD around this one would have refused by now, so this is part of a repair.
+    let (Some(refusal), None) = (&host.settings.problem, &host.settings.loan) else {
+        return Ok(());
+    };
+    // On a new host, this may be the first event.
+    best_effort(notes::make_directory(host.store.root()));
+    events::log(host, Action::Fail, &target.id, &refusal.message);
+    Err(refusal.clone().into())
+}
+
+/// Why plugins are run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Intent {
+    Add,
+    /// It takes no port from anyone.
+    Repair,
+}
+
+/// When the record is made to survive a power cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sync {
+    BeforeEffects,
+    /// The caller has more to record, and syncs before it answers.
+    Later,
+}
+
+/// The ADD of some neighbouring plugins of ours, under the attachment's lock.
+pub(crate) struct Transaction<'a, 'h> {
+    pub attachment: &'a mut Attachment<'h>,
+    pub target: &'a Target,
+    namespace: Option<&'a Namespace>,
+    intent: Intent,
+    before: Record,
+    /// `None` until there is something to do.
+    start: Option<Start>,
+    /// The parts that it has changed, in the record or on the host.
+    touched: Vec<Part>,
+    /// The resources that have yet to be brought in line with the record.
+    pending: Scope,
+}
+
+/// How the attachment was found.
+#[derive(Clone, Copy)]
+struct Start {
+    was_alive: bool,
+    had_link: bool,
+}
+
+impl<'a, 'h> Transaction<'a, 'h> {
+    pub fn new(
+        attachment: &'a mut Attachment<'h>,
+        target: &'a Target,
+        namespace: Option<&'a Namespace>,
+        intent: Intent,
+    ) -> Self {
+        attachment.has_written = false;
+        Self {
+            before: attachment.record.clone(),
+            attachment,
+            target,
+            namespace,
+            intent,
+            start: None,
+            touched: Vec::new(),
+            pending: Scope::default(),
+        }
+    }
+
+    /// Returns each plugin's result. The first comes with the result before it.
+    pub fn run(mut self, mut requests: Vec<Request>, sync: Sync) -> Result<Vec<CniResult>> {
+        let (host, id) = (self.attachment.host, &self.target.id);
+        match self.try_run(&mut requests, sync) {
+            Ok(results) if self.start.is_none() => Ok(results),
+            Ok(results) => {
+                Flag::Deleted.clear(&self.attachment.key);
+                let summaries = requests
+                    .iter()
+                    .filter_map(|one| events::summary(&self.attachment.record, one.part));
+                summaries.for_each(|summary| events::log(host, Action::Add, id, &summary));
+                Ok(results)
+            }
+            Err(error) if self.attachment.has_written => {
+                if sync == Sync::BeforeEffects {
+                    events::log(host, Action::Fail, id, &error.to_string());
+                }
+                Err(error.after_undoing(self.roll_back()))
+            }
+            Err(error) => {
+                self.attachment.record = self.before;
+                Err(error)
+            }
+        }
+    }
+
+    fn try_run(&mut self, requests: &mut [Request], sync: Sync) -> Result<Vec<CniResult>> {
+        let mut grants = Vec::new();
+        let count = requests.len();
+        let mut previous = None;
+        for request in requests.iter_mut() {
+            request.hints.previous = previous.take().or(request.hints.previous.take());
+            let granted = self.stage(request)?;
+            if grants.len() + 1 < count {
+                previous = Some(self.lookup(request).result(granted.as_ref())?);
+            }
+            grants.push(granted);
+        }
+        if self.start.is_some() {
+            let edits = requests
+                .iter()
+                .flat_map(|one| self.attachment.record.edits_of(one.name));
+            let is_due =
+                sync == Sync::BeforeEffects && edits.into_iter().any(Edit::must_be_durable);
+            if is_due {
+                self.attachment.commit()?
+            } else {
+                self.attachment.save()?
+            }
+            self.apply()?;
+            self.free_unused_leases(self.before.clone())?;
+        }
+        // Results name links, and so are taken again now that those exist.
+        let mut results: Vec<CniResult> = Vec::new();
+        for (request, granted) in requests.iter_mut().zip(&grants) {
+            request.hints.previous = results.last().cloned().or(request.hints.previous.take());
+            results.push(self.lookup(request).result(granted.as_ref())?);
+        }
+        Ok(results)
+    }
+
+    pub fn lookup<'s>(&'s self, request: &'s Request) -> Lookup<'s> {
+        Lookup {
+            attachment: self.attachment,
+            request,
+            target: self.target,
+            namespace: self.namespace,
+            adoption: None,
+        }
+    }
+
+    /// Puts one plugin's edits in the record. Returns what its IPAM granted.
+    fn stage(&mut self, request: &Request) -> Result<Option<CniResult>> {
+        if request.part == Part::Loopback {
+            loopback::add(self.attachment, request, self.target, self.namespace)?;
+            return Ok(None);
+        }
+        let dns = match request.plugin.ipam() {
+            Ipam::Leases(asked) => asked.dns()?,
+            _ => cni::Dns::default(),
+        };
+        if request.part.gives_addresses() {
+            self.start_chain(request)?;
+        }
+        let (mut edits, granted) = match request.plugin.ipam() {
+            Ipam::None => (Vec::new(), None),
+            Ipam::Leases(asked) => {
+                let addresses = self.lease(request, asked)?;
+                let edits =
+                    Vec::from_iter(self.attachment.record.leases().cloned().map(Edit::Lease));
+                (
+                    edits,
+                    Some(CniResult {
+                        dns,
+                        ..asked.result(&addresses)
+                    }),
+                )
+            }
+            Ipam::External(plugin) => {
+                let granted = external_ipam::ask(self, request, plugin)?;
+                (vec![Edit::ExternalIpam(plugin.clone())], Some(granted))
+            }
+        };
+        edits.extend(self.lookup(request).plan(granted.as_ref())?);
+        if !edits.is_empty() || !self.attachment.record.edits_of(request.name).is_empty() {
+            self.record(request, edits)?;
+        }
+        Ok(granted)
+    }
+
+    fn start(&mut self) -> Result<Start> {
+        if let Some(start) = self.start {
+            return Ok(start);
+        }
+        placement::place(self.attachment, self.target, self.namespace)?;
+        let had_link = self.attachment.link()?.is_some();
+        let was_alive = had_link
+            || !liveness::is_gone(self.attachment.host, &self.attachment.key, &self.before)?;
+        Ok(*self.start.insert(Start {
+            was_alive,
+            had_link,
+        }))
+    }
+
+    /// For the plugin that the rest of a chain builds on.
+    fn start_chain(&mut self, request: &Request) -> Result<()> {
+        if request.part == Part::Interface {
+            adoption::tag_reference_link(self.attachment, request)?;
+        }
+        let Start {
+            was_alive,
+            had_link,
+        } = self.start()?;
+        self.touch(request.part);
+        if let (Part::Interface, Some(namespace)) = (request.part, self.namespace) {
+            if !had_link {
+                placement::refuse_foreign_interface(self.attachment, namespace)?;
+            }
+            self.attachment.record.placement.origin.tag = model::Tag::OnHost;
+        }
+        if !was_alive {
+            teardown::start_new_life(self.attachment, self.intent)?;
+        }
+        Ok(())
+    }
+
+    fn touch(&mut self, part: Part) {
+        if !self.touched.contains(&part) {
+            self.touched.push(part);
+        }
+    }
+
+    fn lease(&mut self, request: &Request, asked: &ipam::Request) -> Result<Vec<std::net::IpAddr>> {
+        let record = &self.attachment.record;
+        let mut former = record.addresses();
+        let was_leased = |one: &_| {
+            record
+                .leases()
+                .is_some_and(|leases| leases.addresses.contains(one))
+        };
+        former.retain(|one| was_leased(one) || asked.sets.iter().any(|set| set.offers(*one)));
+        self.touch(Part::Leases);
+        let wanted = leases::wanted(asked, &self.target.id.ifname);
+        let addresses = leases::allocate(
+            self.attachment,
+            request.name,
+            &wanted,
+            &asked.asked,
+            Links::of(request.part),
+        )?;
+        if former.iter().any(|address| !addresses.contains(address)) {
+            self.withdraw_rules()?;
+        }
+        Ok(addresses)
+    }
+
+    /// Removes the rules that lead to addresses which are about to change.
+    pub fn withdraw_rules(&mut self) -> Result<()> {
+        for part in [Part::Forwarding, Part::Ports] {
+            if self.attachment.record.has(part) {
+                self.touch(part);
+            }
+        }
+        teardown::withdraw_rules(self.attachment)
+    }
+
+    pub fn record(&mut self, request: &Request, mut edits: Vec<Edit>) -> Result<()> {
+        self.start()?;
+        self.touch(request.part);
+        for edit in &mut edits {
+            if let (Edit::Finish(end), Some(namespace)) = (edit, self.namespace) {
+                self.attachment.record.defer_to(&end.result);
+                *end = final_result::conclude(
+                    self.attachment,
+                    end.result.clone(),
+                    end.repair,
+                    namespace,
+                )?;
+            }
+        }
+        let record = &self.attachment.record;
+        self.pending
+            .extend(record.edits_of(request.name).iter().chain(&edits));
+        let mut next = record.clone();
+        next.set_edits(request.name, edits);
+        let is_new_claim = self.intent == Intent::Add || next.claimed.is_none();
+        if request.part == Part::Ports && is_new_claim {
+            next.renew_claim(clock::now(self.attachment.host)?);
+        }
+        let superseded = record.spec().superseded_by(&next.spec());
+        if !superseded.is_empty() {
+            // So that a failure from here on is rolled back.
+            self.attachment.save()?;
+            teardown::remove_rules(self.attachment, &superseded, &Default::default(), &[])?;
+        }
+        self.attachment.record = next;
+        Ok(())
+    }
+
+    /// Brings the host in line with what has been recorded and saved.
+    pub fn apply(&mut self) -> Result<()> {
+        let mut scope = std::mem::take(&mut self.pending);
+        // The leases and the final result have just been taken from the host.
+        scope.retain(|resource| !matches!(resource.part(), Part::Leases | Part::FinalResult));
+        let former_ports = Vec::from_iter(self.before.host_ports());
+        let mode = match self.intent {
+            Intent::Add => Mode::Add,
+            Intent::Repair => Mode::Repair,
+        };
+        let options = Options {
+            former_ports: Some(&former_ports),
+            ..Options::new(mode, self.namespace)
+        };
+        reconcile::converge(self.attachment, &scope, options)?.into_result()
+    }
+
+    /// Frees what the attachment held in `former`, or without a journal, and no longer uses.
+    fn free_unused_leases(&mut self, former: Record) -> Result<()> {
+        if !self.touched.iter().any(|part| part.gives_addresses()) {
+            return Ok(());
+        }
+        let leases = self
+            .attachment
+            .record
+            .leases()
+            .into_iter()
+            .chain(former.leases());
+        let mut directories = Vec::from_iter(leases.map(|leases| leases.directory.clone()));
+        directories.dedup();
+        let trim = |directory: &std::path::PathBuf| {
+            leases::trim(self.attachment, directory, &Former::default())
+        };
+        directories.iter().try_for_each(trim)
+    }
+
+    /// What cannot be undone stays in the record, for DEL.
+    fn roll_back(mut self) -> Result<()> {
+        let Some(Start {
+            was_alive,
+            had_link,
+        }) = self.start
+        else {
+            return Ok(());
+        };
+        let removal = Removal::of(&self.target.sandbox);
+        let mut fresh = self.touched.clone();
+        fresh.retain(|&part| !self.before.has(part));
+        if had_link && fresh.contains(&Part::Interface) {
+            // A container that was running without a journal keeps what it had.
+            fresh.retain(|part| !part.gives_addresses());
+            return teardown::remove(self.attachment, &fresh, &removal);
+        }
+        let attempted = self.attachment.record.clone();
+        if !was_alive && fresh.len() < self.touched.len() {
+            // A dead attachment goes back to having its addresses, and nothing in the kernel.
+            fresh.extend(self.touched.iter().filter(|&&part| part != Part::Leases));
+        }
+        teardown::remove(self.attachment, &fresh, &removal)?;
+
+        self.attachment.record = self.before.clone();
+        despite_the_disk(self.attachment.save())?;
+        if was_alive {
+            let edits = self
+                .before
+                .edits()
+                .filter(|edit| self.touched.contains(&edit.part()));
+            let former_ports = Vec::from_iter(attempted.host_ports());
+            let options = Options {
+                former_ports: Some(&former_ports),
+                ..Options::new(Mode::Repair, self.namespace)
+            };
+            reconcile::converge(self.attachment, &Scope::of(edits), options)?.into_result()?;
+        }
+        self.free_unused_leases(attempted)
+    }
+}

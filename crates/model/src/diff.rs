@@ -1,0 +1,284 @@
+//! The one comparison behind ADD, CHECK, repair and the operator's command.
+//!
+//! Rules are the exception: `netfilter::Plan` compares those, as it has to read them piece by piece.
+
+use ipnetwork::IpNetwork;
+use kernel::{Link, subnet_of};
+
+use crate::{
+    BridgePort, Difference, Hold, LeaseState, LinkId, LinkKind, LinkSpec, LinkState, Observed,
+    Problem, Resource, Spec,
+};
+
+/// What the differences are wanted for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// To be reported. Harmless changes by others are none.
+    Check,
+    /// To be corrected, with nothing taken from anyone who lives.
+    Repair,
+    /// To be corrected, so that all is as after a first ADD.
+    Add,
+}
+
+/// How `resources` differ from `spec`, in the order in which to correct them.
+pub fn diff(
+    spec: &Spec,
+    observed: &Observed,
+    resources: &[Resource],
+    ifname: &str,
+    mode: Mode,
+) -> Vec<Difference> {
+    let comparison = Comparison {
+        spec,
+        observed,
+        ifname,
+        mode,
+    };
+    let mut differences = Vec::new();
+    for resource in resources {
+        let name = comparison.name_of(resource);
+        let problems = comparison.problems_of(resource).into_iter();
+        differences
+            .extend(problems.map(|problem| Difference::new(resource.clone(), &name, problem)));
+    }
+    differences
+}
+
+struct Comparison<'a> {
+    spec: &'a Spec,
+    observed: &'a Observed,
+    ifname: &'a str,
+    mode: Mode,
+}
+
+impl Comparison<'_> {
+    fn name_of(&self, resource: &Resource) -> String {
+        match (resource, resource.link()) {
+            (Resource::FinalResult, _) => self.ifname.into(),
+            (_, Some(id)) => self.link_name(id),
+            (_, None) => String::new(),
+        }
+    }
+
+    fn link_name(&self, id: &LinkId) -> String {
+        let kind = self.spec.link(id).and_then(|link| link.kind.as_ref());
+        match (id, self.observed.link(id), kind) {
+            (LinkId::Container, ..) => self.ifname.into(),
+            (LinkId::Shared(name), ..) => name.to_string(),
+            (_, Some(link), _) => link.name.clone(),
+            (_, None, Some(LinkKind::Veth { name, .. })) => name.clone(),
+            _ => String::new(),
+        }
+    }
+
+    fn problems_of(&self, resource: &Resource) -> Vec<Problem> {
+        let wanted = resource.link().and_then(|id| self.spec.link(id));
+        match (resource, wanted) {
+            (Resource::Leases, _) => self.leases(),
+            (Resource::Link(id), Some(wanted)) => self.link(id, wanted),
+            (Resource::Addresses(id), Some(wanted)) => self.addresses(id, wanted),
+            (Resource::Routes(id), Some(wanted)) => self.routes(id, wanted),
+            (Resource::IpForwarding(family), _) => match self.observed.ip_forwarding.get(family) {
+                Some(false) => vec![Problem::ForwardingOff],
+                _ => Vec::new(),
+            },
+            (Resource::FinalResult, _) => self.final_result(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn leases(&self) -> Vec<Problem> {
+        let wanted = self.spec.leases.iter().flat_map(|leases| &leases.addresses);
+        let problem = |address| match self.observed.leases.get(address)? {
+            LeaseState::Ours => None,
+            state => Some(Problem::Lease(*address, state.clone())),
+        };
+        wanted.filter_map(problem).collect()
+    }
+
+    fn link(&self, id: &LinkId, wanted: &LinkSpec) -> Vec<Problem> {
+        let problem = match (self.observed.links.get(id), &wanted.kind) {
+            (Some(LinkState::Present(link)), Some(LinkKind::Bridge { .. }))
+                if !link.is_bridge() =>
+            {
+                Problem::NotABridge
+            }
+            (Some(LinkState::Present(link)), _) => return self.attributes(id, wanted, link),
+            (Some(LinkState::Missing), Some(LinkKind::Bridge { .. })) => Problem::LinkMissing,
+            (Some(LinkState::Missing), Some(LinkKind::Veth { peer, .. })) => {
+                Problem::PairMissing(self.link_name(peer))
+            }
+            (Some(LinkState::Elsewhere), _) => {
+                Problem::LeadsElsewhere(self.link_name(&LinkId::HostEnd))
+            }
+            // The link that it comes with is reported.
+            (Some(LinkState::Missing), None) | (None, _) => return Vec::new(),
+        };
+        vec![problem]
+    }
+
+    /// The link comes up last, once all else is right.
+    fn attributes(&self, id: &LinkId, wanted: &LinkSpec, link: &Link) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        if *id == LinkId::Container && link.name != self.ifname {
+            problems.push(Problem::Renamed(link.name.clone()));
+        }
+        if let Some(port) = &wanted.port {
+            problems.extend(self.membership(id, port, link));
+        }
+        if let Some(mac) = self.in_force(wanted.mac).filter(|&mac| mac != link.mac) {
+            problems.push(Problem::Mac {
+                actual: link.mac,
+                wanted: mac,
+            });
+        }
+        if let Some(mtu) = self.in_force(wanted.mtu).filter(|&mtu| mtu != link.mtu) {
+            problems.push(Problem::Mtu {
+                actual: link.mtu,
+                wanted: mtu,
+            });
+        }
+        let is_being_set_up = match self.mode {
+            Mode::Check => false,
+            Mode::Repair => !link.up,
+            Mode::Add => true,
+        };
+        let switches = [
+            (
+                wanted.promiscuous && !link.promiscuous,
+                Problem::NotPromiscuous,
+            ),
+            (
+                wanted.filters_vlans && !link.filters_vlans,
+                Problem::NoVlanFiltering,
+            ),
+            (
+                is_being_set_up && wanted.ignores_routers && link.accept_ra != 0,
+                Problem::HeedsRouters,
+            ),
+            (
+                is_being_set_up && !wanted.before_up.is_empty() && !link.running,
+                Problem::Unprepared,
+            ),
+            (wanted.up && !link.up, Problem::Down),
+        ];
+        problems
+            .extend((switches.into_iter()).filter_map(|(is_so, problem)| is_so.then_some(problem)));
+        problems
+    }
+
+    fn in_force<T>(&self, wanted: Option<(T, Hold)>) -> Option<T> {
+        let (value, hold) = wanted?;
+        (hold == Hold::Always || self.mode == Mode::Add).then_some(value)
+    }
+
+    fn membership(&self, id: &LinkId, wanted: &BridgePort, link: &Link) -> Vec<Problem> {
+        let bridge = self.observed.link(&LinkId::Shared(wanted.bridge.clone()));
+        let Some(bridge) = bridge.filter(|bridge| bridge.is_bridge()) else {
+            return Vec::new();
+        };
+        if link.master != Some(bridge.index) {
+            return vec![Problem::NotAPortOf(wanted.bridge.clone())];
+        }
+        let mut problems = Vec::new();
+        // Hairpin mode that someone else turned on, as kubelet does, harms nothing.
+        let hairpin = wanted.flags.hairpin;
+        if hairpin != link.port.hairpin && (hairpin || self.mode == Mode::Add) {
+            problems.push(Problem::Hairpin { wanted: hairpin });
+        }
+        let isolated = wanted.flags.isolated;
+        if isolated != link.port.isolated {
+            problems.push(Problem::Isolation { wanted: isolated });
+        }
+        if let (Some(vlans), Some(actual)) = (&wanted.vlans, self.observed.vlans.get(id)) {
+            let mut missing = vlans.memberships();
+            let mut extra = actual.clone();
+            extra.retain(|vlan| {
+                missing
+                    .binary_search_by_key(&vlan.id, |one| one.id)
+                    .is_err()
+            });
+            missing.retain(|vlan| !actual.contains(vlan));
+            if !extra.is_empty() && !vlans.allows_others {
+                problems.push(Problem::ExtraVlans(extra));
+            }
+            if !missing.is_empty() {
+                problems.push(Problem::MissingVlans(missing));
+            }
+        }
+        problems
+    }
+
+    fn addresses(&self, id: &LinkId, wanted: &LinkSpec) -> Vec<Problem> {
+        let Some(actual) = self.observed.addresses.get(id) else {
+            return Vec::new();
+        };
+        let actual: Vec<_> = actual.iter().map(|address| address.network).collect();
+        let mut problems = Vec::new();
+        for &address in &wanted.addresses {
+            if actual.contains(&address.network) {
+                continue;
+            }
+            for &other in &actual {
+                if self.is_in_the_way(wanted, other, address.network) {
+                    let wanted = address.network;
+                    problems.push(Problem::AddressInTheWay { other, wanted });
+                }
+            }
+            problems.push(Problem::AddressMissing(address));
+        }
+        problems
+    }
+
+    /// Repair adds an address beside any other, since those may serve newer containers.
+    fn is_in_the_way(&self, link: &LinkSpec, other: IpNetwork, wanted: IpNetwork) -> bool {
+        let Some(exclusive) = &link.exclusive else {
+            return false;
+        };
+        let is_spared =
+            exclusive.spared.contains(&other) || link.networks().any(|one| one == other);
+        let overlaps = other.contains(wanted.ip()) || wanted.contains(other.ip());
+        self.mode == Mode::Add && !is_spared && (overlaps || (wanted.is_ipv4() && other.is_ipv4()))
+    }
+
+    fn routes(&self, id: &LinkId, wanted: &LinkSpec) -> Vec<Problem> {
+        let Some(actual) = self.observed.routes.get(id) else {
+            return Vec::new();
+        };
+        let is_up = self.observed.link(id).is_some_and(|link| link.up);
+        // In any table: a plugin that routes by source moves it to another.
+        let is_routed = |address| (actual.iter()).any(|one| one.destination == subnet_of(address));
+        let mut problems = Vec::new();
+        for address in self.observed.addresses.get(id).into_iter().flatten() {
+            let network = address.network;
+            let has_subnet = address.has_subnet_route && network != network.ip().into();
+            if is_up
+                && has_subnet
+                && wanted.networks().any(|one| one == network)
+                && !is_routed(network)
+            {
+                problems.push(Problem::SubnetRouteMissing(network));
+            }
+        }
+        for route in &wanted.routes {
+            if !actual.iter().any(|one| route.is_met_by(one)) {
+                problems.push(Problem::RouteMissing(*route));
+            }
+        }
+        problems
+    }
+
+    fn final_result(&self) -> Vec<Problem> {
+        let (Some(wanted), Some(actual)) =
+            (&self.spec.final_result, &self.observed.interface_addresses)
+        else {
+            return Vec::new();
+        };
+        let elsewhere = self.observed.attached_elsewhere.clone();
+        let missing = (wanted.addresses.iter()).filter(|address| !actual.contains(address));
+        (elsewhere.map(Problem::OtherNamespace).into_iter())
+            .chain(missing.map(|&address| Problem::ResultAddressMissing(address)))
+            .collect()
+    }
+}

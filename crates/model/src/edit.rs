@@ -1,0 +1,151 @@
+//! What a plugin can ask for.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use cni::{CniResult, Invocation};
+use ipam::RangeSet;
+use kernel::{Family, Route};
+use netfilter::{Backend, Forwarding, PortMappings, Purpose};
+
+use crate::{Address, Attribute, LinkId, LinkKind, Resource};
+
+/// One change to a [`Spec`](crate::Spec). Of two that set the same thing, the later counts.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    /// The engine adds this or the next, for a plugin that has an [`Ipam`](crate::Ipam).
+    Lease(Leases),
+    /// An IPAM plugin that has been asked for addresses, and is owed a DEL.
+    ExternalIpam(Invocation),
+    /// The addresses, routes and name servers that IPAM gave the interface.
+    Granted(CniResult),
+
+    Make(LinkId, LinkKind),
+    Set(LinkId, Attribute),
+    Address(LinkId, Address),
+    Route(LinkId, Route),
+    /// The host forwards this family.
+    IpForwarding(Family),
+    /// What the container's addresses send beyond their subnets is masqueraded.
+    Masquerade(Backend),
+    /// The host's end drops frames that do not have the container's MAC.
+    FilterSourceMac,
+    Forward(Forwarding),
+    Publish(PortMappings),
+    /// The chain has ended with this result.
+    Finish(FinalResult),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Leases {
+    pub directory: PathBuf,
+    pub sets: Vec<RangeSet>,
+    pub addresses: Vec<IpAddr>,
+    /// A digest of the `stickyBy` values.
+    pub sticky: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FinalResult {
+    pub result: CniResult,
+    /// Those of its addresses that really were on the container's interface.
+    pub addresses: Vec<IpAddr>,
+    /// Whether CHECK is to repair.
+    pub repair: bool,
+}
+
+/// A group of resources that is removed as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    /// It ends with the namespace, so it is never recorded.
+    Loopback,
+    Leases,
+    /// The links, with their addresses, routes and rules.
+    Interface,
+    Forwarding,
+    Ports,
+    FinalResult,
+}
+
+impl Part {
+    /// Whether its plugin gives the container its addresses, on which the rest of a chain builds.
+    pub fn gives_addresses(self) -> bool {
+        matches!(self, Self::Leases | Self::Interface)
+    }
+
+    /// All that an attachment can hold outside its container, in the order in which they are built.
+    pub const HELD: [Self; 5] = [
+        Self::Leases,
+        Self::Interface,
+        Self::Forwarding,
+        Self::Ports,
+        Self::FinalResult,
+    ];
+
+    /// This part, and those that would be left hanging without it.
+    pub fn with_dependents(self) -> Vec<Self> {
+        match self {
+            Self::Interface => Self::HELD.into(),
+            Self::Leases => vec![Self::Leases, Self::Forwarding, Self::Ports],
+            _ => vec![self],
+        }
+    }
+
+    /// The kinds of rule that belong to it.
+    pub fn purposes(self) -> &'static [Purpose] {
+        match self {
+            Self::Interface => &[Purpose::Masquerade, Purpose::SourceFilter],
+            Self::Forwarding => &[Purpose::Forward],
+            Self::Ports => &[Purpose::Ports],
+            Self::Loopback | Self::Leases | Self::FinalResult => &[],
+        }
+    }
+}
+
+impl Edit {
+    pub fn part(&self) -> Part {
+        match self {
+            Self::Lease(_) => Part::Leases,
+            Self::Set(LinkId::Loopback, _) => Part::Loopback,
+            Self::Forward(_) => Part::Forwarding,
+            Self::Publish(_) => Part::Ports,
+            Self::Finish(_) => Part::FinalResult,
+            _ => Part::Interface,
+        }
+    }
+
+    /// Whether ADD must get it onto the disk. After a power cut, the next ADD or repair works out
+    /// forwarding afresh, and no other attachment depends on it.
+    pub fn must_be_durable(&self) -> bool {
+        self.part() != Part::Forwarding
+    }
+
+    /// The resources that it bears on.
+    pub fn resources(&self) -> Vec<Resource> {
+        match self {
+            Self::Lease(_) => vec![Resource::Leases],
+            Self::ExternalIpam(_) | Self::Granted(_) => Vec::new(),
+            // An interface's rules come with it, so that those which it should not have are removed.
+            Self::Make(LinkId::HostEnd, _) => vec![
+                Resource::Link(LinkId::HostEnd),
+                Resource::Link(LinkId::Container),
+                Resource::Tag,
+                Resource::Rules(Purpose::Masquerade),
+                Resource::Rules(Purpose::SourceFilter),
+            ],
+            Self::Make(link, _) | Self::Set(link, _) => vec![Resource::Link(link.clone())],
+            // An address brings a route to its subnet.
+            Self::Address(link, _) => vec![
+                Resource::Addresses(link.clone()),
+                Resource::Routes(link.clone()),
+            ],
+            Self::Route(link, _) => vec![Resource::Routes(link.clone())],
+            Self::IpForwarding(family) => vec![Resource::IpForwarding(*family)],
+            Self::Masquerade(_) => vec![Resource::Rules(Purpose::Masquerade)],
+            Self::FilterSourceMac => vec![Resource::Rules(Purpose::SourceFilter)],
+            Self::Forward(_) => vec![Resource::Rules(Purpose::Forward)],
+            Self::Publish(_) => vec![Resource::Rules(Purpose::Ports)],
+            Self::Finish(_) => vec![Resource::FinalResult],
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! What is remembered of an attachment: enough to rebuild or remove it with no other input.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+
+use cni::{Args, AttachmentId, CniResult, Invocation};
+use kernel::Mac;
+use netfilter::{Forwarding, HostPort, PortMappings};
+
+use crate::{
+    Attribute, Chain, ClaimTimes, Displacement, Edit, FinalResult, Hold, Leases, LinkId, LinkKind,
+    Origin, Part, Spec, Stamp, Waits,
+};
+
+/// The key of `CNI_ARGS` that shows Nomad to be the caller.
+pub const NOMAD_ALLOCATION: &str = "NOMAD_ALLOC_ID";
+
+/// The `CNI_ARGS` that say whose container this is.
+const WORKLOAD_KEYS: [&str; 7] = [
+    "NOMAD_NAMESPACE",
+    "NOMAD_JOB_ID",
+    "NOMAD_GROUP_NAME",
+    NOMAD_ALLOCATION,
+    "K8S_POD_NAMESPACE",
+    "K8S_POD_NAME",
+    "K8S_POD_UID",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub id: AttachmentId,
+    pub placement: Placement,
+    /// When it was first seen dead, if that was in the boot in which it lived.
+    pub dead_since: Option<Stamp>,
+    /// Whether the container may have things that are not recorded, as after a journal was lost.
+    pub is_partial: bool,
+    /// The edits of our own plugins, in chain order.
+    pub steps: Vec<Step>,
+    pub claimed: Option<ClaimTimes>,
+    pub displaced: Vec<Displacement>,
+    /// The chains that have been run on a runtime's behalf.
+    pub chains: Vec<Chain>,
+}
+
+/// Where and when the container was last attached.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placement {
+    pub origin: Origin,
+    pub added: Stamp,
+    /// The path of its network namespace. Paths are reused, so this proves nothing.
+    pub sandbox: String,
+    /// The namespace's cookie, which no other has in that boot.
+    pub cookie: Option<u64>,
+    /// The job or pod.
+    pub workload: BTreeMap<String, String>,
+}
+
+impl Placement {
+    pub fn note_workload(&mut self, args: &Args) {
+        const LONGEST: usize = 256;
+        for key in WORKLOAD_KEYS {
+            if let Some(value) = args.get(key) {
+                let value = value.chars().take(LONGEST).collect();
+                self.workload.insert(key.into(), value);
+            }
+        }
+    }
+}
+
+/// What one plugin asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub plugin: String,
+    pub edits: Vec<Edit>,
+}
+
+impl Record {
+    pub fn new(id: AttachmentId) -> Self {
+        Self {
+            id,
+            placement: Placement::default(),
+            dead_since: None,
+            is_partial: false,
+            steps: Vec::new(),
+            claimed: None,
+            displaced: Vec::new(),
+            chains: Vec::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.chains.is_empty()
+    }
+
+    pub fn edits(&self) -> impl DoubleEndedIterator<Item = &Edit> {
+        self.steps.iter().flat_map(|step| &step.edits)
+    }
+
+    pub fn spec(&self) -> Spec {
+        Spec::of(self.edits())
+    }
+
+    /// None if the plugin has no step.
+    pub fn edits_of(&self, plugin: &str) -> &[Edit] {
+        let step = self.steps.iter().find(|step| step.plugin == plugin);
+        step.map_or(&[], |step| &step.edits)
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.edits().any(|edit| edit.part() == part)
+    }
+
+    /// Replaces a plugin's edits. It keeps its place in the chain, or else goes last.
+    pub fn set_edits(&mut self, plugin: &str, edits: Vec<Edit>) {
+        // An attachment has one set of leases, whichever plugin took them.
+        if edits.iter().any(|edit| edit.part() == Part::Leases) {
+            for step in &mut self.steps {
+                step.edits.retain(|edit| edit.part() != Part::Leases);
+            }
+        }
+        match self.steps.iter_mut().find(|step| step.plugin == plugin) {
+            Some(step) => step.edits = edits,
+            None => self.steps.push(Step {
+                plugin: plugin.into(),
+                edits,
+            }),
+        }
+        self.prune();
+    }
+
+    /// Replaces only a plugin's leases.
+    pub fn set_leases(&mut self, plugin: &str, leases: Leases) {
+        let others = self.edits_of(plugin).iter();
+        let others = others.filter(|edit| edit.part() != Part::Leases).cloned();
+        let edits = [Edit::Lease(leases)].into_iter().chain(others).collect();
+        self.set_edits(plugin, edits);
+    }
+
+    pub fn forget(&mut self, parts: &[Part]) {
+        for step in &mut self.steps {
+            step.edits.retain(|edit| !parts.contains(&edit.part()));
+        }
+        self.prune();
+    }
+
+    fn prune(&mut self) {
+        self.steps.retain(|step| !step.edits.is_empty());
+        if self.ports().is_none() {
+            self.displaced.clear();
+        }
+    }
+
+    /// Notes that an ADD has just asked for the ports, which makes this the newest claim.
+    pub fn renew_claim(&mut self, now: Stamp) {
+        let first = self.claimed.map_or(now, |times| times.first);
+        self.claimed = Some(ClaimTimes { first, latest: now });
+        self.displaced.clear();
+    }
+
+    /// A call that has left edits here counts as made in process, if its program is one of ours. The
+    /// first release ran every plugin as a program.
+    pub fn recognise_own_calls(&mut self, is_our_program: impl Fn(&Invocation) -> bool) {
+        for call in self.chains.iter_mut().flat_map(|chain| &mut chain.calls) {
+            let has_edits = (self.steps.iter()).any(|step| step.plugin == call.configured.plugin);
+            call.in_process = call.in_process || (has_edits && is_our_program(&call.configured));
+        }
+    }
+
+    /// Notes the ports that it waits for, by their holders. Returns those that it has newly lost.
+    pub fn note_waits(&mut self, waits: Waits) -> Vec<Displacement> {
+        let known = self.displaced_ports();
+        let last_holder = self.displaced.last().map(|loss| loss.by.clone());
+        let loss = |(holder, ports): (Option<String>, _)| Displacement {
+            by: holder.or(last_holder.clone()).unwrap_or_default(),
+            ports,
+        };
+        self.displaced = waits.into_iter().map(loss).collect();
+        let mut news = self.displaced.clone();
+        for loss in &mut news {
+            loss.ports.retain(|port| !known.contains(port));
+        }
+        news.retain(|loss| !loss.ports.is_empty());
+        news
+    }
+
+    pub fn displaced_ports(&self) -> HashSet<HostPort> {
+        let losses = self.displaced.iter();
+        losses.flat_map(|loss| &loss.ports).copied().collect()
+    }
+
+    /// Accepts what foreign plugins later in the chain have changed, going by its final result.
+    /// From then on, the MAC is not theirs to change.
+    pub fn defer_to(&mut self, result: &CniResult) {
+        let inside = result.inside(&self.id.ifname);
+        let final_mac = inside.and_then(cni::Interface::ethernet);
+        let is_kept =
+            |destination| (result.routes.iter()).any(|one| one.destination == destination);
+        for step in &mut self.steps {
+            step.edits.retain_mut(|edit| match (edit, final_mac) {
+                (Edit::Set(LinkId::Container, attribute @ Attribute::Mac(..)), Some(mac)) => {
+                    *attribute = Attribute::Mac(mac, Hold::Always);
+                    true
+                }
+                (Edit::Route(LinkId::Container, route), _) => is_kept(route.destination),
+                _ => true,
+            });
+        }
+    }
+
+    // The next few are the spec's, for callers that go through thousands of records.
+
+    pub fn leases(&self) -> Option<&Leases> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Lease(leases) => Some(leases),
+            _ => None,
+        })
+    }
+
+    pub fn ports(&self) -> Option<&PortMappings> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Publish(ports) => Some(ports),
+            _ => None,
+        })
+    }
+
+    /// The ports that it asks for.
+    pub fn host_ports(&self) -> impl Iterator<Item = HostPort> {
+        let routes = self.ports().into_iter().flat_map(PortMappings::routes);
+        routes.map(|(port, _)| port)
+    }
+
+    pub fn forwarding(&self) -> Option<&Forwarding> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Forward(forwarding) => Some(forwarding),
+            _ => None,
+        })
+    }
+
+    pub fn final_result(&self) -> Option<&FinalResult> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Finish(result) => Some(result),
+            _ => None,
+        })
+    }
+
+    pub fn host_end(&self) -> Option<(&str, Mac)> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Make(LinkId::HostEnd, LinkKind::Veth { name, mac, .. }) => {
+                Some((&**name, (*mac)?))
+            }
+            _ => None,
+        })
+    }
+
+    /// The container's addresses, from whichever edits know them.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let mut addresses = Vec::new();
+        for edit in self.edits() {
+            match edit {
+                Edit::Lease(leases) => addresses.extend(&leases.addresses),
+                Edit::Address(LinkId::Container, address) => addresses.push(address.network.ip()),
+                Edit::Forward(forwarding) => addresses.extend(&forwarding.addresses),
+                Edit::Publish(ports) => addresses.extend(ports.targets.iter().map(|one| one.ip())),
+                Edit::Finish(result) => addresses.extend(&result.addresses),
+                _ => {}
+            }
+        }
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses
+    }
+}

@@ -1,0 +1,83 @@
+//! Firewall reloads: flushes, and old rulesets that come back.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use holdfast_integration::{Flavour, Host};
+
+const SAVED: &str = "/run/saved";
+
+/// Reloads the firewall, and remembers when.
+#[derive(Default)]
+pub struct Reloads(Mutex<Latest>);
+
+#[derive(Default)]
+enum Latest {
+    #[default]
+    Never,
+    Running,
+    Ended(Instant),
+}
+
+impl Reloads {
+    /// Whether a reload has been at work at any time since `start`.
+    pub fn overlap(&self, start: Instant) -> bool {
+        match *self.0.lock().unwrap() {
+            Latest::Never => false,
+            Latest::Running => true,
+            Latest::Ended(end) => end >= start,
+        }
+    }
+
+    pub fn flush(&self, host: &Host) {
+        match host.flavour() {
+            Flavour::Nft => self.run(host, "exec nft flush ruleset"),
+            // `Host::flush_firewall` takes several steps, which fail if a rule comes in between.
+            Flavour::Legacy => self.run(host, &restore_iptables("/dev/null")),
+        }
+    }
+
+    /// Replaces the ruleset with the one that was last [saved](save).
+    pub fn restore(&self, host: &Host) {
+        if host.is_set_to_iptables() {
+            self.run(host, &restore_iptables(&format!("{SAVED}.$family")));
+        } else {
+            self.run(host, &format!("exec nft --file {SAVED}"));
+        }
+    }
+
+    fn run(&self, host: &Host, script: &str) {
+        *self.0.lock().unwrap() = Latest::Running;
+        run_with_retries(host, script);
+        *self.0.lock().unwrap() = Latest::Ended(Instant::now());
+    }
+}
+
+pub fn save(host: &Host) {
+    let script = if host.is_set_to_iptables() {
+        format!("for family in ip ip6; do ${{family}}tables-save > {SAVED}.$family; done")
+    } else {
+        format!("echo flush ruleset > {SAVED}; exec nft list ruleset >> {SAVED}")
+    };
+    run_with_retries(host, &script);
+}
+
+/// iptables-restore leaves alone the tables that its input does not name, so this empties those.
+fn restore_iptables(file: &str) -> String {
+    format!(
+        r#"for family in ip ip6; do
+               cat {file} > {SAVED}.input
+               for table in $(${{family}}tables-save | sed -n 's/^\*//p'); do
+                   grep -qxF "*$table" {file} || printf '*%s\nCOMMIT\n' $table >> {SAVED}.input
+               done
+               ${{family}}tables-restore --wait < {SAVED}.input
+           done"#
+    )
+}
+
+/// These programs may give up when the rules change under them.
+fn run_with_retries(host: &Host, script: &str) {
+    if !(0..5).any(|_| host.try_sh(script).status.success()) {
+        host.sh(script);
+    }
+}

@@ -1,0 +1,130 @@
+//! Commits a chain's result to the journal. Last in a list, it records what the plugins before it
+//! made. With `plugins`, it runs those and records each call.
+
+mod config;
+
+use cni::{CniResult, Config, Result, Target, Verbs};
+use engine::chain::{self, List};
+use model::{Definition, Edit, Facts, FinalResult, Hints, Part, Plugin};
+
+pub use self::config::Checkpoint;
+use crate::program::{self, host};
+
+pub const DEFINITION: Definition = Definition {
+    name: "checkpoint",
+    part: Part::FinalResult,
+    read: |config, _| Ok(Box::new(Checkpoint::read(config)?)),
+    hints: Hints::of,
+};
+
+/// As the last of a list.
+const LAST: program::Program = program::Program(&DEFINITION);
+
+impl Plugin for Checkpoint {
+    fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
+        let result = facts.require_previous()?;
+        Ok(vec![Edit::Finish(FinalResult {
+            result: result.clone(),
+            addresses: result.addresses_of(&facts.target.id.ifname),
+            repair: self.repair,
+        })])
+    }
+}
+
+impl From<Checkpoint> for List {
+    fn from(checkpoint: Checkpoint) -> Self {
+        Self {
+            name: DEFINITION.name,
+            plugins: checkpoint.plugins,
+            repair: checkpoint.repair,
+            builtins: crate::BUILTINS,
+        }
+    }
+}
+
+/// Serves both forms.
+pub struct Program;
+
+impl Verbs for Program {
+    fn name(&self) -> &str {
+        DEFINITION.name
+    }
+
+    fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
+        let checkpoint = Checkpoint::read(config)?;
+        for capability in &checkpoint.starved {
+            cni::warn(format_args!(
+                "a plugin inside checkpoint has the capability {capability:?}, which the runtime \
+                 fills only if checkpoint has it too"
+            ));
+        }
+        if checkpoint.plugins.is_empty() {
+            return LAST.add(config, target);
+        }
+        Ok(chain::add(
+            &host()?,
+            &checkpoint.into(),
+            config.previous()?,
+            target,
+        )?)
+    }
+
+    fn check(&self, config: &Config, target: &Target) -> Result<()> {
+        let checkpoint = Checkpoint::read(config)?;
+        if checkpoint.plugins.is_empty() {
+            return LAST.check(config, target);
+        }
+        Ok(chain::check(
+            &host()?,
+            &checkpoint.into(),
+            &config.require_previous()?,
+            target,
+        )?)
+    }
+
+    /// The record says which form it had.
+    fn del(&self, config: &Config, target: &Target) -> Result<()> {
+        // A list that ADD refused has made nothing.
+        let checkpoint = Checkpoint::read(config).unwrap_or_default();
+        let previous = Hints::of(config).previous;
+        Ok(chain::delete(
+            &host()?,
+            &checkpoint.into(),
+            previous.as_ref(),
+            target,
+        )?)
+    }
+
+    fn gc(&self, config: &Config) -> Result<()> {
+        config.valid_attachments()?;
+        let list = Checkpoint::read(config)?.into();
+        LAST.gc(config)
+            .and(chain::collect_garbage(&list).map_err(Into::into))
+    }
+
+    fn status(&self, config: &Config) -> Result<()> {
+        LAST.status(config)?;
+        Ok(chain::status(&Checkpoint::read(config)?.into())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{Scene, dual_stack};
+
+    #[test]
+    fn last_in_a_list_it_records_the_result_and_passes_it_on() {
+        let mut scene = Scene::new(&DEFINITION, json!({"repair": true}));
+        assert!(scene.plan().unwrap_err().message.contains("prevResult"));
+        scene.previous = Some(dual_stack());
+        let end = scene.spec().final_result.unwrap();
+        assert_eq!(
+            (end.result, end.addresses.len(), end.repair),
+            (dual_stack(), 2, true)
+        );
+        assert_eq!(scene.result(), dual_stack());
+    }
+}

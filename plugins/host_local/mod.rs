@@ -1,0 +1,41 @@
+//! Leases addresses from ranges, for interface plugins other than our `bridge`, which does so itself.
+
+use cni::{Args, CniResult, Config, Result};
+use ipam::Request;
+use model::{Definition, Edit, Facts, Hints, Ipam, Part, Plugin};
+
+pub const NAME: &str = "host-local";
+
+pub const DEFINITION: Definition = Definition {
+    name: NAME,
+    part: Part::Leases,
+    read: |config, args| Ok(Box::new(HostLocal(read_ipam(config, args)?))),
+    hints: |config| Hints {
+        lease_directory: ipam::lease_directory(config).ok(),
+        ..Hints::of(config)
+    },
+};
+
+pub(crate) fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
+    let request = match args {
+        Some(args) => Request::read(config, args)?,
+        None => Request::read_settings(config)?,
+    };
+    Ok(Ipam::Leases(Box::new(request)))
+}
+
+struct HostLocal(Ipam);
+
+impl Plugin for HostLocal {
+    fn plan(&self, _: &Facts) -> Result<Vec<Edit>> {
+        Ok(Vec::new())
+    }
+
+    fn result(&self, facts: &Facts) -> Result<CniResult> {
+        Ok(facts.granted.cloned().unwrap_or_default())
+    }
+
+    fn ipam(&self) -> &Ipam {
+        &self.0
+    }
+}

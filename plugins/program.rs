@@ -1,0 +1,53 @@
+//! A plugin as a program of its own.
+
+use std::process::ExitCode;
+
+use cni::{CniResult, Config, Result, Target, Verbs};
+use engine::{Host, Settings};
+use model::{Definition, Part};
+
+pub fn serve(definition: &'static Definition) -> ExitCode {
+    cni::serve(&Program(definition))
+}
+
+pub(crate) struct Program(pub &'static Definition);
+
+pub(crate) fn host() -> Result<Host> {
+    Ok(Host::open(Settings::from_environment())?)
+}
+
+impl Verbs for Program {
+    fn name(&self) -> &str {
+        self.0.name
+    }
+
+    fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
+        Ok(engine::add(&host()?, self.0, config, target)?)
+    }
+
+    fn check(&self, config: &Config, target: &Target) -> Result<()> {
+        Ok(engine::check(&host()?, self.0, config, target)?)
+    }
+
+    fn del(&self, config: &Config, target: &Target) -> Result<()> {
+        Ok(engine::delete(&host()?, self.0, config, target)?)
+    }
+
+    fn gc(&self, config: &Config) -> Result<()> {
+        if !Part::HELD.contains(&self.0.part) {
+            return Ok(());
+        }
+        let valid = config.valid_attachments()?;
+        let hints = (self.0.hints)(config);
+        Ok(engine::collect_garbage(
+            &host()?,
+            &config.network,
+            valid.as_deref(),
+            &hints,
+        )?)
+    }
+
+    fn status(&self, config: &Config) -> Result<()> {
+        Ok(engine::status(&host()?, self.0, config)?)
+    }
+}
