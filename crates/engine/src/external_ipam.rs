@@ -17,16 +17,19 @@ pub(crate) fn ask(
 ) -> Result<CniResult> {
     let spec = transaction.attachment.record.spec();
     let link = transaction.attachment.link()?;
-    if let (Some(link), Some(old)) = (&link, &spec.external_ipam) {
-        match &spec.granted {
-            Some(granted) if old.input == plugin.input => return Ok(granted.clone()),
-            // Its addresses are about to be freed, so they must leave the link first.
-            _ => transaction.attachment.host.socket.delete_link(link)?,
-        }
+    let in_use = link.zip(spec.external_ipam.as_ref());
+    if let (Some((_, old)), Some(granted)) = (&in_use, &spec.granted)
+        && old.input == plugin.input
+    {
+        return Ok(granted.clone());
     }
-    transaction.withdraw_rules()?;
     let mut edits = vec![Edit::ExternalIpam(plugin.clone())];
     edits.extend(transaction.lookup(request).plan(None)?);
+    transaction.withdraw_rules()?;
+    if let Some((link, _)) = in_use {
+        // Its addresses are about to be freed, so they must leave the link first.
+        transaction.attachment.host.socket.delete_link(&link)?;
+    }
     transaction.record(request, edits)?;
     transaction.attachment.save()?;
     transaction.apply()?;

@@ -393,7 +393,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
             return teardown::remove(self.attachment, &fresh, &removal);
         }
         let attempted = self.attachment.record.clone();
-        if !was_alive && fresh.len() < self.touched.len() {
+        if !was_alive {
             // A dead attachment goes back to having its addresses, and nothing in the kernel.
             fresh.extend(self.touched.iter().filter(|&&part| part != Part::Leases));
         }

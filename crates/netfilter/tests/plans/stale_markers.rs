@@ -12,7 +12,6 @@ fn forwarding(owner: &Owner, flavour: Flavour) -> Ruleset {
         admin_chain: ChainName::try_from("CNI-ADMIN".to_owned()).unwrap(),
         passages: vec![Passage {
             flavour,
-            mark_bit: None,
             admin_accepts: Vec::new(),
         }],
         bridge: None,
