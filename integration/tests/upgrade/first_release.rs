@@ -159,7 +159,7 @@ fn a_port_that_an_old_portmap_publishes_on_a_converted_host_is_noticed_and_mende
     let host = &old.scene.host;
     host.install_ours();
     old.add_a_newcomer("newcomer");
-    host.install_plugins(&need!(Release::FIRST.binaries()), &["portmap"]);
+    host.install_plugins(&need!(Release::FIRST.binaries()), &product::PLUGINS);
     let late = host.launch(Attachment::new(&dual_stack(), "late").port(9000, SERVED_PORT));
     host.install_ours();
 
@@ -169,6 +169,20 @@ fn a_port_that_an_old_portmap_publishes_on_a_converted_host_is_noticed_and_mende
 
     host.assert_works(&late);
     old.assert_converted();
+}
+
+#[test]
+fn an_old_portmap_refuses_a_new_bridges_record_and_del_leaves_nothing() {
+    let host = need!(Host::new());
+    host.install_plugins(&need!(Release::FIRST.binaries()), &["portmap"]);
+    let _container = host.container("web");
+    let mut web = Attachment::new(&dual_stack(), "web").port(9000, SERVED_PORT);
+
+    let refusal = host.add(&mut web).unwrap_err();
+
+    assert_eq!((&*refusal.plugin, refusal.code), ("portmap", 5));
+    host.del(&web).unwrap();
+    host.assert_clean();
 }
 
 fn the_first_add_converts_the_host(options: HostOptions) {

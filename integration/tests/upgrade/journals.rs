@@ -1,5 +1,6 @@
 //! A past release's records say all that this one needs, through an upgrade and a reboot.
 
+use std::fs;
 use std::process::Command;
 
 use holdfast_integration::subjects::Subject;
@@ -171,23 +172,58 @@ fn a_macvlan_of_a_past_release_is_not_taken_for_dead() {
     }
 }
 
+/// Returns the programs that the ADD ran.
+fn cycle_inside_checkpoint(host: &Host) -> String {
+    let container = host.container("web");
+    container.serve(SERVED_PORT);
+    let traced = |call: &Call| {
+        let mut strace = Command::new(format!("{BIN_DIR}/strace"));
+        strace.args(["-f", "-e", "trace=execve", "-o", "/run/trace"]);
+        call.output_under(strace)
+    };
+    let mut attachment = Subject::CheckpointAround.attachment();
+    host.add_with(&mut attachment, traced).unwrap();
+
+    let web = Workload {
+        attachment,
+        container,
+    };
+    Subject::assert_published(host, &web);
+    host.check_only(&web.attachment).unwrap();
+    host.del(&web.attachment).unwrap();
+    host.assert_clean();
+    host.read("/run/trace")
+}
+
 #[test]
-fn checkpoint_executes_a_plugin_of_a_past_release() {
+fn checkpoint_works_while_it_is_the_only_file_that_has_been_replaced() {
     for &release in RELEASES {
         let host = need!(Host::new());
         host.add_tool(&need!(tools::STRACE.get()));
-        host.install_plugins(&need!(release.binaries()), &["loopback"]);
-        let _container = host.container("web");
-        let traced = |call: &Call| {
-            let mut strace = Command::new(format!("{BIN_DIR}/strace"));
-            strace.args(["-f", "-e", "trace=execve", "-o", "/run/trace"]);
-            call.output_under(strace)
-        };
+        let mut others = product::PLUGINS.to_vec();
+        others.retain(|&name| name != "checkpoint");
+        host.install_plugins(&need!(release.binaries()), &others);
 
-        let mut web = Subject::CheckpointAround.attachment();
-        host.add_with(&mut web, traced).unwrap();
-
-        let trace = host.read("/run/trace");
-        assert!(trace.contains(&format!("{CNI_PATH}/loopback")), "{trace}");
+        cycle_inside_checkpoint(&host);
     }
+}
+
+#[test]
+fn checkpoint_executes_a_plugin_of_a_later_release() {
+    const NOTE_NAME: &[u8] = b"Holdfast\0\0\0\0";
+    let host = need!(Host::new());
+    host.add_tool(&need!(tools::STRACE.get()));
+    let later = tempfile::tempdir().unwrap();
+    let path = later.path().join("bridge");
+    fs::copy(product::directory().join("bridge"), &path).unwrap();
+    let mut program = fs::read(&path).unwrap();
+    let note = (program.windows(NOTE_NAME.len())).position(|bytes| bytes == NOTE_NAME);
+    program[note.unwrap() + NOTE_NAME.len()] = b'9';
+    fs::write(&path, program).unwrap();
+    host.install_plugins(later.path(), &["bridge"]);
+
+    let trace = cycle_inside_checkpoint(&host);
+
+    let ran = |name| trace.contains(&format!("{CNI_PATH}/{name}"));
+    assert!(ran("bridge") && !ran("portmap"), "{trace}");
 }
