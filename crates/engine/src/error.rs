@@ -51,6 +51,11 @@ impl Error {
         }
     }
 
+    /// Whether all that is wrong is that others hold some of the attachment's ports.
+    pub(crate) fn is_a_waiting_claim(&self) -> bool {
+        matches!(self, Self::Differences(all) if all.iter().all(Difference::is_a_waiting_claim))
+    }
+
     pub(crate) fn is_of_the_disk(&self) -> bool {
         matches!(self, Self::Journal(_) | Self::Lease(_)) && self.code() == Code::IO_FAILURE
     }

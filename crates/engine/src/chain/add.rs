@@ -141,7 +141,10 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     }
     runner.attachment.save()?;
     runner.refresh();
-    if let Err(error) = runner.check(None, Mode::Repair) {
+    // A still newer ADD may take a port at any moment, which is no failure of this one.
+    if let Err(error) = runner.check(None, Mode::Repair)
+        && !error.is_a_waiting_claim()
+    {
         // Any ports that it has just taken go back.
         (
             runner.attachment.record.claimed,
