@@ -203,3 +203,20 @@ fn on_a_quiet_host_it_sleeps_and_holds_little_memory_and_no_namespace() {
     // This waits for the veth to go, which it would not if the namespace were held open.
     workloads.pop().unwrap().kill();
 }
+
+#[test]
+fn it_becomes_the_release_that_is_installed_over_it() {
+    let host = need!(Host::new());
+    let web = launch(&host, "web", 8080);
+    let command = format!("{BIN_DIR}/holdfast");
+    let install = format!("cp -L {command} {command}.new; mv {command}.new {command}");
+    host.sh(&install);
+    let watch = Background::watch(&host);
+
+    host.sh(&install);
+    host.flush_firewall();
+
+    wait_to_heal(&host, &web);
+    assert_mentions(&watch.output(), &["has been replaced"]);
+    assert_eq!(watch.output().matches("watching").count(), 2);
+}

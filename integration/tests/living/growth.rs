@@ -17,10 +17,14 @@ fn lean(network: Network) -> Network {
     network.without("loopback").without("firewall")
 }
 
+fn allocation(number: u16) -> String {
+    format!("3f9c2a71-5d0e-4b8a-9c16-{number:012}")
+}
+
 /// Attaches so many allocations, each with a port.
 fn crowd(host: &Host, network: &Network, count: u16) -> Vec<Container> {
     let attach = |number| {
-        let id = format!("3f9c2a71-5d0e-4b8a-9c16-{number:012}");
+        let id = allocation(number);
         let container = host.container(&id);
         host.attach(Attachment::nomad_on(network, &id).port(9000 + number, SERVED_PORT));
         container
@@ -145,16 +149,21 @@ fn taking_many_ports_from_one_container_reads_no_journal_for_each() {
     assert_costs_about_the_same_beside(Backend::Nftables, on_many_ports("elder", ""));
 }
 
-/// Asserts that `watch`, once it has seen the dead, does not go over them again every second.
-/// A slow machine can only make it do less in the time that it is observed.
-fn assert_watch_rests(host: &Host) {
-    const OBSERVED_FOR: Duration = Duration::from_secs(3);
+/// Attaches a crowd, and ends it with no DEL.
+fn lose_a_crowd(host: &Host) {
     for container in crowd(host, &lean(ipv4()), DEAD) {
         container.destroy_without_waiting();
     }
     wait_until("the veths to go", || {
         host.ip("link show master net").is_empty()
     });
+}
+
+/// Asserts that `watch`, once it has seen the dead, does not go over them again every second.
+/// A slow machine can only make it do less in the time that it is observed.
+fn assert_watch_rests(host: &Host) {
+    const OBSERVED_FOR: Duration = Duration::from_secs(3);
+    lose_a_crowd(host);
     let watch = watch(host);
 
     let mut strace = host.command(format!("{BIN_DIR}/strace"));
@@ -189,4 +198,20 @@ fn watch_rests_beside_dead_allocations_that_docker_does_not_know() {
 #[test]
 fn watch_rests_beside_dead_allocations_on_a_host_without_docker() {
     assert_watch_rests(&need!(traced(Host::options())));
+}
+
+#[test]
+fn watch_finds_the_one_among_the_dead_that_docker_brings_back() {
+    let host = need!(Host::new());
+    let docker = Docker::listen(&host);
+    lose_a_crowd(&host);
+    let _watch = watch(&host);
+
+    let container = host.container("restarted");
+    container.serve(SERVED_PORT);
+    docker.restart(&allocation(DEAD / 2), &container);
+
+    wait_until("its port to answer", || {
+        host.tcp((LOCALHOST, 9000 + DEAD / 2)).is_ok()
+    });
 }

@@ -30,6 +30,7 @@ const LONGEST_REST: Duration = Duration::from_secs(30);
 const LEGACY_POLL: Duration = Duration::from_millis(500);
 
 pub fn run(options: &Watch) -> Result<()> {
+    let program = Program::running()?;
     // Before the first look, so that no change falls between the two.
     let events = Events::subscribe()?;
     // Without the right to read the journal, there is no point in staying.
@@ -41,7 +42,6 @@ pub fn run(options: &Watch) -> Result<()> {
 
     let mut watcher = Watcher::new(Duration::from_secs(options.interval.into()));
     let mut last_error = None;
-    let program = Program::running()?;
     loop {
         program.restart_if_replaced()?;
         let error = watcher.work().err().map(|error| format!("{error:#}"));
