@@ -39,3 +39,37 @@ fn with_debian_11s_nft() {
     assert!(version.contains("v0.9.8"), "{version}");
     assert_survives_saving_and_loading(&host);
 }
+
+/// Loads a ruleset from before one of two containers left. Returns the other, and the address of
+/// the one that left.
+fn load_rules_of_one_that_left(host: &Host) -> (Workload, String) {
+    let [stays, leaves] = ["stays", "leaves"].map(|id| host.launch(Attachment::new(&ipv4(), id)));
+    let saved = host.sh("exec nft list ruleset");
+    host.del(&leaves.attachment).unwrap();
+    host.load_nftables(&format!("flush ruleset\n{saved}"));
+    (stays, leaves.result().ipv4().to_string())
+}
+
+#[test]
+fn repair_removes_the_nameless_rules_of_a_container_that_has_gone() {
+    let host = need!(Host::new());
+    let (stays, address) = load_rules_of_one_that_left(&host);
+
+    host.sh("exec holdfast repair");
+
+    let left = host.sh("exec nft list ruleset");
+    assert!(!left.contains(&address), "{left}");
+    host.check_only(&stays.attachment).unwrap();
+}
+
+#[test]
+fn repair_keeps_the_nameless_rules_of_a_container_whose_journal_is_lost() {
+    let host = need!(Host::new());
+    let (stays, _) = load_rules_of_one_that_left(&host);
+    host.sh("exec rm -r /var/lib/cni/holdfast");
+
+    host.sh("exec holdfast repair");
+
+    let left = host.sh("exec nft list chain ip filter CNI-FORWARD");
+    assert!(left.contains(&stays.result().ipv4().to_string()), "{left}");
+}

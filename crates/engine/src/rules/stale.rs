@@ -7,7 +7,7 @@ use model::{Liveness, Origin, Part, Record};
 use netfilter::{OwnerMarker, Purpose};
 
 use super::{StaleFlows, change};
-use crate::{Host, Result, journals, liveness, locks};
+use crate::{Host, Result, inspect, journals, liveness, locks, tags};
 
 /// Removes them in one batch, from one network or from all. `known` are records that need not be
 /// read again to find them.
@@ -16,16 +16,51 @@ pub fn remove_stale_rules<'a>(
     network: Option<&str>,
     known: impl IntoIterator<Item = &'a Record>,
 ) -> Result<()> {
-    let mut markers = host.netfilter()?.plan()?.owner_markers()?;
-    markers.retain(|marker| network.is_none_or(|network| marker.is_on(network)));
-    if markers.is_empty() {
-        return Ok(());
-    }
     let known: HashMap<_, _> = known
         .into_iter()
         .map(|record| (record.id.key(), record))
         .collect();
-    let suspects = stale_among(host, markers, &known)?;
+    let mut plan = host.netfilter()?.plan()?;
+    let mut markers = plan.owner_markers()?;
+    if let Some(network) = network {
+        markers.retain(|marker| marker.is_on(network));
+        return remove_marked(host, markers, &known);
+    }
+    let mut nameless = plan.nameless_addresses()?;
+    for address in known.values().flat_map(|record| record.addresses()) {
+        nameless.remove(&address);
+    }
+    let removed = remove_marked(host, markers, &known);
+    if nameless.is_empty() {
+        return removed;
+    }
+    removed.and(remove_nameless(host))
+}
+
+/// Removes the rules that are known only by an address that no attachment has.
+fn remove_nameless(host: &Host) -> Result<()> {
+    change(host, &mut StaleFlows::default(), |batch| {
+        let entries = inspect::entries(host)?;
+        let records = || entries.iter().filter_map(|entry| entry.record.as_ref());
+        let recorded: HashSet<_> = records().map(|record| record.id.key()).collect();
+        let links = host.socket.links()?;
+        let journalled = entries.iter().map(|entry| entry.key.clone());
+        let mut present = journalled.chain(links.iter().filter_map(tags::key_on));
+        // One whose journal is lost or unreadable may have any address.
+        if present.all(|key| recorded.contains(&key)) {
+            let held = records().flat_map(Record::addresses).collect();
+            batch.plan.release_nameless(&held)?;
+        }
+        Ok(())
+    })
+}
+
+fn remove_marked(
+    host: &Host,
+    markers: HashSet<OwnerMarker>,
+    known: &HashMap<Key, &Record>,
+) -> Result<()> {
+    let suspects = stale_among(host, markers, known)?;
     if suspects.is_empty() {
         return Ok(());
     }

@@ -13,6 +13,7 @@ mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;
+mod nameless;
 mod rule;
 mod saved;
 mod steps;
