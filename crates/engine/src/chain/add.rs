@@ -141,10 +141,7 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     }
     runner.attachment.save()?;
     runner.refresh();
-    // A still newer ADD may take a port at any moment, which is no failure of this one.
-    if let Err(error) = runner.check(None, Mode::Repair)
-        && !error.is_a_waiting_claim()
-    {
+    if let Err(error) = restore(runner) {
         // Any ports that it has just taken go back.
         (
             runner.attachment.record.claimed,
@@ -162,6 +159,22 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     let result = result.unwrap_or_default();
     runner.finish(list.name, result.clone(), list.repair)?;
     Ok(result)
+}
+
+/// Repairs the chain. A newer ADD may take a port at any moment, which is no failure of this one.
+fn restore(runner: &mut Runner) -> Result<()> {
+    // The look after a repair takes no lock, so it may see the claims from before a handover and
+    // the rules from after it.
+    const ATTEMPTS: u32 = 4;
+    let mut attempt = 0;
+    loop {
+        attempt += 1;
+        match runner.check(None, Mode::Repair) {
+            Err(error) if error.is_a_waiting_claim() => return Ok(()),
+            Err(error) if error.is_of_the_ports() && attempt < ATTEMPTS => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Runs the whole chain, after undoing any that it takes the place of.
