@@ -8,6 +8,7 @@ use std::time::Duration;
 use cni::Key;
 use kernel::{Family, Link, Namespace};
 use model::{Evidence, Liveness, Origin, Record};
+use netfilter::OwnerMarker;
 
 use crate::{Host, Result, locks, tags};
 
@@ -35,6 +36,17 @@ pub(crate) fn of_record(host: &Host, key: &Key, record: &Record) -> Result<Liven
 /// For an attachment with no record, going by what a rule or a lease says of its origin.
 pub(crate) fn of_unrecorded(host: &Host, key: &Key, origin: Option<&Origin>) -> Result<Liveness> {
     origin.map_or(Ok(Liveness::Live), |origin| judge(host, key, origin, None))
+}
+
+/// Whether each of an unrecorded attachment's owner markers shows it to be dead.
+pub(crate) fn is_dead_by(host: &Host, markers: &[OwnerMarker]) -> Result<bool> {
+    for marker in markers {
+        let origin = Origin::parse(&marker.origin);
+        if of_unrecorded(host, &marker.key, origin.as_ref())? != Liveness::Dead {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn judge(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Result<Liveness> {

@@ -90,15 +90,9 @@ pub fn sweep(host: &Host) -> Result<()> {
 }
 
 fn has_live_rules(host: &Host, key: &cni::Key) -> Result<bool> {
-    for marker in host.netfilter()?.plan()?.owner_markers()? {
-        let origin = model::Origin::parse(&marker.origin);
-        if marker.key == *key
-            && liveness::of_unrecorded(host, key, origin.as_ref())? != model::Liveness::Dead
-        {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    let mut markers = Vec::from_iter(host.netfilter()?.plan()?.owner_markers()?);
+    markers.retain(|marker| marker.key == *key);
+    Ok(!liveness::is_dead_by(host, &markers)?)
 }
 
 /// A call that is killed just as it has removed a journal leaves its flags.

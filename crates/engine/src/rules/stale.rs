@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use cni::Key;
-use model::{Liveness, Origin, Part, Record};
+use model::{Part, Record};
 use netfilter::{OwnerMarker, Purpose};
 
 use super::{StaleFlows, change};
-use crate::{Host, Result, inspect, journals, liveness, locks, tags};
+use crate::{Host, Result, journals, liveness, locks, tags};
 
 /// Removes them in one batch, from one network or from all. `known` are records that need not be
 /// read again to find them.
@@ -40,15 +40,19 @@ pub fn remove_stale_rules<'a>(
 /// Removes the rules that are known only by an address that no attachment has.
 fn remove_nameless(host: &Host) -> Result<()> {
     change(host, &mut StaleFlows::default(), |batch| {
-        let entries = inspect::entries(host)?;
-        let records = || entries.iter().filter_map(|entry| entry.record.as_ref());
-        let recorded: HashSet<_> = records().map(|record| record.id.key()).collect();
+        // An attachment whose journal is unreadable or lost may have any address.
+        let mut records = HashMap::new();
+        for key in journals::keys(host)? {
+            match journals::open(host, &key) {
+                Ok((_, Some(record))) => drop(records.insert(key, record)),
+                Ok((file, None)) if !file.journal.exists() => {}
+                _ => return Ok(()),
+            }
+        }
         let links = host.socket.links()?;
-        let journalled = entries.iter().map(|entry| entry.key.clone());
-        let mut present = journalled.chain(links.iter().filter_map(tags::key_on));
-        // One whose journal is lost or unreadable may have any address.
-        if present.all(|key| recorded.contains(&key)) {
-            let held = records().flat_map(Record::addresses).collect();
+        let mut tagged = links.iter().filter_map(tags::key_on);
+        if tagged.all(|key| records.contains_key(&key)) {
+            let held = records.values().flat_map(Record::addresses).collect();
             batch.plan.release_nameless(&held)?;
         }
         Ok(())
@@ -98,7 +102,7 @@ fn stale_among(
             Some(record) => retain_unwanted(host, &key, record, &mut markers)?,
             None => match journals::open(host, &key) {
                 Ok((_, Some(record))) => retain_unwanted(host, &key, &record, &mut markers)?,
-                Ok((_, None)) if has_died(host, &key, &markers)? => {}
+                Ok((_, None)) if liveness::is_dead_by(host, &markers)? => {}
                 // A journal that we may not read keeps all that is its attachment's.
                 _ => markers.clear(),
             },
@@ -106,17 +110,6 @@ fn stale_among(
         stale.extend(markers);
     }
     Ok(stale)
-}
-
-fn has_died(host: &Host, key: &Key, markers: &[OwnerMarker]) -> Result<bool> {
-    for marker in markers {
-        if liveness::of_unrecorded(host, key, Origin::parse(&marker.origin).as_ref())?
-            != Liveness::Dead
-        {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 fn retain_unwanted(
