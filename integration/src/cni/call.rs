@@ -95,6 +95,14 @@ impl Call {
         self.feed(self.prepare(wrapper))
     }
 
+    /// Runs it in a time namespace, where the host has been up `days` longer.
+    pub fn output_days_later(&self, days: u64) -> Output {
+        let mut unshare = Command::new("unshare");
+        let offset = format!("--boottime={}", days * 24 * 3600);
+        unshare.args(["--time", "--fork", &offset]);
+        self.output_under(unshare)
+    }
+
     fn prepare(&self, mut command: Command) -> Command {
         assert!(fs::exists(CNI_PATH).unwrap_or(false), "not inside a host");
         command.env_clear().envs(&self.env);

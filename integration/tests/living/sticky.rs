@@ -1,7 +1,6 @@
 //! With `stickyBy`, a pod gets its addresses back under a new container ID.
 
 use std::net::IpAddr;
-use std::process::Command;
 use std::sync::Barrier;
 use std::thread;
 
@@ -117,16 +116,8 @@ fn a_preference_lasts_a_week() {
     let host = need!(Host::new());
     let network = sticky(ipv4());
     let [db, web] = ["db", "web"].map(|pod| visit(&host, sandbox(&network, pod, 0)));
-    let address_after = |days: u32, pod| {
-        let later = |call: &Call| {
-            let mut unshare = Command::new("unshare");
-            unshare.args([
-                "--time",
-                "--fork",
-                &format!("--boottime={}", days * 24 * 3600),
-            ]);
-            call.output_under(unshare)
-        };
+    let address_after = |days: u64, pod| {
+        let later = |call: &Call| call.output_days_later(days);
         let mut attachment = sandbox(&network, pod, 1);
         let _container = host.container(&attachment.id);
         host.add_with(&mut attachment, later).unwrap().ipv4()

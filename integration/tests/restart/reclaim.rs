@@ -1,7 +1,5 @@
 //! The dead give up their addresses when they are needed. The living never do.
 
-use std::process::Command;
-
 use holdfast_integration::*;
 use serde_json::json;
 
@@ -100,15 +98,7 @@ fn the_oldest_of_the_dead_gives_way_first() {
 
 /// Runs an ADD and its DEL in a time namespace, where the host has been up `days` longer.
 fn visit_after(host: &Host, days: u64) {
-    let later = |call: &Call| {
-        let mut unshare = Command::new("unshare");
-        unshare.args([
-            "--time",
-            "--fork",
-            &format!("--boottime={}", days * 24 * 3600),
-        ]);
-        call.output_under(unshare)
-    };
+    let later = |call: &Call| call.output_days_later(days);
     let container = host.container("visitor");
     let mut visitor = Attachment::new(&ipv4(), "visitor");
     host.add_with(&mut visitor, later).unwrap();
