@@ -1,9 +1,10 @@
-//! Which boot this is, and how far into it we are.
+//! The machine as a whole: its boot, its clock and its processors.
 
 use std::fs;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::{During, Result};
 
@@ -21,4 +22,12 @@ pub fn uptime() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)
         .during(|| "read the uptime".into())?
         .into())
+}
+
+/// Returns once every processor has finished with the packet that it is working on.
+pub fn await_packets_under_way() {
+    // It waits for an RCU grace period. A kernel with `nohz_full` refuses, and gets time instead.
+    if membarrier(MembarrierCommand::Global).is_err() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! It needs no journal, and every plan starts with it. A plan that only looks therefore compares
 //! with the rules as they will be, and one that is applied converts the whole host in one batch.
+//! The plan after that removes what packets may still have been using.
 //! That release told its rules by their comments, so here a chain is whole if it has enough rules.
 
 use std::collections::{HashMap, HashSet};
@@ -51,7 +52,11 @@ impl Plan<'_> {
                 .shape(table, maps_of(Scope::EveryAddress).0)?
                 .is_some()
             {
-                self.upgrade_ports(family)?;
+                if self.has_converted_ports(table)? {
+                    self.delete_old_maps(table)?;
+                } else {
+                    self.upgrade_ports(family)?;
+                }
             }
         }
         Ok(())
@@ -127,19 +132,29 @@ impl Plan<'_> {
             }
         }
         self.nft.delete_chain(table, DISPATCH)?;
+        match family {
+            Family::V4 => self.delete_wide_guard(),
+            Family::V6 => Ok(()),
+        }
+    }
+
+    fn has_converted_ports(&mut self, table: Table) -> Result<bool> {
+        let holders = Scope::EveryAddress.holders().name;
+        Ok(self.nft.head(table, DISPATCH)?.is_none() && self.nft.shape(table, holders)?.is_some())
+    }
+
+    /// This takes a later batch than the conversion. A packet that has entered the old rules goes on
+    /// in them, but would find nothing in a map that has been deleted since.
+    fn delete_old_maps(&mut self, table: Table) -> Result<()> {
         for (ports, conditions) in Scope::BOTH.map(maps_of) {
             self.nft.delete_set(table, ports)?;
             self.nft.delete_set(table, conditions)?;
         }
         // It never removed a chain.
-        let chains = self.nft.client.chain_names(table)?;
-        chains
-            .iter()
-            .for_each(|chain| self.nft.delete_if_unused(table, chain));
-        match family {
-            Family::V4 => self.delete_wide_guard(&chains),
-            Family::V6 => Ok(()),
+        for chain in self.nft.client.chain_names(table)? {
+            self.nft.delete_if_unused(table, &chain);
         }
+        Ok(())
     }
 
     fn upgrade_port(&mut self, family: Family, scope: Scope, port: Listed) -> Result<()> {
@@ -203,8 +218,9 @@ impl Plan<'_> {
         Ok(Some(name))
     }
 
-    fn delete_wide_guard(&mut self, chains: &[String]) -> Result<()> {
+    fn delete_wide_guard(&mut self) -> Result<()> {
         let table = Table::ours(Family::V4);
+        let chains = self.nft.client.chain_names(table)?;
         let targets = self.nft.elements(table, HAIRPINS.name)?.into_iter();
         let targets = targets
             .filter_map(|one| Some((address_from(&one.key)?, Owner::named_in(&one.comment))));

@@ -1,12 +1,15 @@
 //! The first release marked packets, guarded localhost on every link, and never removed a chain.
 //! The first call that changes any rule undoes all of that, for the whole host.
 
+use std::net::UdpSocket;
+use std::thread;
+
 use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 use serde_json::json;
 
 use crate::on_each_kind_of_host;
-use crate::scene::{Scene, dual_stack};
+use crate::scene::{JOB_PORT, Scene, dual_stack};
 
 /// The mark bit, as iptables and nft print it, and the chain that a departed /32 container left.
 const RELICS: [&str; 4] = ["0x1000/", "0x00001000", "0xffffefff", "hairpin_10.9.0.2_32"];
@@ -252,4 +255,36 @@ fn a_ruleset_saved_before_the_upgrade_is_converted_again(options: HostOptions) {
     old.assert_converted();
     host.del(&second.attachment).unwrap();
     old.assert_del_leaves_nothing();
+}
+
+/// The kernel takes a packet through the rules as they were when it came, but through the maps as
+/// they are now. A long chain keeps nearly every packet between the two.
+#[test]
+fn a_packet_in_the_middle_of_the_old_rules_still_finds_its_port() {
+    let scene = need!(Scene::start(HostOptions::default(), Release::FIRST));
+    let host = &scene.host;
+    let counters = "add rule ip holdfast slow counter\n".repeat(20_000);
+    let jump = "insert rule ip holdfast published_ports jump slow";
+    host.write(
+        "/run/slow.nft",
+        format!("add chain ip holdfast slow\n{counters}{jump}\n"),
+    );
+    host.sh("exec nft --file /run/slow.nft");
+    host.install_ours();
+    let refused = || host.sh("nstat --ignore --noupdate --zeros UdpNoPorts | awk '{print $2}'");
+    let before = refused();
+
+    thread::scope(|scope| {
+        let conversion = scope.spawn(|| host.sh("exec holdfast repair"));
+        host.outside().enter(|| {
+            while !conversion.is_finished() {
+                let new_flow = UdpSocket::bind("0.0.0.0:0").unwrap();
+                new_flow.send_to(b"?", (HOST_V4, JOB_PORT)).unwrap();
+            }
+        });
+    });
+
+    assert_eq!(refused(), before, "datagrams reached the host itself");
+    let rules = scene.rules();
+    assert!(!rules.contains("map ports "), "{rules}");
 }

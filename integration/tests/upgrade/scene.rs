@@ -5,7 +5,7 @@ use holdfast_integration::*;
 
 use crate::prober::{Probe, while_probing};
 
-const JOB_PORT: u16 = 8080;
+pub const JOB_PORT: u16 = 8080;
 const WEB_PORT: u16 = 8081;
 const HOST_IP_PORT: u16 = 8082;
 const GATED_PORT: u16 = 8083;

@@ -103,16 +103,21 @@ pub(crate) fn change<T>(
     }
 }
 
-/// Any rules of an earlier release are converted first, in a batch of their own.
+/// Any rules of an earlier release are converted and then cleared away, in batches of their own.
 fn empty_plan(host: &Host) -> Result<Plan<'_>> {
-    let plan = host.netfilter()?.plan()?;
-    if plan.is_empty() {
-        return Ok(plan);
+    const BATCHES: u32 = 2;
+    let mut plan = host.netfilter()?.plan()?;
+    for _ in 0..BATCHES {
+        if plan.is_empty() {
+            break;
+        }
+        match localnet::apply_guarded(host, plan) {
+            // The next plan has the conversion again, and the last one's failure is the caller's.
+            Err(Error::Netfilter(error)) if error.may_be_a_race() => {}
+            outcome => outcome?,
+        }
+        kernel::machine::await_packets_under_way();
+        plan = host.netfilter()?.plan()?;
     }
-    match localnet::apply_guarded(host, plan) {
-        // The next plan has the conversion again, and its failure is the caller's.
-        Err(Error::Netfilter(error)) if error.may_be_a_race() => {}
-        outcome => outcome?,
-    }
-    Ok(host.netfilter()?.plan()?)
+    Ok(plan)
 }
