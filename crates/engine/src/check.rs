@@ -7,12 +7,13 @@ use kernel::Namespace;
 use model::{
     Definition, Difference, Ipam, Mode, Part, Problem, Record, Resource, Scope, summarise,
 };
+use netfilter::Purpose;
 
 use crate::adoption::{self, Adoption};
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::facts::Lookup;
-use crate::reconcile::{self, Options};
+use crate::reconcile::{self, Options, Report};
 use crate::request::Request;
 use crate::{Action, Error, Host, Result, events, leases, loopback, placement};
 
@@ -193,8 +194,8 @@ fn verify(
         match repaired {
             Ok(report) => {
                 log_repair(attachment, &report.corrected);
+                differences = look_again(attachment, &scope, options, &report)?;
                 errors = report.errors;
-                differences = reconcile::compare(attachment, &scope, options)?;
             }
             Err(error) => errors.push(error),
         }
@@ -206,6 +207,26 @@ fn verify(
     }
     errors.push(Error::Differences(differences));
     Failures(errors).into_result()
+}
+
+/// What is still wrong after a repair.
+fn look_again(
+    attachment: &mut Attachment,
+    scope: &Scope,
+    options: Options,
+    repair: &Report,
+) -> Result<Vec<Difference>> {
+    if !repair.errors.is_empty() || repair.is_unfit_for_rules {
+        return reconcile::compare(attachment, scope, options);
+    }
+    // Ports change hands at any moment, and only the repair saw them under the host's lock.
+    let ports = Resource::Rules(Purpose::Ports);
+    let mut rest = scope.clone();
+    rest.retain(|resource| *resource != ports);
+    let mut found = reconcile::compare(attachment, &rest, options)?;
+    let left = repair.left.iter().filter(|one| one.resource == ports);
+    found.extend(left.cloned());
+    Ok(found)
 }
 
 /// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there was

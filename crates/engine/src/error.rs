@@ -56,11 +56,6 @@ impl Error {
         matches!(self, Self::Differences(all) if all.iter().all(Difference::is_a_waiting_claim))
     }
 
-    pub(crate) fn is_of_the_ports(&self) -> bool {
-        let ports = model::Resource::Rules(netfilter::Purpose::Ports);
-        matches!(self, Self::Differences(all) if all.iter().all(|one| one.resource == ports))
-    }
-
     pub(crate) fn is_of_the_disk(&self) -> bool {
         matches!(self, Self::Journal(_) | Self::Lease(_)) && self.code() == Code::IO_FAILURE
     }

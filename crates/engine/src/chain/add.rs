@@ -163,17 +163,9 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
 
 /// Repairs the chain. A newer ADD may take a port at any moment, which is no failure of this one.
 fn restore(runner: &mut Runner) -> Result<()> {
-    // The look after a repair takes no lock, so it may see the claims from before a handover and
-    // the rules from after it.
-    const ATTEMPTS: u32 = 4;
-    let mut attempt = 0;
-    loop {
-        attempt += 1;
-        match runner.check(None, Mode::Repair) {
-            Err(error) if error.is_a_waiting_claim() => return Ok(()),
-            Err(error) if error.is_of_the_ports() && attempt < ATTEMPTS => {}
-            outcome => return outcome,
-        }
+    match runner.check(None, Mode::Repair) {
+        Err(error) if error.is_a_waiting_claim() => Ok(()),
+        outcome => outcome,
     }
 }
 
