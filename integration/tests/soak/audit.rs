@@ -8,11 +8,11 @@ use std::sync::MutexGuard;
 use anyhow::{Result, bail, ensure};
 use holdfast_integration::{Host, Node, Protocol, SERVED_PORT};
 
-use crate::foreign;
 use crate::identity::{Identity, State};
 use crate::ports::{self, Allowed, Claim, Standing};
 use crate::probe::{self, Patience, Probe};
 use crate::soak::Soak;
+use crate::{foreign, lists};
 
 /// How much the audits have had to judge.
 #[derive(Debug, Default)]
@@ -61,6 +61,7 @@ impl<'a> Audit<'a> {
         self.containers()?;
         self.ports(Allowed::holders)?;
         self.checks()?;
+        self.rules_of_the_departed()?;
         Ok(self.tally())
     }
 
@@ -68,7 +69,19 @@ impl<'a> Audit<'a> {
     pub fn everything_briefly(&self) -> Result<()> {
         probe::all(&self.port_probes(Allowed::holders), Patience::Brief)?;
         probe::all(&self.container_probes(), Patience::Brief)?;
-        self.checks()
+        self.checks()?;
+        self.rules_of_the_departed()
+    }
+
+    /// No rule that a restored ruleset has brought back is about an address that nobody has.
+    fn rules_of_the_departed(&self) -> Result<()> {
+        let listed = self.host.sh("exec holdfast ls --json");
+        let ruleset = self.host.sh("exec nft list ruleset");
+        let mut named = lists::addresses_in(&ruleset);
+        match named.find(|address| !listed.contains(&format!("\"{address}\""))) {
+            Some(address) => bail!("no journal has {address}, and a rule does:\n{ruleset}"),
+            None => Ok(()),
+        }
     }
 
     /// No address is on two links. The acknowledged have what they were given, and the detached

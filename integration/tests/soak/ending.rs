@@ -81,7 +81,7 @@ fn ensure_clean(host: &Host) -> Result<()> {
     let ruleset = host.sh("exec nft list ruleset");
     let rules: Vec<_> = ruleset
         .lines()
-        .filter(|line| names_a_containers_address(line))
+        .filter(|line| lists::addresses_in(line).next().is_some())
         .collect();
     ensure!(rules.is_empty(), "left behind: {rules:#?}");
 
@@ -90,13 +90,6 @@ fn ensure_clean(host: &Host) -> Result<()> {
     files.extend(foreign::files(host));
     ensure!(files.is_empty(), "left behind: {files:#?}");
     Ok(())
-}
-
-fn names_a_containers_address(rule: &str) -> bool {
-    let words = rule.split([' ', '\t', ',', '/']);
-    words
-        .filter_map(|word| word.parse().ok())
-        .any(lists::is_in_a_range)
 }
 
 /// An attachment's key is 32 hex digits.

@@ -62,8 +62,15 @@ pub fn has_ipv6(network: &Network) -> bool {
     any_part(&network.0, &is_ipv6)
 }
 
+/// The containers' addresses that some rules name.
+pub fn addresses_in(rules: &str) -> impl Iterator<Item = IpAddr> {
+    let words = rules.split([' ', '\t', '\n', ',', '/']);
+    let addresses = words.filter_map(|word| word.parse().ok());
+    addresses.filter(|&address| is_in_a_range(address))
+}
+
 /// Whether any list may give this address to a container.
-pub fn is_in_a_range(address: IpAddr) -> bool {
+fn is_in_a_range(address: IpAddr) -> bool {
     let holds_it = |range: &Value| {
         let bound = |key: &str| range[key].as_str()?.parse::<IpAddr>().ok();
         let bounds = bound("rangeStart").zip(bound("rangeEnd"));

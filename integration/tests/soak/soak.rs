@@ -57,7 +57,11 @@ impl<'a> Soak<'a> {
     }
 
     pub fn run(self, tally: &mut Tally) -> Result<()> {
-        self.run_rounds(tally).inspect_err(|_| self.report())
+        self.run_rounds(tally).inspect_err(|fault| {
+            // Also first, for logs that are cut short.
+            println!("--- seed {}: {fault:#}", self.seed);
+            self.report();
+        })
     }
 
     fn run_rounds(&self, tally: &mut Tally) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Rules that no live attachment wants: a dead one's, or those of an old saved ruleset.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 
 use cni::Key;
 use model::{Part, Record};
@@ -27,7 +28,7 @@ pub fn remove_stale_rules<'a>(
         return remove_marked(host, markers, &known);
     }
     let mut nameless = plan.nameless_addresses()?;
-    for address in known.values().flat_map(|record| record.addresses()) {
+    for address in known.values().flat_map(|record| forwarded(record)) {
         nameless.remove(&address);
     }
     let removed = remove_marked(host, markers, &known);
@@ -37,7 +38,16 @@ pub fn remove_stale_rules<'a>(
     removed.and(remove_nameless(host))
 }
 
-/// Removes the rules that are known only by an address that no attachment has.
+/// The addresses for which an attachment may need forwarding rules.
+fn forwarded(record: &Record) -> Vec<IpAddr> {
+    if record.is_partial || record.has(Part::Forwarding) {
+        record.addresses()
+    } else {
+        Vec::new()
+    }
+}
+
+/// Removes the rules that are known only by an address for which no attachment needs them.
 fn remove_nameless(host: &Host) -> Result<()> {
     change(host, &mut StaleFlows::default(), |batch| {
         // An attachment whose journal is unreadable or lost may have any address.
@@ -52,7 +62,7 @@ fn remove_nameless(host: &Host) -> Result<()> {
         let links = host.socket.links()?;
         let mut tagged = links.iter().filter_map(tags::key_on);
         if tagged.all(|key| records.contains_key(&key)) {
-            let held = records.values().flat_map(Record::addresses).collect();
+            let held = records.values().flat_map(forwarded).collect();
             batch.plan.release_nameless(&held)?;
         }
         Ok(())
