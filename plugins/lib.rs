@@ -20,3 +20,45 @@ pub const BUILTINS: engine::chain::Builtins = &[
     &loopback::DEFINITION,
     &portmap::DEFINITION,
 ];
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::{Path, PathBuf};
+
+    fn files_under(path: &Path) -> Vec<PathBuf> {
+        match fs::read_dir(path) {
+            Ok(entries) => (entries.flat_map(|one| files_under(&one.unwrap().path()))).collect(),
+            Err(_) => vec![path.into()],
+        }
+    }
+
+    #[test]
+    fn neither_the_engine_nor_the_model_names_a_plugin() {
+        let ours = super::BUILTINS.iter().map(|one| one.name);
+        let others = [
+            "checkpoint",
+            "bandwidth",
+            "dhcp",
+            "macvlan",
+            "ptp",
+            "sbr",
+            "static",
+            "tuning",
+        ];
+        let names = Vec::from_iter(ours.chain(others));
+        let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates");
+        for file in ["engine/src", "model/src"]
+            .iter()
+            .flat_map(|one| files_under(&crates.join(one)))
+        {
+            let source = fs::read_to_string(&file).unwrap();
+            for name in &names {
+                assert!(
+                    !source.contains(&format!("{name:?}")),
+                    "{file:?} names {name}"
+                );
+            }
+        }
+    }
+}

@@ -9,8 +9,8 @@ use ipam::Range;
 use ipnetwork::IpNetwork;
 use kernel::{Family, MAIN_TABLE, Mac, PortFlags, Route};
 use model::{
-    Address, Attribute, BridgePort, Definition, Edit, Exclusive, Facts, Hold, Ipam, LinkId,
-    LinkKind, LinkSysctl, NOMAD_ALLOCATION, Need, Part, Plugin,
+    Address, Attribute, BridgePort, Definition, Difference, Edit, Exclusive, Facts, Hold, Ipam,
+    LinkId, LinkKind, LinkSysctl, NOMAD_ALLOCATION, Need, Part, Plugin, Problem,
 };
 use netfilter::Nat;
 
@@ -86,6 +86,11 @@ impl Plugin for Bridge {
             interfaces,
             ..granted
         })
+    }
+
+    fn remedy(&self, difference: &Difference) -> Option<&'static str> {
+        matches!(difference.problem, Problem::AddressInTheWay { .. })
+            .then_some("set forceAddress, or remove that address")
     }
 
     fn ipam(&self) -> &Ipam {

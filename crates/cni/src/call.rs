@@ -110,6 +110,16 @@ impl Config {
         self.previous()?.ok_or_else(missing_previous)
     }
 
+    /// Whether it has a rate limit, in the keys that the CNI conventions give for one.
+    pub fn limits_rates(&self) -> bool {
+        let limits = [
+            self.get("runtimeConfig").get("bandwidth"),
+            self.get("ingressRate"),
+            self.get("egressRate"),
+        ];
+        limits.iter().any(Field::is_set)
+    }
+
     /// The attachments that GC must keep; `None` if the runtime named none. CRI-O sends `null` for
     /// networks that are in use, so that cannot mean that all may go.
     pub fn valid_attachments(&self) -> Result<Option<Vec<AttachmentId>>> {

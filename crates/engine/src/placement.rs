@@ -37,7 +37,10 @@ pub(crate) fn place(
         await_end_elsewhere(attachment, namespace)?;
     }
     let has_moved = !is_placed_in(attachment, &target.sandbox, namespace)?;
-    let tag = present_tag(attachment)?;
+    let tag = match present_tag(attachment)? {
+        Tag::Nowhere if stays_dead(attachment, namespace)? => Tag::OnHost,
+        tag => tag,
+    };
     let cookie = cookie_of(namespace)?;
     let is_beneath_a_call = attachment.is_beneath_a_call();
 
@@ -62,6 +65,24 @@ pub(crate) fn place(
     };
     placement.note_workload(&target.args);
     record.dead_since = None;
+    Ok(())
+}
+
+/// Whether it is dead, and has no interface in `namespace` either. To forget its tag would then make
+/// it count as live until the host reboots.
+fn stays_dead(attachment: &Attachment, namespace: Option<&Namespace>) -> Result<bool> {
+    let (host, record) = (attachment.host, &attachment.record);
+    let Some(namespace) = namespace.filter(|_| !record.is_empty()) else {
+        return Ok(false);
+    };
+    let socket = namespace.route_socket();
+    Ok(liveness::is_gone(host, &attachment.key, record)?
+        && socket.link_named(&record.id.ifname)?.is_none())
+}
+
+/// Call before a foreign plugin may make the interface, which will at first have no tag.
+pub(crate) fn expect_untagged_link(attachment: &mut Attachment) -> Result<()> {
+    attachment.record.placement.origin.tag = present_tag(attachment)?;
     Ok(())
 }
 

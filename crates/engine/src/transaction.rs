@@ -14,8 +14,8 @@ use crate::request::Request;
 use crate::resources::final_result;
 use crate::teardown::{self, Removal};
 use crate::{
-    Action, Host, Result, adoption, clock, events, external_ipam, liveness, loopback, placement,
-    sweep,
+    Action, Error, Host, Result, adoption, clock, events, external_ipam, liveness, loopback,
+    placement, sweep,
 };
 
 /// ADD of one plugin, which is a chain of one.
@@ -60,6 +60,22 @@ pub(crate) fn refuse_bad_settings(host: &Host, target: &Target) -> Result<()> {
     best_effort(notes::make_directory(host.store.root()));
     events::log(host, Action::Fail, &target.id, &refusal.message);
     Err(refusal.clone().into())
+}
+
+/// Adds what the plugins' keys could do about the differences that an ADD had to leave.
+fn with_remedies(error: Error, requests: &[Request]) -> Error {
+    let Error::Differences(differences) = &error else {
+        return error;
+    };
+    let remedy_for = |one| {
+        requests
+            .iter()
+            .find_map(|request| request.plugin.remedy(one))
+    };
+    match differences.iter().find_map(remedy_for) {
+        Some(remedy) => Error::Refused(format!("{error}: {remedy}")),
+        None => error,
+    }
 }
 
 /// Why plugins are run.
@@ -169,7 +185,8 @@ impl<'a, 'h> Transaction<'a, 'h> {
             } else {
                 self.attachment.save()?
             }
-            self.apply()?;
+            self.apply()
+                .map_err(|error| with_remedies(error, requests))?;
             self.free_unused_leases(self.before.clone())?;
         }
         // Results name links, and so are taken again now that those exist.
@@ -259,6 +276,8 @@ impl<'a, 'h> Transaction<'a, 'h> {
                 placement::refuse_foreign_interface(self.attachment, namespace)?;
             }
             self.attachment.record.placement.origin.tag = model::Tag::OnHost;
+        } else if !was_alive {
+            placement::expect_untagged_link(self.attachment)?;
         }
         if !was_alive {
             teardown::start_new_life(self.attachment, self.intent)?;

@@ -101,6 +101,10 @@ impl Link {
         })
     }
 
+    pub fn is_macvlan(&self) -> bool {
+        self.kind == "macvlan"
+    }
+
     pub fn is_veth(&self) -> bool {
         self.kind == "veth"
     }

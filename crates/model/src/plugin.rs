@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use kernel::{Family, Link, Mac};
 use netfilter::{Backend, Flavour, Nat};
 
-use crate::{Edit, LinkId, Part, Spec};
+use crate::{Difference, Edit, LinkId, Part, Spec};
 
 /// One of our plugins.
 pub struct Definition {
@@ -39,6 +39,11 @@ pub trait Plugin {
 
     /// For CHECK: edits to use in place of the recorded ones, where the call names other things.
     fn revise(&self, _facts: &Facts) -> Option<Vec<Edit>> {
+        None
+    }
+
+    /// What its keys can do about a difference that has failed an ADD.
+    fn remedy(&self, _difference: &Difference) -> Option<&'static str> {
         None
     }
 

@@ -74,8 +74,7 @@ impl Display for Difference {
                 format!("the address {} is missing from {name}", address.network)
             }
             Problem::AddressInTheWay { other, wanted } => format!(
-                "{name:?} already has an IP address different from {wanted}, namely {other}: set \
-                 forceAddress, or remove that address"
+                "{name:?} already has an IP address different from {wanted}, namely {other}"
             ),
             Problem::SubnetRouteMissing(address) => {
                 format!(

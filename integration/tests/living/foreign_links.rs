@@ -120,3 +120,20 @@ fn watch_rebuilds_a_macvlan_where_docker_brings_it_back() {
     wait_until("CHECK to pass", || host.check_only(&web.attachment).is_ok());
     assert_on_the_lan(&host, &web);
 }
+
+#[test]
+fn a_repair_that_cannot_bring_a_link_back_leaves_its_attachment_dead() {
+    let host = need!(Host::new());
+    need!(host.install_reference(&["ptp"]));
+    let ipam = json!({"type": "host-local", "subnet": "10.1.0.0/30"});
+    let network = Network::new("net", "1.0.0", [json!({"type": "ptp", "ipam": ipam})]);
+    let network = network.with_checkpoint();
+    let web = host.launch(Attachment::new(&network, "web"));
+    web.container.sh("exec ip link delete eth0");
+    // With its death noted, repair places it again before it finds that it can do nothing.
+    drop(watch(&host));
+    refusal(&host, "repair web");
+
+    kill(&host, web);
+    host.launch(Attachment::new(&network, "successor"));
+}

@@ -12,13 +12,11 @@ pub(crate) fn asking_for(
     ifname: &str,
 ) -> Option<Invocation> {
     let config = plugin.config().ok()?;
-    // `static` would take the request in place of its own addresses and gateways.
-    config
-        .get("ipam")
-        .get("type")
-        .text()
-        .ok()?
-        .filter(|&ipam| ipam != "static")?;
+    let ipam = config.get("ipam");
+    // One that is told its addresses would take the request in their place, and lose their gateways.
+    if ipam.get("type").text().ok()?.is_none() || ipam.get("addresses").is_set() {
+        return None;
+    }
     let args = config.get("args");
     let cni = args.get("cni");
     let asked = cni.get("ips").is_set()

@@ -130,13 +130,7 @@ pub(super) fn undo(
 /// A plugin that limits rates leaves its queueing disciplines to go with the link. Where the link
 /// stays, they would send its packets to a device that has gone, and fail the plugin's next ADD.
 fn remove_shaping_of(attachment: &Attachment, plugin: &Invocation) -> Result<()> {
-    let config = plugin.config()?;
-    let limits = [
-        config.get("runtimeConfig").get("bandwidth"),
-        config.get("ingressRate"),
-        config.get("egressRate"),
-    ];
-    if limits.iter().any(|limit| limit.is_set())
+    if plugin.config()?.limits_rates()
         && let Some(link) = attachment.link()?
     {
         attachment.host.socket.remove_shaping(&link)?;

@@ -12,7 +12,7 @@ use crate::reconcile::{self, Options};
 use crate::request::Request;
 use crate::resources::final_result;
 use crate::transaction::{Intent, Sync, Transaction};
-use crate::{Result, settings, teardown};
+use crate::{Result, placement, settings, teardown};
 
 /// One chain of a locked attachment.
 pub(super) struct Runner<'a, 'h> {
@@ -225,6 +225,7 @@ impl Runner<'_, '_> {
             call.sent = Some(plugin.clone());
             call.in_process = false;
         }
+        placement::expect_untagged_link(self.attachment)?;
         self.save()?;
         let target = self.target;
         self.attachment
@@ -237,7 +238,7 @@ impl Runner<'_, '_> {
     fn restore_mac(&self, result: &mut CniResult, former: &CniResult) -> Result<()> {
         let (socket, ifname) = (self.namespace.route_socket(), &self.target.id.ifname);
         // Other kinds are devices, or have the MAC of one.
-        let has_own_mac = |link: &Link| ["veth", "macvlan"].contains(&&*link.kind);
+        let has_own_mac = |link: &Link| link.is_veth() || link.is_macvlan();
         let mut interfaces = result.interfaces.iter_mut();
         if let Some(inside) = interfaces.find(|one| one.name == *ifname && one.sandbox.is_some())
             && let Some(mac) = former.inside(ifname).and_then(cni::Interface::ethernet)
