@@ -7,7 +7,7 @@ CNIDIR ?= /opt/cni/bin
 PREFIX ?= /usr/local
 
 # A chain's later plugins are replaced first, so that no old plugin follows a new one in an ADD.
-PLUGINS := checkpoint portmap firewall bridge host-local loopback
+PLUGINS := checkpoint portmap firewall bandwidth sbr tuning bridge ipvlan macvlan ptp host-local static loopback
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 MACHINE := $(shell uname -m)
 ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(MACHINE)))
@@ -89,10 +89,10 @@ test-unit:
 test-quick:
 	$(CARGO) test --workspace --exclude holdfast-integration
 	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
-		--test shared_host --test living
+		--test shared_host --test living --test plugins
 	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
-# The VLAN tests and the main scenarios on Debian's kernel, under QEMU.
+# The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
 	$(CARGO) run --package holdfast-integration --bin vm
 

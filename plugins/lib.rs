@@ -1,24 +1,39 @@
 //! Holdfast's plugins, a folder each. A plugin reads its keys and plans edits; the engine does the rest.
 
+pub mod bandwidth;
 pub mod bridge;
 pub mod checkpoint;
 pub mod firewall;
 pub mod host_local;
+mod interface;
+pub mod ipvlan;
 pub mod loopback;
+pub mod macvlan;
 pub mod portmap;
 mod program;
+pub mod ptp;
+pub mod sbr;
+mod stacked;
+pub mod static_ipam;
 #[cfg(test)]
 mod testing;
+pub mod tuning;
 
 pub use program::serve;
 
 /// Every plugin that `checkpoint` can run in its own process.
 pub const BUILTINS: engine::chain::Builtins = &[
+    &bandwidth::DEFINITION,
     &bridge::DEFINITION,
     &firewall::DEFINITION,
     &host_local::DEFINITION,
+    &ipvlan::DEFINITION,
     &loopback::DEFINITION,
+    &macvlan::DEFINITION,
     &portmap::DEFINITION,
+    &ptp::DEFINITION,
+    &sbr::DEFINITION,
+    &tuning::DEFINITION,
 ];
 
 #[cfg(test)]
@@ -36,16 +51,7 @@ mod tests {
     #[test]
     fn neither_the_engine_nor_the_model_names_a_plugin() {
         let ours = super::BUILTINS.iter().map(|one| one.name);
-        let others = [
-            "checkpoint",
-            "bandwidth",
-            "dhcp",
-            "macvlan",
-            "ptp",
-            "sbr",
-            "static",
-            "tuning",
-        ];
+        let others = ["checkpoint", "dhcp", "static"];
         let names = Vec::from_iter(ours.chain(others));
         let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates");
         for file in ["engine/src", "model/src"]

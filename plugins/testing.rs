@@ -1,10 +1,15 @@
 //! A made-up host, so that plans can be tested without a namespace.
 
+use std::path::Path;
+
 use cni::json::Field;
 use cni::{Args, AttachmentId, CniResult, Config, Result, Target};
 use ipnetwork::IpNetwork;
-use kernel::{Family, Link, Mac};
-use model::{BackendKind, Definition, Edit, Facts, HostFacts, LinkId, Need, Plugin, Spec};
+use kernel::sysctl::Reading;
+use kernel::{Family, Link, Mac, Route, RoutingRule};
+use model::{
+    BackendKind, Definition, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Plugin, Side, Spec,
+};
 use netfilter::{Backend, Flavour, Nat};
 use serde_json::{Value, json};
 
@@ -15,6 +20,11 @@ pub const HOST_END_MAC: Mac = Mac([0xfe, 0, 0, 0, 0, 2]);
 pub struct FakeHost {
     pub links: Vec<(LinkId, Link)>,
     pub addresses: Vec<IpNetwork>,
+    pub routes: Vec<Route>,
+    pub routing_rules: Vec<RoutingRule>,
+    /// The text of any file.
+    pub file: Option<String>,
+    pub backup: Vec<LinkSetting>,
     pub has_firewalld: bool,
     pub admin_chain_accepts: bool,
 }
@@ -27,6 +37,43 @@ impl HostFacts for FakeHost {
 
     fn addresses(&self, _: &LinkId) -> Result<Vec<IpNetwork>> {
         Ok(self.addresses.clone())
+    }
+
+    fn routes(&self, _: &LinkId) -> Result<Vec<Route>> {
+        Ok(self.routes.clone())
+    }
+
+    fn routing_rules(&self) -> Result<Vec<RoutingRule>> {
+        Ok(self.routing_rules.clone())
+    }
+
+    fn sysctl(&self, path: &str) -> Result<Reading> {
+        Ok(if path.ends_with("unknown") {
+            Reading::Absent
+        } else {
+            Reading::Value("0".into())
+        })
+    }
+
+    fn file(&self, _: &Path) -> Result<Option<String>> {
+        Ok(self.file.clone())
+    }
+
+    fn backup(&self, _: &Path) -> Result<Vec<LinkSetting>> {
+        Ok(self.backup.clone())
+    }
+
+    /// The host's links are those whose names start with `up`.
+    fn link_called(&self, side: Side, name: &str) -> Result<Option<Link>> {
+        Ok((side == Side::Host && name.starts_with("up")).then(|| link(name)))
+    }
+
+    fn usual_parent(&self, side: Side) -> Result<Option<Link>> {
+        self.link_called(side, "uplink")
+    }
+
+    fn ifb(&self) -> Result<(String, Mac)> {
+        Ok(("bwp1".into(), HOST_END_MAC))
     }
 
     fn host_end(&self) -> Result<(String, Mac)> {
@@ -75,12 +122,13 @@ pub struct Scene {
 }
 
 impl Scene {
-    pub fn new(definition: &Definition, mut keys: Value) -> Self {
-        cni::json::set(&mut keys, "cniVersion", json!("1.1.0"));
-        cni::json::set(&mut keys, "name", json!("net"));
-        let config = Config::parse(keys.to_string().as_bytes()).unwrap();
+    pub fn new(definition: &Definition, keys: Value) -> Self {
+        Self::with_args(definition, keys, "")
+    }
+
+    pub fn with_args(definition: &Definition, keys: Value, args: &str) -> Self {
         Self {
-            plugin: (definition.read)(&config, Some(&Args::default())).unwrap(),
+            plugin: (definition.read)(&config(keys), Some(&Args(args.into()))).unwrap(),
             target: Target {
                 id: AttachmentId::new("net", "web", "eth0").unwrap(),
                 sandbox: "/ns".into(),
@@ -98,6 +146,7 @@ impl Scene {
             target: &self.target,
             previous: self.previous.as_ref(),
             granted: self.granted.as_ref(),
+            former_mac: None,
             spec,
             host: &self.host,
         }
@@ -118,6 +167,31 @@ impl Scene {
     pub fn result(&self) -> CniResult {
         self.plugin.result(&self.facts(&self.spec())).unwrap()
     }
+}
+
+pub fn config(mut keys: Value) -> Config {
+    cni::json::set(&mut keys, "cniVersion", json!("1.1.0"));
+    cni::json::set(&mut keys, "name", json!("net"));
+    Config::parse(keys.to_string().as_bytes()).unwrap()
+}
+
+/// Why a plugin does not take these keys.
+pub fn refusal(definition: &Definition, keys: Value) -> String {
+    let read = (definition.read)(&config(keys), Some(&Args::default()));
+    read.err().unwrap().message
+}
+
+pub fn link(name: &str) -> Link {
+    Link {
+        name: name.into(),
+        mac: RANDOM_MAC,
+        mtu: 1500,
+        ..Link::default()
+    }
+}
+
+pub fn in_words(items: &[impl ToString]) -> Vec<String> {
+    items.iter().map(ToString::to_string).collect()
 }
 
 pub fn result_of(document: &Value) -> CniResult {

@@ -1,9 +1,9 @@
-use cni::json::{Field, parse_mac};
-use cni::{Args, Config, Dns, Invocation, LinkName, Result, Version};
+use cni::json::Field;
+use cni::{Args, Config, Dns, LinkName, Result};
 use kernel::{Mac, PortFlags};
-use model::{BackendKind, Hints, Ipam, Vlans};
+use model::{BackendKind, Hints, Ipam, Vlans, Wiring};
 
-use crate::host_local;
+use crate::interface;
 
 const HIGHEST_VLAN: u16 = 4094;
 
@@ -35,7 +35,7 @@ impl Bridge {
         let flag = |key| config.get(key).flag();
         let name = read_bridge(config)?;
         let vlans = read_vlans(config)?;
-        let ipam = read_ipam(config, args)?;
+        let ipam = interface::read_ipam(config, args)?;
         let default_route = flag("isDefaultGateway")?;
         let mut gateway = None;
         if flag("isGateway")? || default_route {
@@ -43,10 +43,7 @@ impl Bridge {
         }
         let bridge = Self {
             name,
-            mtu: config
-                .get("mtu")
-                .integer(0..=65535)?
-                .filter(|&mtu| mtu != 0),
+            mtu: interface::read_mtu(&config.get("mtu"))?,
             promiscuous: flag("promiscMode")?,
             port: PortFlags {
                 hairpin: flag("hairpinMode")?,
@@ -71,19 +68,11 @@ impl Bridge {
 
     fn validate(&self, config: &Config, args: Option<&Args>) -> Result<()> {
         let refuse = |key, expected| Err(config.get(key).invalid(expected));
-        if self.mtu.is_some_and(|mtu| mtu < 68) {
-            return refuse("mtu", "at least 68");
-        }
         if self.promiscuous && self.port.hairpin {
             return refuse("hairpinMode", "false when promiscMode is set");
         }
-        match (&self.ipam, args) {
-            (Ipam::None, Some(_)) if config.version < Version::LISTS => refuse(
-                "cniVersion",
-                "0.3.0 or later, for a result without an address",
-            ),
-            (Ipam::None, Some(args)) => args.refuse_unknown(&[]),
-            (Ipam::None, None) => Ok(()),
+        match &self.ipam {
+            Ipam::None => interface::check_without_ipam(config, args),
             _ if !self.enabled => refuse("disableContainerInterface", "false when ipam is set"),
             _ => Ok(()),
         }
@@ -91,17 +80,7 @@ impl Bridge {
 }
 
 pub fn hints(config: &Config) -> Hints {
-    let mut hints = Hints::of(config);
-    hints.bridge = read_bridge(config).ok();
-    let kind = config.get("ipam").get("type");
-    match kind.text() {
-        Ok(Some(host_local::NAME)) => hints.lease_directory = ipam::lease_directory(config).ok(),
-        Ok(Some(_)) => {
-            hints.external_ipam = Invocation::new(config, &kind, config.document.clone()).ok()
-        }
-        _ => {}
-    }
-    hints
+    interface::hints(config, read_bridge(config).ok().map(Wiring::Bridge))
 }
 
 /// A VLAN's gateway is on a link of its own.
@@ -167,20 +146,8 @@ fn read_trunk(item: &Field) -> Result<Vec<(u16, u16)>> {
         .collect())
 }
 
-fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
-    let kind = config.get("ipam").get("type");
-    Ok(match kind.text()? {
-        None => Ipam::None,
-        Some(host_local::NAME) => host_local::read_ipam(config, args)?,
-        Some(_) => Ipam::External(Invocation::new(config, &kind, config.document.clone())?),
-    })
-}
-
 fn read_mac(config: &Config, args: Option<&Args>) -> Result<Option<Mac>> {
-    let from_environment = args
-        .map(|args| args.parsed("MAC", "a unicast MAC address", parse_mac))
-        .transpose()?
-        .flatten();
+    let from_environment = interface::mac_in(args)?;
     let from_args = config.get("args").get("cni").get("mac").mac()?;
     Ok(config
         .get("runtimeConfig")

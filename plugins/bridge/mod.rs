@@ -7,14 +7,15 @@ mod tests;
 use cni::{CniResult, Dns, Interface, IpConfig, LinkName, Result, digest};
 use ipam::Range;
 use ipnetwork::IpNetwork;
-use kernel::{Family, MAIN_TABLE, Mac, PortFlags, Route};
+use kernel::{Family, MAIN_TABLE, PortFlags, Route};
 use model::{
     Address, Attribute, BridgePort, Definition, Difference, Edit, Exclusive, Facts, Hold, Ipam,
-    LinkId, LinkKind, LinkSysctl, NOMAD_ALLOCATION, Need, Part, Plugin, Problem,
+    LinkId, LinkKind, NOMAD_ALLOCATION, Need, Part, Plugin, Problem,
 };
 use netfilter::Nat;
 
 use self::config::Bridge;
+use crate::interface::{self, before_up, set};
 
 pub const DEFINITION: Definition = Definition {
     name: "bridge",
@@ -40,7 +41,8 @@ impl Plugin for Bridge {
         }
         edits.extend(self.bridge(facts)?);
         edits.extend(self.gateway(&granted));
-        edits.extend(self.host_end(facts)?);
+        let port = Attribute::PortOf(self.port());
+        edits.extend(interface::veth(facts, Some(port), self.mtu)?);
         edits.extend(self.container(facts, &granted)?);
         if self.masquerade {
             edits.push(Edit::Masquerade(
@@ -56,25 +58,13 @@ impl Plugin for Bridge {
     }
 
     fn result(&self, facts: &Facts) -> Result<CniResult> {
-        let (spec, target) = (facts.spec, facts.target);
-        let interface = |name: &str, mac: Option<Mac>| Interface {
-            name: name.into(),
-            mac: mac.map(String::from),
-            ..Interface::default()
-        };
+        let spec = facts.spec;
         let shared = |name: &LinkName| -> Result<Interface> {
             let link = facts.host.link(&LinkId::Shared(name.clone()))?;
-            Ok(interface(name, link.map(|link| link.mac)))
+            Ok(interface::on_host(name, link.map(|link| link.mac)))
         };
-        let (host_name, host_mac) = spec.host_end().unzip();
-        let mut interfaces = vec![
-            shared(&self.name)?,
-            interface(host_name.unwrap_or_default(), host_mac),
-            Interface {
-                sandbox: Some(target.sandbox.clone()),
-                ..interface(&target.id.ifname, spec.container_mac())
-            },
-        ];
+        let mut interfaces = vec![shared(&self.name)?];
+        interfaces.extend(interface::veth_ends(facts));
         if let Some((gateway, _)) = spec.gateway().filter(|(name, _)| **name != self.name) {
             interfaces.push(shared(gateway)?);
         }
@@ -107,24 +97,11 @@ impl Plugin for Bridge {
     }
 }
 
-fn set(link: &LinkId, attributes: impl IntoIterator<Item = Option<Attribute>>) -> Vec<Edit> {
-    let attributes = attributes.into_iter().flatten();
-    attributes.map(|one| Edit::Set(link.clone(), one)).collect()
-}
-
-fn before_up(family: Family, name: &str, on: bool) -> Attribute {
-    Attribute::BeforeUp(LinkSysctl::new(family, name, on))
-}
-
 impl Bridge {
     /// What IPAM granted, with the gateways, default routes and name servers that the keys add.
     fn complete(&self, granted: &CniResult) -> CniResult {
-        let mut result = CniResult {
-            interfaces: Vec::new(),
-            ..granted.clone()
-        };
+        let mut result = interface::granted_to(CONTAINER_INDEX, Some(granted));
         for ip in &mut result.ips {
-            ip.interface = Some(CONTAINER_INDEX);
             if self.gateway.is_some() {
                 ip.gateway.get_or_insert(Range::first_host(ip.address));
             }
@@ -235,26 +212,6 @@ impl Bridge {
         .concat()
     }
 
-    fn host_end(&self, facts: &Facts) -> Result<Vec<Edit>> {
-        let (name, mac) = facts.host.host_end()?;
-        let kind = LinkKind::Veth {
-            name,
-            mac: Some(mac),
-            peer: LinkId::Container,
-        };
-        let attributes = [
-            Some(Attribute::PortOf(self.port())),
-            self.mtu.map(|mtu| Attribute::Mtu(mtu, Hold::Always)),
-            Some(Attribute::IgnoresRouters),
-            Some(Attribute::Up),
-        ];
-        Ok([
-            vec![Edit::Make(LinkId::HostEnd, kind)],
-            set(&LinkId::HostEnd, attributes),
-        ]
-        .concat())
-    }
-
     fn container(&self, facts: &Facts, granted: &CniResult) -> Result<Vec<Edit>> {
         let (link, target) = (LinkId::Container, facts.target);
         let is_nomads =
@@ -278,20 +235,8 @@ impl Bridge {
             self.enabled.then_some(Attribute::Up),
         ];
         let mut edits = set(&link, attributes);
-        for ip in &granted.ips {
-            edits.push(Edit::Address(
-                link.clone(),
-                Address {
-                    network: ip.address,
-                    detects_duplicates,
-                },
-            ));
-        }
-        edits.extend(
-            granted
-                .complete_routes()
-                .map(|route| Edit::Route(link.clone(), route)),
-        );
+        edits.extend(interface::addresses(granted, detects_duplicates));
+        edits.extend(interface::routes(granted));
         Ok(edits)
     }
 }

@@ -1,4 +1,5 @@
 use kernel::Link;
+use kernel::Mac;
 use model::{Resource, Scope};
 use netfilter::{Backend, Flavour};
 use serde_json::{Value, json};

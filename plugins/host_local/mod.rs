@@ -1,4 +1,4 @@
-//! Leases addresses from ranges, for interface plugins other than our `bridge`, which does so itself.
+//! Leases addresses from ranges, for foreign interface plugins. Ours do so themselves.
 
 use cni::{Args, CniResult, Config, Result};
 use ipam::Request;

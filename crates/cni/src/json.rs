@@ -229,6 +229,16 @@ impl<'a> Field<'a> {
             .collect()
     }
 
+    /// The members of an object whose keys are data, and so match exactly.
+    pub fn members(&self) -> Result<Vec<(&'a str, Self)>> {
+        let members = self.typed("an object", Value::as_object)?;
+        let member = |(key, value): (&'a String, _)| {
+            let path = format!("{}[{:?}]", self.path, excerpt(key));
+            (key.as_str(), Self::at(path, Some(value)))
+        };
+        Ok(members.into_iter().flatten().map(member).collect())
+    }
+
     /// A list of strings, without the empty ones.
     pub fn texts(&self) -> Result<Vec<String>> {
         Ok(self

@@ -119,9 +119,10 @@ impl CniResult {
     /// Its routes as they are to be added. One without a gateway goes through its family's first,
     /// unless its scope says that it needs none.
     pub fn complete_routes(&self) -> impl Iterator<Item = Route> {
-        const SCOPE_LINK: u8 = 253;
         self.routes.iter().map(|&route| {
-            if route.gateway.is_some() || route.scope.is_some_and(|scope| scope >= SCOPE_LINK) {
+            if route.gateway.is_some()
+                || route.scope.is_some_and(|scope| scope >= Route::SCOPE_LINK)
+            {
                 return route;
             }
             let family = Family::of(route.destination.ip());
@@ -243,6 +244,7 @@ pub fn read_routes(routes: &Field) -> Result<Vec<Route>> {
             priority: route.get("priority").positive()?,
             table: route.get("table").integer(0..=u32::MAX)?,
             scope: route.get("scope").integer(0..=u8::MAX)?,
+            source: None,
         })
     })
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use cni::{CniResult, Target};
 use ipam::LeaseDirectory;
 use kernel::{Link, Namespace};
-use model::{ClaimTimes, Difference, Edit, Hints, Ipam, Part, Problem, Resource};
+use model::{ClaimTimes, Difference, Edit, Hints, Ipam, Part, Problem, Resource, Wiring};
 use netfilter::Purpose;
 
 use crate::attachment::Attachment;
@@ -18,25 +18,40 @@ use crate::{Error, Host, Result, clock, leases, rules, tags};
 #[derive(Default)]
 pub(crate) struct Adoption {
     /// The host's end of the container's veth, where that has no tag yet.
-    pub link: Option<Link>,
+    pub host_end: Option<Link>,
+    /// Or its stacked link.
+    pub stacked: Option<Link>,
 }
 
-/// The link of an attachment that the reference plugins made. Its name alone proves nothing: it must
-/// match the result, or be on our bridge and have our lease's address.
-pub(crate) fn untagged_link(
+/// Says of an untagged link on the host whether it is a veth that is wired as the hints have it.
+fn wiring_test(host: &Host, hints: &Hints) -> Result<Option<impl Fn(&Link) -> bool + use<>>> {
+    let (is_a_port, bridge) = match &hints.wiring {
+        Some(Wiring::Bridge(name)) => (true, host.socket.link_named(name)?),
+        Some(Wiring::Routed) => (false, None),
+        Some(Wiring::Stacked(_)) | None => return Ok(None),
+    };
+    let master = bridge.map(|bridge| bridge.index);
+    Ok(Some(move |link: &Link| {
+        is_untagged(link) && link.master.is_some() == is_a_port && link.master == master
+    }))
+}
+
+fn is_untagged(link: &Link) -> bool {
+    link.is_veth() && tags::key_on(link).is_none()
+}
+
+/// The veth of an attachment that the reference plugins made. Its name alone proves nothing: it must
+/// match the result, or be wired as ours and have our lease's address.
+pub(crate) fn untagged_veth(
     host: &Host,
     ifname: &str,
     hints: &Hints,
     leased: &[IpAddr],
     namespace: Option<&Namespace>,
 ) -> Result<Option<Link>> {
-    let Some(bridge) = &hints.bridge else {
+    let Some(is_wired) = wiring_test(host, hints)? else {
         return Ok(None);
     };
-    let bridge = host.socket.link_named(bridge)?.map(|bridge| bridge.index);
-    let is_untagged = |link: &Link| link.is_veth() && tags::key_on(link).is_none();
-    let is_on_bridge =
-        |link: &Link| is_untagged(link) && link.master.is_some() && link.master == bridge;
     let interfaces = hints.previous.iter().flat_map(|result| &result.interfaces);
     for named in interfaces.filter(|one| one.sandbox.is_none()) {
         let matches = |link: &Link| {
@@ -48,27 +63,63 @@ pub(crate) fn untagged_link(
     }
     if !leased.is_empty() {
         let has_lease = |UnmanagedLink { link, addresses }: &UnmanagedLink| {
-            is_on_bridge(link) && leased.iter().any(|one| addresses.contains(one))
+            is_wired(link) && leased.iter().any(|one| addresses.contains(one))
         };
         let mut unmanaged = liveness::unmanaged_links(host)?.into_iter().flatten();
         return Ok(unmanaged.find(has_lease).map(|found| found.link));
     }
     match (namespace, &hints.lease_directory) {
         (Some(namespace), None) => {
-            Ok(liveness::outer_end(host, namespace, ifname)?.filter(is_on_bridge))
+            Ok(liveness::outer_end(host, namespace, ifname)?.filter(is_wired))
         }
         _ => Ok(None),
     }
 }
 
-/// For ADD: tags the link that the reference plugins gave this attachment, if there is one.
-pub(crate) fn tag_reference_link(attachment: &Attachment, request: &Request) -> Result<()> {
-    let Attachment { host, record, .. } = attachment;
-    let (Some(directory), None) = (&request.hints.lease_directory, record.host_end()) else {
-        return Ok(());
+/// The same, for a stacked link. Where there are leases, it must match one or the result.
+pub(crate) fn untagged_stacked(
+    namespace: &Namespace,
+    ifname: &str,
+    hints: &Hints,
+    leased: &[IpAddr],
+) -> Result<Option<Link>> {
+    let Some(driver) = hints.driver() else {
+        return Ok(None);
     };
-    let leased = leases::leased_in(attachment, directory)?;
-    if leased.is_empty() || attachment.link()?.is_some() {
+    let fits = |link: &Link| link.kind == driver.name() && tags::keys_inside(link).count() == 0;
+    let Some(link) = namespace.route_socket().link_named(ifname)?.filter(fits) else {
+        return Ok(None);
+    };
+    let present = liveness::addresses_inside(namespace, ifname)?;
+    let mut expected = leased.iter().copied().chain(hints.previous_addresses());
+    let is_proven = hints.lease_directory.is_none() || expected.any(|one| present.contains(&one));
+    Ok(is_proven.then_some(link))
+}
+
+/// For ADD: tags the link that the reference plugins gave this attachment, if it has the addresses to
+/// prove that.
+pub(crate) fn tag_reference_link(
+    attachment: &Attachment,
+    request: &Request,
+    namespace: &Namespace,
+) -> Result<()> {
+    let Attachment { host, record, .. } = attachment;
+    let (id, ifname) = (&record.id, &record.id.ifname);
+    if record.makes_interface() {
+        return Ok(());
+    }
+    let (mut leased, mut fixed) = (Vec::new(), Vec::new());
+    match request.plugin.ipam() {
+        Ipam::Leases(asked) => leased = leases::leased_in(attachment, &asked.directory)?,
+        Ipam::Fixed(granted) => {
+            let present = liveness::addresses_inside(namespace, ifname)?;
+            fixed = granted.addresses_of(ifname);
+            fixed.retain(|address| present.contains(address));
+        }
+        Ipam::None | Ipam::External(_) => {}
+    }
+    let addresses = [&*leased, &fixed].concat();
+    if addresses.is_empty() || attachment.link()?.is_some() {
         return Ok(());
     }
     // An ADD's `prevResult` is about other plugins' links.
@@ -76,8 +127,11 @@ pub(crate) fn tag_reference_link(attachment: &Attachment, request: &Request) -> 
         previous: None,
         ..request.hints.clone()
     };
-    if let Some(link) = untagged_link(host, &record.id.ifname, &hints, &leased, None)? {
-        tags::tag(host, &link, &record.id, &leased)?;
+    if let Some(link) = untagged_veth(host, ifname, &hints, &leased, Some(namespace))? {
+        tags::tag(host, &link, id, &addresses)?;
+    }
+    if let Some(link) = untagged_stacked(namespace, ifname, &hints, &leased)? {
+        tags::tag_stacked(namespace, &link, id, &addresses)?;
     }
     Ok(())
 }
@@ -102,7 +156,11 @@ pub(crate) fn presume(
         if leases::holds_a_lease(attachment)? {
             leased = attachment.record.addresses();
         }
-        adoption.link = untagged_link(attachment.host, ifname, &request.hints, &leased, namespace)?;
+        let hints = &request.hints;
+        adoption.host_end = untagged_veth(attachment.host, ifname, hints, &leased, namespace)?;
+        if let Some(namespace) = namespace {
+            adoption.stacked = untagged_stacked(namespace, ifname, hints, &leased)?;
+        }
     }
     let granted = previous.map(|previous| CniResult {
         interfaces: Vec::new(),
@@ -118,7 +176,7 @@ pub(crate) fn presume(
     };
     let planned = lookup.plan(granted.as_ref())?;
     let mut edits = match request.plugin.ipam() {
-        Ipam::None => Vec::new(),
+        Ipam::None | Ipam::Fixed(_) => Vec::new(),
         Ipam::Leases(_) => Vec::from_iter(attachment.record.leases().cloned().map(Edit::Lease)),
         Ipam::External(plugin) => vec![Edit::ExternalIpam(plugin.clone())],
     };

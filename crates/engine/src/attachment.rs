@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use cni::{AttachmentId, Environment, Key, Target};
-use kernel::Link;
+use kernel::{Link, Namespace};
 use model::{NOMAD_ALLOCATION, Record};
 use state::RecordFile;
 
@@ -151,6 +151,11 @@ impl<'h> Attachment<'h> {
     /// Its link on the host.
     pub fn link(&self) -> Result<Option<Link>> {
         tags::link_of(self.host, &self.key, Some(&self.record))
+    }
+
+    /// Its interface in `namespace`, if that is a stacked link which is proven to be its own.
+    pub fn stacked_link(&self, namespace: &Namespace) -> Result<Option<Link>> {
+        tags::stacked_link_of(namespace, &self.key, &self.record)
     }
 
     pub fn is_deleted(&self) -> bool {

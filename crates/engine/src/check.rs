@@ -9,13 +9,13 @@ use model::{
 };
 use netfilter::Purpose;
 
-use crate::adoption::{self, Adoption};
+use crate::adoption::{self};
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::facts::Lookup;
 use crate::reconcile::{self, Options, Report};
 use crate::request::Request;
-use crate::{Action, Error, Host, Result, events, leases, loopback, placement};
+use crate::{Action, Error, Host, Result, events, leases, loopback, placement, tags};
 
 pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Target) -> Result<()> {
     let request = Request::read(definition, config, target)?;
@@ -189,7 +189,8 @@ fn verify(
         && (is_journal_stale || !differences.is_empty())
         && may_repair(attachment, request.part, options)?
     {
-        let repaired = prepare_repair(attachment, target, options.namespace)
+        let repaired = tag_adopted_link(attachment, options)
+            .and_then(|()| prepare_repair(attachment, target, options.namespace))
             .and_then(|()| reconcile::converge(attachment, &scope, options));
         match repaired {
             Ok(report) => {
@@ -207,6 +208,15 @@ fn verify(
     }
     errors.push(Error::Differences(differences));
     Failures(errors).into_result()
+}
+
+/// Nothing in a record proves a stacked link, so without its tag the container would count as dead.
+fn tag_adopted_link(attachment: &Attachment, options: Options) -> Result<()> {
+    let adopted = options.adoption.and_then(|one| one.stacked.as_ref());
+    let Some((link, namespace)) = adopted.zip(options.namespace) else {
+        return Ok(());
+    };
+    tags::tag_stacked(namespace, link, &attachment.record.id, &[])
 }
 
 /// What is still wrong after a repair.
@@ -232,15 +242,24 @@ fn look_again(
 /// A finished DEL leaves no tombstone. So without a record, repair needs other proof that there was
 /// none.
 fn may_repair(attachment: &Attachment, part: Part, options: Options) -> Result<bool> {
-    if part.gives_addresses() && (options.adoption.is_none() || leases::holds_a_lease(attachment)?)
-    {
+    let is_recorded = options.adoption.is_none() || attachment.record.ran_a_chain();
+    if (part.gives_addresses() || part.is_an_adjustment()) && is_recorded {
         return Ok(true);
     }
-    if matches!(options.adoption, Some(Adoption { link: Some(_) })) || attachment.link()?.is_some()
+    let has_adopted_a_link =
+        (options.adoption).is_some_and(|one| one.host_end.is_some() || one.stacked.is_some());
+    if (part.gives_addresses() && leases::holds_a_lease(attachment)?)
+        || has_adopted_a_link
+        || attachment.link()?.is_some()
     {
         return Ok(true);
     }
     match options.namespace {
+        Some(namespace) if attachment.stacked_link(namespace)?.is_some() => Ok(true),
+        Some(namespace) if part.is_an_adjustment() => {
+            let ifname = &attachment.record.id.ifname;
+            Ok(namespace.route_socket().link_named(ifname)?.is_some())
+        }
         Some(namespace) if part != Part::Interface => {
             placement::has_an_address_in(attachment, namespace)
         }

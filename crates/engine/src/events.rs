@@ -68,8 +68,9 @@ pub(crate) fn summary(record: &Record, part: Part) -> Option<String> {
             let name = record
                 .host_end()
                 .map_or(&*record.id.ifname, |(name, _)| name);
-            match record.spec().bridge() {
-                Some(bridge) => format!("{name} on {bridge}{addresses}"),
+            let spec = record.spec();
+            match spec.bridge().or(spec.stacked().map(|one| &one.parent)) {
+                Some(below) => format!("{name} on {below}{addresses}"),
                 None => format!("{name}{addresses}"),
             }
         }
@@ -86,6 +87,6 @@ pub(crate) fn summary(record: &Record, part: Part) -> Option<String> {
             };
             format!("ports{shown}{more}")
         }
-        Part::FinalResult | Part::Loopback => step.plugin.clone(),
+        _ => step.plugin.clone(),
     })
 }

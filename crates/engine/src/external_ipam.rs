@@ -16,9 +16,12 @@ pub(crate) fn ask(
     plugin: &Invocation,
 ) -> Result<CniResult> {
     let spec = transaction.attachment.record.spec();
-    let link = transaction.attachment.link()?;
-    let in_use = link.zip(spec.external_ipam.as_ref());
-    if let (Some((_, old)), Some(granted)) = (&in_use, &spec.granted)
+    let mut in_use = None;
+    if let Some((id, old)) = spec.interface().zip(spec.external_ipam.as_ref()) {
+        let link = transaction.lookup(request).find_link(&id)?;
+        in_use = link.map(|link| (link, id.side(), old));
+    }
+    if let (Some((.., old)), Some(granted)) = (&in_use, &spec.granted)
         && old.input == plugin.input
     {
         return Ok(granted.clone());
@@ -26,9 +29,12 @@ pub(crate) fn ask(
     let mut edits = vec![Edit::ExternalIpam(plugin.clone())];
     edits.extend(transaction.lookup(request).plan(None)?);
     transaction.withdraw_rules()?;
-    if let Some((link, _)) = in_use {
+    if let Some((link, side, _)) = in_use {
         // Its addresses are about to be freed, so they must leave the link first.
-        transaction.attachment.host.socket.delete_link(&link)?;
+        transaction
+            .lookup(request)
+            .socket_on(side)?
+            .delete_link(&link)?;
     }
     transaction.record(request, edits)?;
     transaction.attachment.save()?;

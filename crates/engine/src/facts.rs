@@ -1,15 +1,21 @@
 //! The answers to a plan's questions about the host.
 
+use std::path::Path;
+
 use cni::{CniResult, LinkName, Target};
 use ipnetwork::IpNetwork;
-use kernel::{Family, LOOPBACK_INDEX, Link, Mac, Namespace, RouteSocket};
-use model::{BackendKind, Edit, Facts, HostFacts, LinkId, Need, Spec};
+use kernel::sysctl::Reading;
+use kernel::{Family, Link, Mac, Namespace, Route, RouteSocket, RoutingRule};
+use model::{BackendKind, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Side, Spec, Wiring};
 use netfilter::{Backend, Flavour, Nat, Purpose};
 
 use crate::adoption::Adoption;
 use crate::attachment::Attachment;
+use crate::finder::Finder;
 use crate::request::Request;
-use crate::{Error, Result, backend, liveness, readiness, rules, tags};
+use crate::resources::backup::Backup;
+use crate::resources::ifb;
+use crate::{Error, Result, backend, notes, readiness, rules, tags};
 
 pub(crate) struct Lookup<'a> {
     pub attachment: &'a Attachment<'a>,
@@ -41,44 +47,50 @@ impl Lookup<'_> {
             target: self.target,
             previous: self.request.previous(),
             granted,
+            former_mac: self.request.former_mac,
             spec,
             host: self,
         }
     }
 
-    fn host_link(&self) -> Result<Option<Link>> {
-        let adopted = || self.adoption?.link.clone();
-        Ok(self.attachment.link()?.or_else(adopted))
-    }
-
-    fn socket_of(&self, id: &LinkId) -> Option<&RouteSocket> {
-        if id.is_in_container() {
-            self.namespace.map(Namespace::route_socket)
-        } else {
-            Some(&self.attachment.host.socket)
+    fn finder<'a>(&'a self, spec: &'a Spec) -> Finder<'a> {
+        Finder {
+            attachment: self.attachment,
+            spec,
+            namespace: self.namespace,
+            adoption: self.adoption,
         }
     }
 
-    fn find_link(&self, id: &LinkId) -> Result<Option<Link>> {
-        let host = self.attachment.host;
-        Ok(match (id, self.namespace) {
-            (LinkId::Shared(name), _) => host.socket.link_named(name)?,
-            (LinkId::PeerOf(name), _) => match host.socket.link_named(name)? {
-                Some(link) => host.socket.link_at(link.peer)?,
-                None => None,
-            },
-            (LinkId::HostEnd, _) => self.host_link()?,
-            (LinkId::Container, Some(namespace)) => match self.host_link()? {
-                Some(link) => liveness::inner_end(host, &link, namespace)?,
-                None => namespace
-                    .route_socket()
-                    .link_named(&self.target.id.ifname)?,
-            },
-            (LinkId::Loopback, Some(namespace)) => {
-                namespace.route_socket().link_at(LOOPBACK_INDEX)?
-            }
-            (LinkId::Container | LinkId::Loopback, None) => None,
+    fn namespace(&self) -> Result<&Namespace> {
+        let refusal = || Error::Refused(format!("{:?} is no namespace", self.target.sandbox));
+        self.namespace.ok_or_else(refusal)
+    }
+
+    pub fn socket_on(&self, side: Side) -> Result<&RouteSocket> {
+        Ok(match side {
+            Side::Host => &self.attachment.host.socket,
+            Side::Container => self.namespace()?.route_socket(),
         })
+    }
+
+    pub fn find_link(&self, id: &LinkId) -> Result<Option<Link>> {
+        self.finder(&self.attachment.record.spec()).present(id)
+    }
+
+    /// What `list` finds on a link, in both families.
+    fn both_families<T>(
+        &self,
+        id: &LinkId,
+        list: fn(&RouteSocket, &Link, Family) -> kernel::Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        if let Some(link) = self.find_link(id)? {
+            for family in Family::BOTH {
+                found.extend(list(self.socket_on(id.side())?, &link, family)?);
+            }
+        }
+        Ok(found)
     }
 
     /// A result names the host's end just before the container's.
@@ -89,12 +101,13 @@ impl Lookup<'_> {
         let inside = interfaces.iter().position(is_inside)?;
         let named = interfaces.get(inside.checked_sub(1)?)?;
         let name = LinkName::new(&named.name)?;
-        (named.sandbox.is_none() && Some(name) != self.request.hints.bridge).then_some(named)
+        let is_the_bridge = self.request.hints.wiring == Some(Wiring::Bridge(name));
+        (named.sandbox.is_none() && !is_the_bridge).then_some(named)
     }
 
     fn choose_host_end(&self) -> Result<(String, Mac)> {
         const ATTEMPTS: u32 = 16;
-        if let Some(link) = self.host_link()? {
+        if let Some(link) = self.finder(&Spec::default()).own_host_end()? {
             return Ok((link.name, link.mac));
         }
         let Attachment {
@@ -141,13 +154,43 @@ impl HostFacts for Lookup<'_> {
     }
 
     fn addresses(&self, id: &LinkId) -> cni::Result<Vec<IpNetwork>> {
-        let mut addresses = Vec::new();
-        if let Some((link, socket)) = self.find_link(id)?.zip(self.socket_of(id)) {
-            for family in Family::BOTH {
-                addresses.extend(socket.addresses_on(&link, family)?);
-            }
-        }
-        Ok(addresses)
+        Ok(self.both_families(id, RouteSocket::addresses_on)?)
+    }
+
+    fn routes(&self, id: &LinkId) -> cni::Result<Vec<Route>> {
+        Ok(self.both_families(id, RouteSocket::routes)?)
+    }
+
+    fn routing_rules(&self) -> cni::Result<Vec<RoutingRule>> {
+        Ok(self.socket_on(Side::Container)?.routing_rules()?)
+    }
+
+    fn sysctl(&self, path: &str) -> cni::Result<Reading> {
+        Ok(self.namespace()?.read_sysctl(path)?)
+    }
+
+    fn file(&self, path: &Path) -> cni::Result<Option<String>> {
+        Ok(notes::read_if_there(path)?)
+    }
+
+    fn backup(&self, directory: &Path) -> cni::Result<Vec<LinkSetting>> {
+        Ok(Backup::of(directory, &self.target.id).read()?)
+    }
+
+    fn link_called(&self, side: Side, name: &str) -> cni::Result<Option<Link>> {
+        Ok(self.socket_on(side)?.link_called(name)?)
+    }
+
+    fn usual_parent(&self, side: Side) -> cni::Result<Option<Link>> {
+        let socket = self.socket_on(side)?;
+        Ok(match self.find_link(&LinkId::Container)? {
+            Some(link) if link.stacking.is_some() => socket.link_at(link.peer)?,
+            _ => socket.link_of_default_route()?,
+        })
+    }
+
+    fn ifb(&self) -> cni::Result<(String, Mac)> {
+        Ok(ifb::choose(self.attachment.host, &self.target.id)?)
     }
 
     fn host_end(&self) -> cni::Result<(String, Mac)> {

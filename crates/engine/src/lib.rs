@@ -14,6 +14,7 @@ mod error;
 mod events;
 mod external_ipam;
 mod facts;
+mod finder;
 mod host;
 mod inspect;
 mod journals;
@@ -37,6 +38,7 @@ mod sweep;
 mod tags;
 mod teardown;
 mod transaction;
+mod unleased;
 
 pub use backend::has_local_services;
 pub use check::check;

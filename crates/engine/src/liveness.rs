@@ -23,7 +23,10 @@ pub(crate) fn is_gone(host: &Host, key: &Key, record: &Record) -> Result<bool> {
 fn has_ended(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Result<bool> {
     let lives = match origin.evidence(&host.here) {
         Evidence::None => true,
-        Evidence::TagIn(namespace) => host.socket.has_link_in(namespace, &tags::inner_name(key))?,
+        Evidence::TagIn(namespace) => {
+            let link = host.socket.link_in(namespace, &tags::inner_name(key))?;
+            link.is_some()
+        }
         Evidence::Died => false,
     };
     Ok(!lives && tags::link_of(host, key, record)?.is_none())
@@ -75,13 +78,36 @@ pub fn namespace_of(host: &Host, record: &Record) -> Result<Option<Namespace>> {
     };
     let is_the_same = match tags::link_of(host, &record.id.key(), Some(record))? {
         Some(link) => leads_into(host, &link, &namespace)?,
+        None if !placement.origin.is_on_same_host(&host.here) => false,
+        None if placement.cookie.is_some() => {
+            placement.cookie == namespace.route_socket().cookie()?
+        }
         None => {
-            placement.origin.is_on_same_host(&host.here)
-                && placement.cookie.is_some()
-                && placement.cookie == namespace.route_socket().cookie()?
+            let name = tags::inner_name(&record.id.key());
+            namespace.route_socket().link_known_as(&name)?.is_some()
         }
     };
     Ok(is_the_same.then_some(namespace))
+}
+
+/// The namespace to remove an attachment from, and its path: the recorded one if it is still there, or
+/// else that at `sandbox`, unless it is known to be another's.
+pub(crate) fn namespace_to_leave<'a>(
+    host: &Host,
+    record: &'a Record,
+    sandbox: &'a str,
+) -> Result<Option<(&'a str, Namespace)>> {
+    let placement = &record.placement;
+    if let Some(recorded) = namespace_of(host, record)? {
+        return Ok(Some((&placement.sandbox, recorded)));
+    }
+    let Some(namespace) = Namespace::open(Path::new(sandbox))? else {
+        return Ok(None);
+    };
+    let is_ours = placement.cookie.is_none()
+        || (placement.origin.boot_id == host.here.boot_id
+            && placement.cookie == namespace.route_socket().cookie()?);
+    Ok(is_ours.then_some((sandbox, namespace)))
 }
 
 /// Whether the other end of `link` is in `namespace`.

@@ -52,11 +52,9 @@ pub(crate) fn delete(target: &Target) -> Result<()> {
         return Ok(());
     };
     let socket = namespace.route_socket();
-    let (loopback, others): (Vec<_>, Vec<_>) =
-        (socket.links()?.into_iter()).partition(|link| link.index == LOOPBACK_INDEX);
-    // Some kernels put idle tunnel links, such as tunl0, in every namespace.
-    let is_in_use = |link: &Link| link.up || link.mac.is_assignable();
-    if let (Some(link), false) = (loopback.first(), others.iter().any(is_in_use)) {
+    let links = socket.links()?;
+    let loopback = links.iter().find(|link| link.index == LOOPBACK_INDEX);
+    if let (Some(link), false) = (loopback, links.iter().any(Link::is_in_use)) {
         socket.change(link, LinkChange::Down)?;
     }
     Ok(())

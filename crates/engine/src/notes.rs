@@ -20,10 +20,14 @@ pub(crate) fn run_path(host: &Host, kind: &str, subject: &Path) -> PathBuf {
 
 /// Empty if there is none.
 pub(crate) fn read(path: &Path) -> Result<String> {
+    Ok(read_if_there(path)?.unwrap_or_default())
+}
+
+pub(crate) fn read_if_there(path: &Path) -> Result<Option<String>> {
     let bytes = RealDisk
         .read(path)
         .map_err(journal::Error::on("read", path))?;
-    Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned())
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 pub(crate) fn write(path: &Path, text: &str) -> Result<()> {

@@ -2,11 +2,11 @@
 
 use cni::Target;
 use kernel::Namespace;
-use model::{Evidence, Origin, Tag};
+use model::{Evidence, Origin, Part, Tag};
 
 use crate::attachment::Attachment;
 use crate::liveness::{self, DYING};
-use crate::{Error, Result, clock};
+use crate::{Error, Result, clock, tags, teardown};
 
 fn cookie_of(namespace: Option<&Namespace>) -> Result<Option<u64>> {
     namespace.map_or(Ok(None), |namespace| {
@@ -26,6 +26,24 @@ pub(crate) fn is_placed_in(
         && placement.cookie == cookie_of(namespace)?)
 }
 
+/// [`place`], for an ADD. In a new namespace, the rest of its chain will say how it is adjusted.
+pub(crate) fn place_for_add(
+    attachment: &mut Attachment,
+    target: &Target,
+    namespace: Option<&Namespace>,
+) -> Result<()> {
+    let before = attachment.record.placement.clone();
+    place(attachment, target, namespace)?;
+    let now = &attachment.record.placement;
+    let is_the_same = before.origin.is_on_same_host(&now.origin) && before.cookie == now.cookie;
+    let mut stale = Vec::from(Part::ADJUSTMENTS);
+    stale.retain(|&part| attachment.record.has(part));
+    if is_the_same || namespace.is_none() {
+        return Ok(());
+    }
+    teardown::forget_adjustments(attachment, &stale)
+}
+
 /// Puts the attachment in the caller's namespace, unless it still lives in another.
 pub(crate) fn place(
     attachment: &mut Attachment,
@@ -37,9 +55,14 @@ pub(crate) fn place(
         await_end_elsewhere(attachment, namespace)?;
     }
     let has_moved = !is_placed_in(attachment, &target.sandbox, namespace)?;
-    let tag = match present_tag(attachment)? {
-        Tag::Nowhere if stays_dead(attachment, namespace)? => Tag::OnHost,
-        tag => tag,
+    let tag = match namespace {
+        Some(namespace) if attachment.record.stacked().is_some() => {
+            tags::expected_inside(host, namespace)?
+        }
+        _ => match present_tag(attachment)? {
+            Tag::Nowhere if stays_dead(attachment, namespace)? => Tag::OnHost,
+            tag => tag,
+        },
     };
     let cookie = cookie_of(namespace)?;
     let is_beneath_a_call = attachment.is_beneath_a_call();
@@ -87,13 +110,15 @@ pub(crate) fn expect_untagged_link(attachment: &mut Attachment) -> Result<()> {
 }
 
 /// A recorded tag that is missing means that the container has died. So it is recorded only while it
-/// is on a link, or for a veth of our own, which its name and MAC prove from the start.
+/// is on a link, or for an interface of our own, which has no address until it can be proven ours.
 fn present_tag(attachment: &Attachment) -> Result<Tag> {
     let (host, record) = (attachment.host, &attachment.record);
     if record.host_end().is_some() || attachment.link()?.is_some() {
         return Ok(Tag::OnHost);
     }
     Ok(match record.placement.origin.evidence(&host.here) {
+        Evidence::TagIn(id) if record.stacked().is_some() => Tag::InNamespace(id),
+        Evidence::Died if record.stacked().is_some() => Tag::OnHost,
         Evidence::TagIn(id) if !liveness::is_gone(host, &attachment.key, record)? => {
             Tag::InNamespace(id)
         }

@@ -14,11 +14,11 @@ use crate::{Error, Host, Result, backend};
 pub fn status(host: &Host, definition: &Definition, config: &Config) -> Result<()> {
     let plugin = (definition.read)(config, None)?;
     if host.settings.is_diagnosing && definition.part != Part::Loopback {
-        could_add(host, &*plugin, Links::of(definition.part)).map_err(unavailable)?;
+        could_add(host, &*plugin, Links::of(&(definition.hints)(config))).map_err(unavailable)?;
     }
     match plugin.ipam() {
         Ipam::External(ipam) => status_of(ipam),
-        Ipam::None | Ipam::Leases(_) => Ok(()),
+        Ipam::None | Ipam::Leases(_) | Ipam::Fixed(_) => Ok(()),
     }
 }
 
@@ -62,6 +62,9 @@ pub(crate) fn require(host: &Host, need: &Need) -> Result<()> {
     match need {
         Need::Nat(configured) => backend::usual(host, *configured).map(drop),
         Need::PortOn(bridge) => bridge_has_room(host, bridge),
+        Need::Parent(name) if host.socket.link_called(name)?.is_none() => Err(Error::Refused(
+            format!("the link {name:?}, on which the interface is to be stacked, is missing"),
+        )),
         Need::Firewalld if !netfilter::firewalld_answers()? => Err(Error::Refused(
             "firewalld is not running, or the system bus does not lead to it: start it, or set \
              backend to iptables"
@@ -70,7 +73,7 @@ pub(crate) fn require(host: &Host, need: &Need) -> Result<()> {
         Need::Iptables(why) if Flavour::of_host()?.is_none() => {
             Err(netfilter::Error::NoProgram(format!("iptables, which {why} needs")).into())
         }
-        Need::Firewalld | Need::Iptables(_) => Ok(()),
+        Need::Parent(_) | Need::Firewalld | Need::Iptables(_) => Ok(()),
     }
 }
 

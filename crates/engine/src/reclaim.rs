@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use cni::{AttachmentId, Key, LinkName, Verb};
-use model::{Hints, Liveness, Part, Reach};
+use cni::{AttachmentId, Key, Verb};
+use model::{Hints, Liveness, Part, Reach, Wiring};
 use netfilter::{Expected, Owner, Purpose};
 
 use crate::attachment::Attachment;
@@ -56,12 +56,12 @@ fn remove_everything(attachment: &mut Attachment, hints: &Hints) -> Result<()> {
 }
 
 /// Removes all of an attachment. Returns false, having done nothing, if a call is at work on it, or if
-/// it turns out to be out of `reach`. `bridge` is where a link of the reference plugins would be.
+/// it turns out to be out of `reach`. `wiring` is how a link of the reference plugins would be wired.
 pub fn release(
     host: &Host,
     leftover: &Leftover,
     reach: Reach,
-    bridge: Option<&LinkName>,
+    wiring: Option<&Wiring>,
     reason: &str,
 ) -> Result<bool> {
     let Some(id) = &leftover.id else {
@@ -86,7 +86,7 @@ pub fn release(
     }
     let hints = Hints {
         lease_directory: leftover.lease_directory.clone(),
-        bridge: bridge.cloned(),
+        wiring: wiring.cloned(),
         ..Hints::default()
     };
     reclaim(&mut attachment, &hints, reason).map(|()| true)
@@ -136,12 +136,7 @@ pub fn collect_garbage(
     }
     let keys = |id: &AttachmentId| [id.key(), id.without_ifname().key()];
     let listed: Option<HashSet<_>> = valid.map(|valid| valid.iter().flat_map(keys).collect());
-    let links = if hints.bridge.is_some() {
-        Links::Veths
-    } else {
-        Links::Any
-    };
-    for leftover in leftovers(host, Some(network), &directories, links)? {
+    for leftover in leftovers(host, Some(network), &directories, Links::of(hints))? {
         let Some(reach) =
             Reach::of_gc(listed.as_ref().map(|listed| listed.contains(&leftover.key)))
         else {
@@ -163,7 +158,7 @@ pub fn collect_garbage(
             host,
             &leftover,
             reach,
-            hints.bridge.as_ref(),
+            hints.wiring.as_ref(),
             reason,
         ));
     }

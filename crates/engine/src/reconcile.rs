@@ -9,7 +9,7 @@ use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::resources::{Kernel, final_result, ready, tag};
 use crate::rules::{self, StaleFlows, Subject};
-use crate::{Error, Result, leases};
+use crate::{Error, Result, leases, unleased};
 
 /// A link is made, joins its bridge and gets its name back, and is looked at anew after each.
 const ROUNDS: usize = 4;
@@ -173,11 +173,15 @@ impl Walk<'_, '_> {
         }
         match resource {
             _ if self.options.mode == Mode::Check => Ok(()),
-            Resource::Link(LinkId::HostEnd) => {
+            Resource::Link(id) if self.is_the_interface(resource) => {
+                // A stacked link that is out of reach may well be there.
+                let was_observed = self.kernel.observed.links.contains_key(id);
                 self.report.is_unfit_for_rules |=
-                    self.kernel.observed.link(&LinkId::HostEnd).is_none();
-                self.kernel
-                    .pin_bridge_mac(self.made.contains(&LinkId::HostEnd))
+                    was_observed && self.kernel.observed.link(id).is_none();
+                if !self.report.is_unfit_for_rules {
+                    unleased::take(self.attachment)?;
+                }
+                self.kernel.pin_bridge_mac(self.made.contains(id))
             }
             Resource::FinalResult => {
                 final_result::tag_again(self.attachment, self.options.namespace)
@@ -186,10 +190,16 @@ impl Walk<'_, '_> {
         }
     }
 
+    /// Whether it is the link that is made to give the container its interface.
+    fn is_the_interface(&self, resource: &Resource) -> bool {
+        self.spec.interface().map(Resource::Link).as_ref() == Some(resource)
+    }
+
     fn differences_of(&mut self, resource: &Resource) -> Result<Vec<Difference>> {
         self.kernel.observe(self.attachment, resource)?;
         let mode = match resource {
-            Resource::Link(id) if self.made.contains(id) => Mode::Add,
+            Resource::Link(id) | Resource::Routes(id) if self.made.contains(id) => Mode::Add,
+            Resource::Overrides if self.made.contains(&LinkId::Container) => Mode::Add,
             _ => self.options.mode,
         };
         let (observed, ifname) = (&self.kernel.observed, &self.attachment.record.id.ifname);
@@ -242,19 +252,19 @@ impl Walk<'_, '_> {
 
     fn may_correct(&self, difference: &Difference) -> bool {
         let is_unfit = self.report.is_unfit_for_rules;
-        match (&difference.resource, &difference.problem) {
-            (Resource::Link(LinkId::HostEnd), Problem::PairMissing(_)) => {
+        match &difference.resource {
+            resource if difference.is_a_missing_link() && self.is_the_interface(resource) => {
                 !is_unfit && self.options.namespace.is_some()
             }
-            (Resource::Addresses(LinkId::Container) | Resource::Routes(LinkId::Container), _) => {
-                !is_unfit
-            }
+            Resource::Addresses(LinkId::Container)
+            | Resource::Routes(LinkId::Container | LinkId::HostEnd)
+            | Resource::SourceRouting => !is_unfit,
             _ => true,
         }
     }
 
     fn correct(&mut self, difference: &Difference) -> Result<()> {
-        let is_the_interface = difference.resource == Resource::Link(LinkId::HostEnd);
+        let is_the_interface = self.is_the_interface(&difference.resource);
         if difference.is_a_missing_link() && is_the_interface && self.options.mode == Mode::Repair {
             self.note_that_foreign_work_is_lost()?;
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cni::AttachmentId;
 use kernel::Namespace;
-use model::{Mode, Resource, Spec};
+use model::{Mode, Resource, Scope, Spec};
 use netfilter::Purpose;
 
 use crate::attachment::Attachment;
@@ -203,9 +203,11 @@ impl Job<'_> {
         } = self.report;
         check::log_repair(&self.attachment, &corrected);
         let chains = &self.attachment.record.chains;
-        let is_of_the_chain = |one: &model::Difference| one.resource == Resource::FinalResult;
+        let is_of_the_chain = |one: &model::Difference| {
+            one.resource == Resource::FinalResult || one.resource.part().is_an_adjustment()
+        };
         let is_due = chains.iter().any(|chain| chain.pending().is_some())
-            || left.iter().any(is_of_the_chain);
+            || left.iter().any(|one| one.resource == Resource::FinalResult);
         let needs_delegates = !chains.is_empty() && (is_due || depth == Depth::Delegates);
         left.retain(|one| !(one.is_a_waiting_claim() || (needs_delegates && is_of_the_chain(one))));
         let mut remaining = Vec::from_iter(left.iter().map(ToString::to_string));
@@ -240,7 +242,10 @@ fn repair_chains(
         return Ok(repair);
     }
     match liveness::namespace_of(host, &attachment.record)? {
-        Some(namespace) => chain::repair(&mut attachment, &namespace, builtins, &mut repair),
+        Some(namespace) => {
+            chain::repair(&mut attachment, &namespace, builtins, &mut repair);
+            adjust_again(&mut attachment, &namespace, &mut repair)?;
+        }
         None => {
             let unfinished = attachment
                 .record
@@ -253,6 +258,24 @@ fn repair_chains(
         }
     }
     Ok(repair)
+}
+
+/// A foreign plugin may just have made the interface again.
+fn adjust_again(
+    attachment: &mut Attachment,
+    namespace: &Namespace,
+    repair: &mut Repair,
+) -> Result<()> {
+    let edits = attachment.record.edits();
+    let scope = Scope::of(edits.filter(|edit| edit.part().is_an_adjustment()));
+    let options = Options::new(Mode::Repair, Some(namespace));
+    let report = reconcile::converge(attachment, &scope, options)?;
+    check::log_repair(attachment, &report.corrected);
+    let corrected = report.corrected.iter();
+    repair.repaired.extend(corrected.map(ToString::to_string));
+    let left = report.into_result().err();
+    repair.remaining.extend(left.map(|error| error.to_string()));
+    Ok(())
 }
 
 fn open_new_namespace(path: &Path) -> Result<Namespace> {

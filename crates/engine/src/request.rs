@@ -1,7 +1,7 @@
 //! One call of one of our plugins.
 
 use cni::{CniResult, Config, Target};
-use kernel::Namespace;
+use kernel::{Mac, Namespace};
 use model::{Definition, Edit, Hints, Ipam, Part, Plugin, Record};
 
 use crate::Result;
@@ -11,6 +11,8 @@ pub(crate) struct Request {
     pub part: Part,
     pub plugin: Box<dyn Plugin>,
     pub hints: Hints,
+    /// The MAC that the interface had when its chain was last run.
+    pub former_mac: Option<Mac>,
 }
 
 impl Request {
@@ -20,6 +22,7 @@ impl Request {
             part: definition.part,
             plugin: (definition.read)(config, Some(&target.args))?,
             hints: (definition.hints)(config),
+            former_mac: None,
         })
     }
 

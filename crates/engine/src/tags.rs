@@ -2,12 +2,13 @@
 //!
 //! An attachment's link on the host has a name for the attachment and one for each of its addresses.
 //! They are unique, survive a rename, and vanish with the container's namespace. Where no end is on
-//! the host, the container's interface has a name for the attachment.
+//! the host, the container's interface has a name for the attachment, and if it is ours, those for the
+//! addresses too.
 
 use std::net::IpAddr;
 
 use cni::{AttachmentId, Key, digest};
-use kernel::{Link, Mac, Namespace};
+use kernel::{Link, Mac, Namespace, RouteSocket};
 use model::{Record, Tag};
 
 use crate::liveness::DYING;
@@ -38,6 +39,12 @@ fn address_name(network: &str, address: IpAddr) -> String {
 pub(crate) fn key_on(link: &Link) -> Option<Key> {
     let mut names = link.alternative_names.iter();
     names.find_map(|name| Key::parse(name.strip_prefix(PREFIX)?))
+}
+
+/// The attachments that a link in a container stands for.
+pub(crate) fn keys_inside(link: &Link) -> impl Iterator<Item = Key> {
+    let names = link.alternative_names.iter();
+    names.filter_map(|name| Key::parse(name.strip_prefix(INNER_PREFIX)?))
 }
 
 pub(crate) fn addresses_on(link: &Link, network: &str) -> Vec<IpAddr> {
@@ -72,7 +79,40 @@ pub(crate) fn link_of(host: &Host, key: &Key, record: Option<&Record>) -> Result
     Ok(host.socket.link_named(&name)?.filter(is_ours))
 }
 
-/// The link that has this address.
+/// The name under which a stacked link is made. It gets the interface's once it has its tag.
+pub(crate) fn draft_name(key: &Key) -> String {
+    format!("hf{}", digest(format!("draft {key}"), 13))
+}
+
+pub(crate) fn stacked_link_of(
+    namespace: &Namespace,
+    key: &Key,
+    record: &Record,
+) -> Result<Option<Link>> {
+    let socket = namespace.route_socket();
+    let mut link = socket.link_known_as(&inner_name(key))?;
+    if link.is_none() {
+        link = socket.link_named(&draft_name(key))?;
+    }
+    // Before Linux 5.5, the record and the name are all that there is to go by.
+    if link.is_none() && record.stacked().is_some() && !socket.has_alternative_names()? {
+        link = socket.link_named(&record.id.ifname)?;
+    }
+    Ok(link.filter(|link| link.stacking.is_some()))
+}
+
+/// Every link that is tagged inside a container. This reads each namespace.
+pub(crate) fn links_inside(host: &Host) -> Result<Vec<(i32, Link)>> {
+    let mut found = Vec::new();
+    for namespace in host.socket.namespace_ids()? {
+        let links = host.socket.links_in(namespace)?.into_iter();
+        let tagged = links.filter(|link| keys_inside(link).next().is_some());
+        found.extend(tagged.map(|link| (namespace, link)));
+    }
+    Ok(found)
+}
+
+/// The link on the host that has this address.
 pub(crate) fn link_with(host: &Host, network: &str, address: IpAddr) -> Result<Option<Link>> {
     Ok(host.socket.link_known_as(&address_name(network, address))?)
 }
@@ -95,16 +135,13 @@ pub(crate) fn tag(
     id: &AttachmentId,
     addresses: &[IpAddr],
 ) -> Result<Tag> {
-    let mut wanted = vec![attachment_name(&id.key())];
-    wanted.extend((addresses.iter()).map(|&address| address_name(&id.network, address)));
-    wanted.sort_unstable();
-    wanted.dedup();
-    let mut stale = link.alternative_names.clone();
-    stale.retain(|name| name.starts_with(PREFIX) && !wanted.contains(name));
-    if !stale.is_empty() {
-        host.socket.remove_names(link, &stale)?;
-    }
-    wanted.retain(|name| !link.alternative_names.contains(name));
+    let wanted = names_to_add(
+        &host.socket,
+        link,
+        attachment_name(&id.key()),
+        id,
+        addresses,
+    )?;
     if wanted.is_empty() {
         return Ok(Tag::OnHost);
     }
@@ -121,7 +158,52 @@ pub(crate) fn tag(
     Ok(if is_tagged { Tag::OnHost } else { Tag::Nowhere })
 }
 
-/// Tags a container's interface that has no end on the host.
+/// The same, for a stacked link of ours.
+pub(crate) fn tag_stacked(
+    namespace: &Namespace,
+    link: &Link,
+    id: &AttachmentId,
+    addresses: &[IpAddr],
+) -> Result<()> {
+    let socket = namespace.route_socket();
+    let wanted = names_to_add(socket, link, inner_name(&id.key()), id, addresses)?;
+    if !wanted.is_empty() {
+        socket.add_names(link, &wanted)?;
+    }
+    Ok(())
+}
+
+/// Removes the link's stale tags, and returns those that it lacks.
+fn names_to_add(
+    socket: &RouteSocket,
+    link: &Link,
+    own_name: String,
+    id: &AttachmentId,
+    addresses: &[IpAddr],
+) -> Result<Vec<String>> {
+    let mut wanted = vec![own_name];
+    wanted.extend((addresses.iter()).map(|&address| address_name(&id.network, address)));
+    wanted.sort_unstable();
+    wanted.dedup();
+    let mut stale = link.alternative_names.clone();
+    stale.retain(|name| name.starts_with(PREFIX) && !wanted.contains(name));
+    if !stale.is_empty() {
+        socket.remove_names(link, &stale)?;
+    }
+    wanted.retain(|name| !link.alternative_names.contains(name));
+    Ok(wanted)
+}
+
+/// What to record for a stacked link of ours, which has no address until it has its tag.
+pub(crate) fn expected_inside(host: &Host, namespace: &Namespace) -> Result<Tag> {
+    if !host.socket.has_alternative_names()? {
+        return Ok(Tag::Nowhere);
+    }
+    let id = host.socket.assign_id(namespace)?;
+    Ok(id.map_or(Tag::Nowhere, Tag::InNamespace))
+}
+
+/// Tags a foreign plugin's interface that has no end on the host.
 pub(crate) fn tag_inside(
     host: &Host,
     namespace: &Namespace,

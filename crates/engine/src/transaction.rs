@@ -1,8 +1,8 @@
 //! ADD: plan, allocate, record, sync, apply. If that fails, everything is put back as it was.
 
-use cni::{CniResult, Config, Target};
+use cni::{CniResult, Code, Config, Target};
 use kernel::Namespace;
-use model::{Definition, Edit, Ipam, Mode, Part, Record, Scope};
+use model::{Definition, Edit, Ipam, Mode, Part, Record, Scope, Tag};
 
 use crate::attachment::Attachment;
 use crate::error::{best_effort, despite_the_disk};
@@ -15,7 +15,7 @@ use crate::resources::final_result;
 use crate::teardown::{self, Removal};
 use crate::{
     Action, Error, Host, Result, adoption, clock, events, external_ipam, liveness, loopback,
-    placement, sweep,
+    placement, sweep, tags,
 };
 
 /// ADD of one plugin, which is a chain of one.
@@ -113,7 +113,14 @@ pub(crate) struct Transaction<'a, 'h> {
 #[derive(Clone, Copy)]
 struct Start {
     was_alive: bool,
-    had_link: bool,
+    had_host_end: bool,
+    had_stacked_link: bool,
+}
+
+impl Start {
+    fn had_link(self) -> bool {
+        self.had_host_end || self.had_stacked_link
+    }
 }
 
 impl<'a, 'h> Transaction<'a, 'h> {
@@ -166,6 +173,12 @@ impl<'a, 'h> Transaction<'a, 'h> {
         let mut grants = Vec::new();
         let count = requests.len();
         let mut previous = None;
+        // The container's other networks may be choosing their routing tables just now.
+        let chooses_tables = requests.iter().any(|one| one.part == Part::SourceRouting);
+        let _lock = match self.namespace {
+            Some(namespace) if chooses_tables => Some(namespace.lock()?),
+            _ => None,
+        };
         for request in requests.iter_mut() {
             request.hints.previous = previous.take().or(request.hints.previous.take());
             let granted = self.stage(request)?;
@@ -221,6 +234,9 @@ impl<'a, 'h> Transaction<'a, 'h> {
         if request.part.gives_addresses() {
             self.start_chain(request)?;
         }
+        if request.part.is_an_adjustment() {
+            self.prepare_adjustment(request)?;
+        }
         let (mut edits, granted) = match request.plugin.ipam() {
             Ipam::None => (Vec::new(), None),
             Ipam::Leases(asked) => {
@@ -235,6 +251,10 @@ impl<'a, 'h> Transaction<'a, 'h> {
                     }),
                 )
             }
+            Ipam::Fixed(granted) => {
+                self.take_fixed(granted)?;
+                (Vec::new(), Some(CniResult::clone(granted)))
+            }
             Ipam::External(plugin) => {
                 let granted = external_ipam::ask(self, request, plugin)?;
                 (vec![Edit::ExternalIpam(plugin.clone())], Some(granted))
@@ -247,40 +267,79 @@ impl<'a, 'h> Transaction<'a, 'h> {
         Ok(granted)
     }
 
-    fn start(&mut self) -> Result<Start> {
+    fn start(&mut self, request: &Request) -> Result<Start> {
         if let Some(start) = self.start {
             return Ok(start);
         }
-        placement::place(self.attachment, self.target, self.namespace)?;
-        let had_link = self.attachment.link()?.is_some();
-        let was_alive = had_link
-            || !liveness::is_gone(self.attachment.host, &self.attachment.key, &self.before)?;
-        Ok(*self.start.insert(Start {
-            was_alive,
-            had_link,
-        }))
+        match self.intent {
+            Intent::Add => placement::place_for_add(self.attachment, self.target, self.namespace)?,
+            Intent::Repair => placement::place(self.attachment, self.target, self.namespace)?,
+        }
+        let attachment = &*self.attachment;
+        let may_be_stacked = request.hints.driver().is_some() || self.before.stacked().is_some();
+        let mut start = Start {
+            was_alive: true,
+            had_host_end: attachment.link()?.is_some(),
+            had_stacked_link: match self.namespace {
+                Some(namespace) if may_be_stacked => attachment.stacked_link(namespace)?.is_some(),
+                _ => false,
+            },
+        };
+        start.was_alive =
+            start.had_link() || !liveness::is_gone(attachment.host, &attachment.key, &self.before)?;
+        Ok(*self.start.insert(start))
     }
 
     /// For the plugin that the rest of a chain builds on.
     fn start_chain(&mut self, request: &Request) -> Result<()> {
-        if request.part == Part::Interface {
-            adoption::tag_reference_link(self.attachment, request)?;
+        let namespace = self.namespace.filter(|_| request.part == Part::Interface);
+        if let Some(namespace) = namespace {
+            adoption::tag_reference_link(self.attachment, request, namespace)?;
         }
-        let Start {
-            was_alive,
-            had_link,
-        } = self.start()?;
+        let start = self.start(request)?;
         self.touch(request.part);
-        if let (Part::Interface, Some(namespace)) = (request.part, self.namespace) {
-            if !had_link {
+        if let Some(namespace) = namespace {
+            let (had_it, tag) = match request.hints.driver() {
+                None => (start.had_host_end, Tag::OnHost),
+                Some(_) => {
+                    let tag = tags::expected_inside(self.attachment.host, namespace)?;
+                    (start.had_stacked_link, tag)
+                }
+            };
+            if !had_it {
                 placement::refuse_foreign_interface(self.attachment, namespace)?;
             }
-            self.attachment.record.placement.origin.tag = model::Tag::OnHost;
-        } else if !was_alive {
+            self.attachment.record.placement.origin.tag = tag;
+        } else if !start.was_alive {
             placement::expect_untagged_link(self.attachment)?;
         }
-        if !was_alive {
+        if !start.was_alive {
             teardown::start_new_life(self.attachment, self.intent)?;
+        }
+        Ok(())
+    }
+
+    /// An adjustment is planned from the interface as it is, and from no earlier life's record.
+    fn prepare_adjustment(&mut self, request: &Request) -> Result<()> {
+        if self.attachment.record.has(request.part) {
+            self.start(request)?;
+        }
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.attachment.save()?;
+        self.apply()
+    }
+
+    fn take_fixed(&mut self, granted: &CniResult) -> Result<()> {
+        let addresses = granted.addresses_of(&self.target.id.ifname);
+        if addresses.is_empty() {
+            let refusal = "ipam.addresses is missing, and the runtime has asked for no address";
+            return Err(Code::INVALID_CONFIG.because(refusal).into());
+        }
+        let former = self.attachment.record.spec().container_addresses();
+        if former.iter().any(|address| !addresses.contains(address)) {
+            self.withdraw_rules()?;
         }
         Ok(())
     }
@@ -307,7 +366,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
             request.name,
             &wanted,
             &asked.asked,
-            Links::of(request.part),
+            Links::of(&request.hints),
         )?;
         if former.iter().any(|address| !addresses.contains(address)) {
             self.withdraw_rules()?;
@@ -322,11 +381,16 @@ impl<'a, 'h> Transaction<'a, 'h> {
                 self.touch(part);
             }
         }
+        if self.attachment.record.has(Part::SourceRouting) {
+            self.touch(Part::SourceRouting);
+            let removal = Removal::rollback(&self.target.sandbox);
+            teardown::remove(self.attachment, &[Part::SourceRouting], &removal)?;
+        }
         teardown::withdraw_rules(self.attachment)
     }
 
     pub fn record(&mut self, request: &Request, mut edits: Vec<Edit>) -> Result<()> {
-        self.start()?;
+        let start = self.start(request)?;
         self.touch(request.part);
         for edit in &mut edits {
             if let (Edit::Finish(end), Some(namespace)) = (edit, self.namespace) {
@@ -348,7 +412,18 @@ impl<'a, 'h> Transaction<'a, 'h> {
         if request.part == Part::Ports && is_new_claim {
             next.renew_claim(clock::now(self.attachment.host)?);
         }
-        let superseded = record.spec().superseded_by(&next.spec());
+        let (old, new) = (record.spec(), next.spec());
+        if start.had_link() && old.has_other_interface_than(&new) {
+            let (id, wiring) = (&record.id, old.wiring_in_words().unwrap_or_default());
+            return Err(Error::Refused(format!(
+                "{id} has another kind of interface, {wiring}: send its DEL first"
+            )));
+        }
+        if new.filters_source_mac && old.container_mac() != new.container_mac() {
+            self.touch(Part::Interface);
+            self.pending.extend([&Edit::FilterSourceMac]);
+        }
+        let superseded = old.superseded_by(&new);
         if !superseded.is_empty() {
             // So that a failure from here on is rolled back.
             self.attachment.save()?;
@@ -396,16 +471,14 @@ impl<'a, 'h> Transaction<'a, 'h> {
 
     /// What cannot be undone stays in the record, for DEL.
     fn roll_back(mut self) -> Result<()> {
-        let Some(Start {
-            was_alive,
-            had_link,
-        }) = self.start
-        else {
+        let Some(start) = self.start else {
             return Ok(());
         };
-        let removal = Removal::of(&self.target.sandbox);
+        let (was_alive, had_link) = (start.was_alive, start.had_link());
+        let removal = Removal::rollback(&self.target.sandbox);
         let mut fresh = self.touched.clone();
-        fresh.retain(|&part| !self.before.has(part));
+        // Adjustments add up, so going back to the former ones takes undoing them all.
+        fresh.retain(|&part| !self.before.has(part) || part.is_an_adjustment());
         if had_link && fresh.contains(&Part::Interface) {
             // A container that was running without a journal keeps what it had.
             fresh.retain(|part| !part.gives_addresses());

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use cni::{Key, LinkName};
 use engine::{Host, Leftover, Links};
 use ipam::LeaseDirectory;
-use model::{Liveness, Reach};
+use model::{Liveness, Reach, Wiring};
 
 use crate::cli::Gc;
 use crate::inventory::{Attachment, Inventory, Standing};
@@ -60,36 +60,37 @@ impl Trace<'_> {
         }
     }
 
-    /// A link of the reference plugins is found by its bridge, and must go with its lease.
-    fn bridge(&self, host: &Host, addresses: &[IpAddr]) -> Result<Option<LinkName>> {
+    /// A veth of the reference plugins is found by its wiring, and must go with its lease.
+    fn wiring(&self, host: &Host, addresses: &[IpAddr]) -> Result<Option<Wiring>> {
         if self.journaled.is_some() || self.is_dead() {
             return Ok(None);
         }
         let links = engine::unmanaged_addresses(host)?.unwrap_or_default();
-        let master = addresses
-            .iter()
-            .find_map(|address| links.get(address)?.master);
-        let bridge = master.map(|index| host.socket.link_at(index)).transpose()?;
-        Ok(bridge
-            .flatten()
-            .and_then(|bridge| LinkName::new(&bridge.name)))
+        let Some(link) = addresses.iter().find_map(|address| links.get(address)) else {
+            return Ok(None);
+        };
+        let Some(master) = link.master else {
+            return Ok(Some(Wiring::Routed));
+        };
+        let bridge = host.socket.link_at(master)?;
+        Ok((bridge.and_then(|bridge| LinkName::new(&bridge.name))).map(Wiring::Bridge))
     }
 }
 
 pub fn traces<'a>(host: &Host, inventory: &'a Inventory) -> Result<Vec<Trace<'a>>> {
-    let (mut directories, mut of_bridges) = (default_directories()?, BTreeSet::new());
+    let (mut directories, mut of_veths) = (default_directories()?, BTreeSet::new());
     for record in inventory.records() {
         if let Some(leases) = record.leases() {
             directories.insert(leases.directory.clone());
             if record.host_end().is_some() {
-                of_bridges.insert(leases.directory.clone());
+                of_veths.insert(leases.directory.clone());
             }
         }
     }
-    let others = Vec::from_iter(&directories - &of_bridges);
-    // Only on a bridge does the lack of a veth show that another program's lease is stale.
-    let on_bridges = engine::leftovers(host, None, &Vec::from_iter(of_bridges), Links::Veths)?;
-    let leased = on_bridges
+    let others = Vec::from_iter(&directories - &of_veths);
+    // Only where containers have veths does the lack of one show that another program's lease is stale.
+    let with_veths = engine::leftovers(host, None, &Vec::from_iter(of_veths), Links::Veths)?;
+    let leased = with_veths
         .into_iter()
         .filter(|one| one.lease_directory.is_some());
     let found: BTreeMap<Key, Leftover> = (engine::leftovers(host, None, &others, Links::Any)?
@@ -183,8 +184,8 @@ fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
     } else {
         Reach::Dead
     };
-    let bridge = trace.bridge(host, &addresses)?;
-    if !options.dry_run && !engine::release(host, &trace.leftover, reach, bridge.as_ref(), reason)?
+    let wiring = trace.wiring(host, &addresses)?;
+    if !options.dry_run && !engine::release(host, &trace.leftover, reach, wiring.as_ref(), reason)?
     {
         bail!("a call is at work on it, or has just brought it back");
     }

@@ -84,6 +84,10 @@ fn compare(host: &Host, attachment: &Attachment, summary: &Summary) -> Result<Ve
 /// Scripts rely on the parts' names.
 fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<String>) {
     let spec = record.spec();
+    let adjustment = || {
+        let edits = record.edits().filter(|edit| edit.part() == part);
+        Spec::of(edits).adjustments_in_words()
+    };
     match part {
         Part::Leases => {
             let files = spec.leases.iter().flat_map(|leases| {
@@ -96,6 +100,9 @@ fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<
             ("leases", files.collect())
         }
         Part::Interface | Part::Loopback => ("interface", interface(&spec, &record.id.ifname)),
+        Part::Overrides => ("overrides", adjustment()),
+        Part::RateLimits => ("limits", adjustment()),
+        Part::SourceRouting => ("routing", adjustment()),
         Part::Forwarding => (
             "forwarding",
             spec.forwarding.iter().flat_map(forwarding).collect(),
@@ -128,9 +135,7 @@ fn interface(spec: &Spec, ifname: &str) -> Vec<String> {
         spec.container_mac()
             .map(|mac| format!("{ifname} with MAC {mac}")),
     );
-    if let Some(((name, _), bridge)) = spec.host_end().zip(spec.bridge()) {
-        lines.push(format!("{name} on bridge {bridge}"));
-    }
+    lines.extend(spec.wiring_in_words());
     if let Some(granted) = &spec.granted {
         lines.extend(granted.ips.iter().map(|ip| match ip.gateway {
             Some(gateway) => format!("{} via {gateway}", ip.address),

@@ -1,4 +1,4 @@
-//! What Holdfast asks of Linux: namespaces, links, addresses, routes, sysctls
+//! What Holdfast asks of Linux: namespaces, links, addresses, routes, queues, sysctls
 //! and conntrack, over blocking netlink sockets.
 
 mod address;
@@ -15,6 +15,8 @@ pub mod program;
 mod qdisc;
 mod release;
 mod route;
+mod routing_rule;
+mod stacked;
 mod sys;
 pub mod sysctl;
 
@@ -24,7 +26,10 @@ pub use error::{During, Error, Result};
 pub use family::{Family, address_from, octets, subnet_of};
 pub use link::{LOOPBACK_INDEX, Link, LinkChange, VethEnd};
 pub use mac::Mac;
-pub use namespace::{Namespace, RouteSocket};
+pub use namespace::{Namespace, NamespaceLock, RouteSocket};
+pub use qdisc::{Redirect, RootQueue, TokenBucket};
 pub use release::Release;
 pub use route::{MAIN_TABLE, Precedence, Route};
+pub use routing_rule::RoutingRule;
+pub use stacked::{Driver, IpvlanMode, MacvlanMode, NewStacked, Stacking};
 pub use sys::{LegacyTable, legacy_table};

@@ -10,7 +10,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use crate::bridge::{self, PortFlags};
 use crate::netlink::{Attributes, Request, number_at};
 use crate::sys::Errand;
-use crate::{During, Mac, Namespace, Result, RouteSocket, sys};
+use crate::{During, Mac, Namespace, Result, RouteSocket, Stacking, sys};
 
 /// The kernel gives every namespace's loopback link this index, whatever it is called.
 pub const LOOPBACK_INDEX: u32 = 1;
@@ -36,8 +36,11 @@ pub struct Link {
     /// Up, with a carrier, and known to the kernel's queues as such.
     pub running: bool,
     pub promiscuous: bool,
+    pub all_multicast: bool,
+    pub queue_length: u32,
+    pub stacking: Option<Stacking>,
     pub master: Option<u32>,
-    /// For a veth, the index of its other end.
+    /// For a veth, the index of its other end. For a stacked link, that of its parent.
     pub peer: u32,
     /// The ID of the other end's namespace, if that is not this one.
     pub peer_namespace: Option<i32>,
@@ -83,6 +86,9 @@ impl Link {
             up: flags.contains(LinkFlags::Up),
             running: flags.contains(LinkFlags::Running),
             promiscuous: flags.contains(LinkFlags::Promisc),
+            all_multicast: flags.contains(LinkFlags::Allmulti),
+            queue_length: attributes.number(libc::IFLA_TXQLEN).unwrap_or_default(),
+            stacking: Stacking::read(&kind, info.nested(libc::IFLA_INFO_DATA)),
             master: attributes.number(libc::IFLA_MASTER),
             // Older kernels leave it out when both ends have the same index.
             peer: attributes.number(libc::IFLA_LINK).unwrap_or(index),
@@ -101,8 +107,19 @@ impl Link {
         })
     }
 
-    pub fn is_macvlan(&self) -> bool {
-        self.kind == "macvlan"
+    /// Other kinds are devices, or have the MAC of one.
+    pub fn has_own_mac(&self) -> bool {
+        self.is_veth() || self.stacking.is_some_and(Stacking::has_own_mac)
+    }
+
+    /// Whether it may serve a container. Some kernels put idle tunnel links, such as tunl0, in every
+    /// namespace.
+    pub fn is_in_use(&self) -> bool {
+        self.index != LOOPBACK_INDEX && (self.up || self.mac.is_assignable())
+    }
+
+    pub fn is_ifb(&self) -> bool {
+        self.kind == "ifb"
     }
 
     pub fn is_veth(&self) -> bool {
@@ -124,7 +141,9 @@ pub struct VethEnd<'a> {
 pub enum LinkChange<'a> {
     Up,
     Down,
-    Promiscuous,
+    Promiscuous(bool),
+    AllMulticast(bool),
+    QueueLength(u32),
     Name(&'a str),
     Mac(Mac),
     Mtu(u32),
@@ -149,11 +168,21 @@ fn alternative_name(name: &str) -> LinkAttribute {
     LinkAttribute::Other(DefaultNla::new(libc::IFLA_ALT_IFNAME, terminated))
 }
 
+/// Makes a request about the namespace that has this ID here.
+fn in_namespace(id: i32) -> LinkAttribute {
+    let id = id.to_ne_bytes().into();
+    LinkAttribute::Other(DefaultNla::new(libc::IFLA_TARGET_NETNSID, id))
+}
+
 fn query(index: u32, filters: impl IntoIterator<Item = LinkAttribute>) -> Request {
     let skip_counters = LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]);
     let attributes = filters.into_iter().chain([skip_counters]).collect();
     Request::new(libc::RTM_GETLINK, 0, &link_message(index, attributes))
 }
+
+/// EINVAL says that a namespace has ended, and EACCES that its ID has gone to one that is outside our
+/// user namespace.
+const OUT_OF_REACH: &[i32] = &[libc::EINVAL, libc::EACCES];
 
 fn deletion(link: &Link) -> Request {
     Request::new(libc::RTM_DELLINK, 0, &link_message(link.index, Vec::new()))
@@ -188,17 +217,37 @@ impl RouteSocket {
         Ok(found?.flatten())
     }
 
-    /// Whether a link has this alternative name in the namespace that has the ID `namespace` here.
-    pub fn has_link_in(&self, namespace: i32, name: &str) -> Result<bool> {
-        let target = DefaultNla::new(libc::IFLA_TARGET_NETNSID, namespace.to_ne_bytes().into());
-        let filters = [LinkAttribute::Other(target), alternative_name(name)];
-        // EINVAL says that the namespace has ended, and EACCES that its ID has gone to one that is
-        // outside our user namespace.
-        let found = (self
-            .find(&query(0, filters))
-            .unless(&[libc::EINVAL, libc::EACCES]))
-        .during(|| format!("look up the link {name:?} in the namespace {namespace}"))?;
-        Ok(found.flatten().is_some())
+    /// The link with this name or alternative name, as an operator may give either.
+    pub fn link_called(&self, name: &str) -> Result<Option<Link>> {
+        const LONGEST: usize = 127;
+        match self.link_named(name)? {
+            None if name.len() <= LONGEST => self.link_known_as(name),
+            found => Ok(found),
+        }
+    }
+
+    /// Whether links can have alternative names, as they can from Linux 5.5.
+    pub fn has_alternative_names(&self) -> Result<bool> {
+        let found = self.find(&query(0, Some(alternative_name("any"))));
+        let found = found.unless(&[libc::EINVAL]);
+        Ok(found.during(|| "look up a link".into())?.is_some())
+    }
+
+    /// The link with this alternative name in the namespace that has the ID `namespace` here.
+    pub fn link_in(&self, namespace: i32, name: &str) -> Result<Option<Link>> {
+        let filters = [in_namespace(namespace), alternative_name(name)];
+        let found = self.find(&query(0, filters)).unless(OUT_OF_REACH);
+        let found =
+            found.during(|| format!("look up the link {name:?} in the namespace {namespace}"))?;
+        Ok(found.flatten())
+    }
+
+    /// Every link there.
+    pub fn links_in(&self, namespace: i32) -> Result<Vec<Link>> {
+        let request = query(0, Some(in_namespace(namespace)));
+        let listed = self.socket.dump(&request, Link::read).unless(OUT_OF_REACH);
+        let listed = listed.during(|| format!("list the links in the namespace {namespace}"))?;
+        Ok(listed.unwrap_or_default())
     }
 
     fn find(&self, request: &Request) -> Result<Option<Link>> {
@@ -212,11 +261,11 @@ impl RouteSocket {
             .during(|| "list the links".into())
     }
 
-    /// Makes a veth pair in one step: `port` here, up and on `bridge`, and
+    /// Makes a veth pair in one step: `port` here, up and on any `bridge`, and
     /// `peer` down, in `namespace` or else here too.
     pub fn create_veth(
         &self,
-        bridge: &Link,
+        bridge: Option<&Link>,
         port: VethEnd,
         peer: VethEnd,
         namespace: Option<&Namespace>,
@@ -233,21 +282,26 @@ impl RouteSocket {
         let mut far = describe(&peer);
         far.extend(namespace.map(|namespace| LinkAttribute::NetNsFd(namespace.descriptor())));
         let mut near = describe(&port);
-        near.push(LinkAttribute::Controller(bridge.index));
+        near.extend(bridge.map(|bridge| LinkAttribute::Controller(bridge.index)));
         near.push(LinkAttribute::LinkInfo(vec![
             LinkInfo::Kind(InfoKind::Veth),
             LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(link_message(0, far)))),
         ]));
         self.create(near).during(|| {
+            let place = bridge.map(|bridge| format!(" on {:?}", bridge.name));
+            let place = place.unwrap_or_default();
             format!(
-                "make the veth pair {:?} and {:?} on {:?}",
-                port.name, peer.name, bridge.name
+                "make the veth pair {:?} and {:?}{place}",
+                port.name, peer.name
             )
         })
     }
 
     pub(crate) fn create(&self, attributes: Vec<LinkAttribute>) -> Result<()> {
-        let message = with_flag(link_message(0, attributes), LinkFlags::Up, true);
+        self.create_as(with_flag(link_message(0, attributes), LinkFlags::Up, true))
+    }
+
+    pub(crate) fn create_as(&self, message: LinkMessage) -> Result<()> {
         self.socket.execute(&Request::new(
             libc::RTM_NEWLINK,
             NLM_F_CREATE | NLM_F_EXCL,
@@ -261,7 +315,16 @@ impl RouteSocket {
         let (message, aim) = match change {
             LinkChange::Up => (flag(LinkFlags::Up, true), "up".into()),
             LinkChange::Down => (flag(LinkFlags::Up, false), "down".into()),
-            LinkChange::Promiscuous => (flag(LinkFlags::Promisc, true), "promiscuous".into()),
+            LinkChange::Promiscuous(on) => {
+                (flag(LinkFlags::Promisc, on), format!("to promisc {on}"))
+            }
+            LinkChange::AllMulticast(on) => {
+                (flag(LinkFlags::Allmulti, on), format!("to allmulti {on}"))
+            }
+            LinkChange::QueueLength(length) => (
+                attribute(LinkAttribute::TxQueueLen(length)),
+                format!("to the queue length {length}"),
+            ),
             LinkChange::Name(name) => (
                 attribute(LinkAttribute::IfName(name.into())),
                 format!("to the name {name:?}"),
@@ -311,6 +374,20 @@ impl RouteSocket {
             .execute(&deletion(link))
             .or_done(&[libc::ENODEV])
             .during(|| format!("delete the link {:?}", link.name))
+    }
+
+    /// Deletes a link in the namespace that has the ID `namespace` here.
+    pub fn delete_link_in(&self, namespace: i32, link: &Link) -> Result<()> {
+        let message = link_message(link.index, vec![in_namespace(namespace)]);
+        self.socket
+            .execute(&Request::new(libc::RTM_DELLINK, 0, &message))
+            .or_done(&[libc::ENODEV, libc::EINVAL])
+            .during(|| {
+                format!(
+                    "delete the link {:?} in the namespace {namespace}",
+                    link.name
+                )
+            })
     }
 
     /// Deletes a link and returns once it is gone, for a process about to exit.

@@ -1,5 +1,5 @@
 use std::cell::OnceCell;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use crate::netlink::{Attributes, Request, Socket};
-use crate::sysctl::{Procfs, Setting};
+use crate::sysctl::{Procfs, Reading, Setting};
 use crate::{During, Result, sys};
 
 const CURRENT: &str = "/proc/thread-self/ns/net";
@@ -51,7 +51,16 @@ impl RouteSocket {
         Ok(id.map(u32::cast_signed).filter(|&id| id >= 0))
     }
 
-    /// The same, and `other` is given an ID if it has none.
+    /// Every such ID.
+    pub fn namespace_ids(&self) -> Result<Vec<i32>> {
+        let read = |payload: &[u8]| Attributes::after(4, payload).number(NETNSA_NSID);
+        let request = Request::new(libc::RTM_GETNSID, 0, &NsidMessage::default());
+        self.socket
+            .dump(&request, |payload| read(payload).map(u32::cast_signed))
+            .during(|| "list the network namespaces".into())
+    }
+
+    /// The ID by which links here refer to `other`, which is given one if it has none.
     pub fn assign_id(&self, other: &Namespace) -> Result<Option<i32>> {
         const ANY: i32 = -1;
         let mut message = NsidMessage::default();
@@ -148,16 +157,52 @@ impl Namespace {
 
     /// Applies sysctls inside, as far as the kernel has them.
     pub fn configure(&self, settings: &[Setting]) -> Result<()> {
-        let procfs = self.procfs.get_or_init(Procfs::private);
-        visit(&self.file, &self.home, || {
+        self.with_sysctls(|procfs| {
             settings
                 .iter()
                 .try_for_each(|setting| setting.apply_if_possible_in(procfs))
         })
     }
 
+    pub fn set_sysctl(&self, setting: &Setting) -> Result<()> {
+        self.with_sysctls(|procfs| setting.apply_in(procfs))
+    }
+
+    /// `path` is below `/proc/sys/net`.
+    pub fn read_sysctl(&self, path: &str) -> Result<Reading> {
+        self.with_sysctls(|procfs| procfs.read(path))
+    }
+
+    fn with_sysctls<T>(&self, work: impl FnOnce(&Procfs) -> Result<T>) -> Result<T> {
+        let procfs = self.procfs.get_or_init(Procfs::private);
+        visit(&self.file, &self.home, || work(procfs))
+    }
+
+    /// Takes the lock under which plugins, the reference's too, choose routing tables in it.
+    pub fn lock(&self) -> Result<NamespaceLock<'_>> {
+        let attempt = || match self.file.try_lock() {
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(error),
+            Ok(()) => Ok(true),
+        };
+        let locked = deadline::poll(deadline::for_locks(), attempt).and_then(|is_locked| {
+            let lock = is_locked.then(|| NamespaceLock(&self.file));
+            lock.ok_or(io::ErrorKind::TimedOut.into())
+        });
+        locked.during(|| "lock the network namespace".into())
+    }
+
     pub(crate) fn descriptor(&self) -> RawFd {
         self.file.as_raw_fd()
+    }
+}
+
+pub struct NamespaceLock<'a>(&'a File);
+
+impl Drop for NamespaceLock<'_> {
+    fn drop(&mut self) {
+        // Should this fail, the lock goes with the file, a moment later.
+        let _ = self.0.unlock();
     }
 }
 

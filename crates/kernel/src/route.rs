@@ -16,8 +16,11 @@ pub const MAIN_TABLE: u32 = 254;
 const ROUTE_HEADER_LENGTH: usize = 12;
 const TABLE_AT: usize = 4;
 const PROTOCOL_AT: usize = 5;
+const SCOPE_AT: usize = 6;
 const TYPE_AT: usize = 7;
 const RTA_VIA: u16 = 18;
+const RTAX_MTU: u16 = 2;
+const RTAX_ADVMSS: u16 = 8;
 
 /// Where a new route goes among those with the same destination and metric.
 #[derive(Clone, Copy)]
@@ -43,9 +46,15 @@ pub struct Route {
     pub table: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scope: Option<u8>,
+    /// The address to send from. A CNI result has no word for it.
+    #[serde(skip)]
+    pub source: Option<IpAddr>,
 }
 
 impl Route {
+    pub const SCOPE_LINK: u8 = libc::RT_SCOPE_LINK;
+    pub const SCOPE_HOST: u8 = libc::RT_SCOPE_HOST;
+
     pub fn to(destination: IpNetwork, gateway: Option<IpAddr>) -> Self {
         Self {
             destination,
@@ -55,7 +64,22 @@ impl Route {
             priority: None,
             table: None,
             scope: None,
+            source: None,
         }
+    }
+
+    /// The route by which a link reaches the one address at its other end.
+    pub fn to_neighbour(address: IpAddr, scope: u8) -> Self {
+        Self {
+            scope: Some(scope),
+            ..Self::to(address.into(), None)
+        }
+    }
+
+    /// The same route, in another table.
+    pub fn in_table(self, table: u32) -> Self {
+        let table = Some(table);
+        Self { table, ..self }
     }
 
     pub fn table(&self) -> u32 {
@@ -68,6 +92,9 @@ impl Route {
             && self.gateway.filter(|gateway| !gateway.is_unspecified()) == actual.gateway
             && self.table() == actual.table()
             && self
+                .source
+                .is_none_or(|source| actual.source == Some(source))
+            && self
                 .priority
                 .is_none_or(|priority| actual.priority == Some(priority))
     }
@@ -76,6 +103,7 @@ impl Route {
     fn read(payload: &[u8], family: Family, link: u32) -> Option<Vec<Self>> {
         let attributes = Attributes::after(ROUTE_HEADER_LENGTH, payload);
         let destination = destination_in(payload, family)?;
+        let metrics = attributes.nested(libc::RTA_METRICS);
         let mut hops = vec![(attributes.number(libc::RTA_OIF), attributes)];
         let mut rest = attributes.bytes(libc::RTA_MULTIPATH).unwrap_or_default();
         while let Some(length) = rest.first_chunk().map(|&length| u16::from_ne_bytes(length)) {
@@ -95,6 +123,10 @@ impl Route {
                 Self {
                     priority: attributes.number(libc::RTA_PRIORITY),
                     table: attributes.number(libc::RTA_TABLE),
+                    mtu: metrics.number(RTAX_MTU),
+                    advmss: metrics.number(RTAX_ADVMSS),
+                    scope: payload.get(SCOPE_AT).copied(),
+                    source: attributes.bytes(libc::RTA_PREFSRC).and_then(address_from),
                     ..Self::to(destination, gateway)
                 }
             });
@@ -105,8 +137,13 @@ impl Route {
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.destination)?;
-        self.gateway
-            .map_or(Ok(()), |gateway| write!(f, " via {gateway}"))
+        if let Some(gateway) = self.gateway {
+            write!(f, " via {gateway}")?;
+        }
+        match self.table() {
+            MAIN_TABLE => Ok(()),
+            table => write!(f, " in table {table}"),
+        }
     }
 }
 
@@ -130,6 +167,35 @@ fn message_for(destination: IpNetwork) -> RouteMessage {
     message
 }
 
+fn message_through(link: &Link, route: &Route) -> RouteMessage {
+    let mut message = message_for(route.destination);
+    message.header.kind = RouteType::Unicast;
+    message.header.scope = route.scope.map_or(RouteScope::Universe, RouteScope::from);
+    let gateway = route.gateway.filter(|gateway| !gateway.is_unspecified());
+    let metrics = [
+        route.mtu.map(RouteMetric::Mtu),
+        route.advmss.map(RouteMetric::Advmss),
+    ];
+    let metrics: Vec<_> = metrics.into_iter().flatten().collect();
+    let attributes = [
+        Some(RouteAttribute::Oif(link.index)),
+        Some(RouteAttribute::Table(route.table())),
+        gateway.map(|gateway| match gateway {
+            IpAddr::V6(via) if route.destination.is_ipv4() => {
+                RouteAttribute::Via(RouteVia::Inet6(via))
+            }
+            _ => RouteAttribute::Gateway(gateway.into()),
+        }),
+        route
+            .source
+            .map(|source| RouteAttribute::PrefSource(source.into())),
+        route.priority.map(RouteAttribute::Priority),
+        (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
+    ];
+    message.attributes.extend(attributes.into_iter().flatten());
+    message
+}
+
 impl RouteSocket {
     /// The routes of one family through `link`, in every table.
     pub fn routes(&self, link: &Link, family: Family) -> Result<Vec<Route>> {
@@ -143,6 +209,28 @@ impl RouteSocket {
         Ok(listed
             .during(|| format!("list the {family} routes through {:?}", link.name))?
             .concat())
+    }
+
+    /// The link of the first default route in the main table, IPv4 before IPv6.
+    pub fn link_of_default_route(&self) -> Result<Option<Link>> {
+        for family in Family::BOTH {
+            let mut filter = RouteMessage::default();
+            filter.header.address_family = family.on_wire();
+            filter.header.table = libc::RT_TABLE_MAIN;
+            let read = |payload: &[u8]| {
+                let attributes = Attributes::after(ROUTE_HEADER_LENGTH, payload);
+                let is_default = destination_in(payload, family)? == family.everything()
+                    && attributes.number(libc::RTA_TABLE) == Some(MAIN_TABLE);
+                attributes.number(libc::RTA_OIF).filter(|_| is_default)
+            };
+            let request = Request::new(libc::RTM_GETROUTE, 0, &filter);
+            let listed = self.socket.dump(&request, read).unless(&[libc::ENOENT]);
+            let listed = listed.during(|| format!("list the {family} routes"))?;
+            if let Some(&index) = listed.iter().flatten().next() {
+                return self.link_at(index);
+            }
+        }
+        Ok(None)
     }
 
     /// The networks all of whose addresses are this namespace's own, such as 127.0.0.0/8.
@@ -214,31 +302,19 @@ impl RouteSocket {
     }
 
     pub fn add_route(&self, link: &Link, route: &Route, precedence: Precedence) -> Result<()> {
-        let mut message = message_for(route.destination);
-        message.header.kind = RouteType::Unicast;
+        let mut message = message_through(link, route);
         message.header.protocol = RouteProtocol::Boot;
-        message.header.scope = route.scope.map_or(RouteScope::Universe, RouteScope::from);
-        let gateway = route.gateway.filter(|gateway| !gateway.is_unspecified());
-        let metrics = [
-            route.mtu.map(RouteMetric::Mtu),
-            route.advmss.map(RouteMetric::Advmss),
-        ];
-        let metrics: Vec<_> = metrics.into_iter().flatten().collect();
-        let attributes = [
-            Some(RouteAttribute::Oif(link.index)),
-            Some(RouteAttribute::Table(route.table())),
-            gateway.map(|gateway| match gateway {
-                IpAddr::V6(via) if route.destination.is_ipv4() => {
-                    RouteAttribute::Via(RouteVia::Inet6(via))
-                }
-                _ => RouteAttribute::Gateway(gateway.into()),
-            }),
-            route.priority.map(RouteAttribute::Priority),
-            (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
-        ];
-        message.attributes.extend(attributes.into_iter().flatten());
         self.create_route(&message, precedence)
             .during(|| format!("add the route to {route} on {:?}", link.name))
+    }
+
+    /// `route` is as the kernel listed it.
+    pub fn remove_route(&self, link: &Link, route: &Route) -> Result<()> {
+        let message = message_through(link, route);
+        self.socket
+            .execute(&Request::new(libc::RTM_DELROUTE, 0, &message))
+            .or_done(&[libc::ESRCH])
+            .during(|| format!("remove the route to {route} from {:?}", link.name))
     }
 
     /// The index of the link by which a packet for `address` would leave.

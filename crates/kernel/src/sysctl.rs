@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_core::DefaultNla;
@@ -15,7 +15,16 @@ use crate::{During, Family, Result, RouteSocket};
 /// A sysctl and the value that it should have.
 pub struct Setting {
     path: String,
-    value: &'static str,
+    value: String,
+}
+
+/// What a sysctl is now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reading {
+    Value(String),
+    /// It can only be written.
+    Unreadable,
+    Absent,
 }
 
 impl Setting {
@@ -24,7 +33,15 @@ impl Setting {
             path: family
                 .pick("ipv4/ip_forward", "ipv6/conf/all/forwarding")
                 .into(),
-            value: "1",
+            value: "1".into(),
+        }
+    }
+
+    /// `path` is below `/proc/sys/net`, and the caller sees that it stays there.
+    pub fn at(path: &str, value: &str) -> Self {
+        Self {
+            path: path.into(),
+            value: value.into(),
         }
     }
 
@@ -32,14 +49,14 @@ impl Setting {
         let path = format!("{}/conf/{link}/{name}", family.pick("ipv4", "ipv6"));
         Self {
             path,
-            value: if on { "1" } else { "0" },
+            value: u8::from(on).to_string(),
         }
     }
 
     /// With `accept_ra` at 1, a link heeds router advertisements only while it does not forward.
     pub fn accept_ra_while_forwarding(link: &str) -> Self {
         Self {
-            value: "2",
+            value: "2".into(),
             ..Self::of_link(Family::V6, link, "accept_ra", true)
         }
     }
@@ -64,11 +81,11 @@ impl Setting {
         self.apply_in(procfs).or_done(&[libc::ENOENT, libc::EROFS])
     }
 
-    fn apply_in(&self, procfs: &Procfs) -> Result<()> {
+    pub(crate) fn apply_in(&self, procfs: &Procfs) -> Result<()> {
         procfs
-            .open(&self.path)
+            .open(&self.path, OFlags::WRONLY)
             .and_then(|mut file| file.write_all(self.value.as_bytes()))
-            .during(|| format!("set {self} to {}", self.value))
+            .during(|| format!("set {self} to {:?}", self.value))
     }
 }
 
@@ -115,12 +132,26 @@ impl Procfs {
         mount().map_or(Self::Shared, Self::Private)
     }
 
-    fn open(&self, sysctl: &str) -> io::Result<File> {
+    pub fn read(&self, path: &str) -> Result<Reading> {
+        let mut value = String::new();
+        let file = self.open(path, OFlags::RDONLY);
+        match file.and_then(|mut file| file.read_to_string(&mut value)) {
+            Ok(_) => Ok(Reading::Value(value.trim_end().into())),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR | libc::EISDIR) => Ok(Reading::Absent),
+                // `stable_secret` gives EIO until it is set.
+                Some(libc::EACCES | libc::EIO) => Ok(Reading::Unreadable),
+                _ => Err(error).during(|| format!("read {}", Setting::at(path, ""))),
+            },
+        }
+    }
+
+    fn open(&self, sysctl: &str, access: OFlags) -> io::Result<File> {
         let (root, path) = match self {
             Self::Shared => (CWD, format!("/proc/sys/net/{sysctl}")),
             Self::Private(root) => (root.as_fd(), format!("sys/net/{sysctl}")),
         };
-        Ok(openat(root, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(openat(root, path, access | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 }
 

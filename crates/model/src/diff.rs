@@ -3,8 +3,9 @@
 //! Rules are the exception: `netfilter::Plan` compares those, as it has to read them piece by piece.
 
 use ipnetwork::IpNetwork;
-use kernel::{Link, subnet_of};
+use kernel::{Link, MAIN_TABLE, Route, subnet_of};
 
+use crate::source_routing::route_problems;
 use crate::{
     BridgePort, Difference, Hold, LeaseState, LinkId, LinkKind, LinkSpec, LinkState, Observed,
     Problem, Resource, Spec,
@@ -56,6 +57,7 @@ impl Comparison<'_> {
     fn name_of(&self, resource: &Resource) -> String {
         match (resource, resource.link()) {
             (Resource::FinalResult, _) => self.ifname.into(),
+            _ if resource.part().is_an_adjustment() => self.ifname.into(),
             (_, Some(id)) => self.link_name(id),
             (_, None) => String::new(),
         }
@@ -83,6 +85,9 @@ impl Comparison<'_> {
                 Some(false) => vec![Problem::ForwardingOff],
                 _ => Vec::new(),
             },
+            (Resource::Overrides, _) => self.overrides(),
+            (Resource::RateLimits, _) => self.rate_limits(),
+            (Resource::SourceRouting, _) => self.source_routing(),
             (Resource::FinalResult, _) => self.final_result(),
             _ => Vec::new(),
         }
@@ -104,8 +109,15 @@ impl Comparison<'_> {
             {
                 Problem::NotABridge
             }
+            (Some(LinkState::Present(link)), Some(LinkKind::Stacked(stacked)))
+                if link.stacking != Some(stacked.stacking) =>
+            {
+                Problem::NotStackedAs(stacked.stacking)
+            }
             (Some(LinkState::Present(link)), _) => return self.attributes(id, wanted, link),
-            (Some(LinkState::Missing), Some(LinkKind::Bridge { .. })) => Problem::LinkMissing,
+            (Some(LinkState::Missing), Some(LinkKind::Bridge { .. } | LinkKind::Stacked(_))) => {
+                Problem::LinkMissing
+            }
             (Some(LinkState::Missing), Some(LinkKind::Veth { peer, .. })) => {
                 Problem::PairMissing(self.link_name(peer))
             }
@@ -247,8 +259,19 @@ impl Comparison<'_> {
             return Vec::new();
         };
         let is_up = self.observed.link(id).is_some_and(|link| link.up);
-        // In any table: a plugin that routes by source moves it to another.
-        let is_routed = |address| (actual.iter()).any(|one| one.destination == subnet_of(address));
+        let serves = |route: &Route, one: &Route| {
+            let is_in_use = route.table() == one.table()
+                || (route.table() == MAIN_TABLE
+                    && self.stands_in_for_main(id, wanted, one.table()));
+            is_in_use && route.in_table(one.table()).is_met_by(one)
+        };
+        let is_routed = |address| {
+            let subnet = subnet_of(address);
+            (actual.iter()).any(|one| serves(&Route::to(subnet, one.gateway), one))
+        };
+        let is_unwanted = |address| {
+            (wanted.unwanted_routes.iter()).any(|one| one.destination == subnet_of(address))
+        };
         let mut problems = Vec::new();
         for address in self.observed.addresses.get(id).into_iter().flatten() {
             let network = address.network;
@@ -257,16 +280,71 @@ impl Comparison<'_> {
                 && has_subnet
                 && wanted.networks().any(|one| one == network)
                 && !is_routed(network)
+                && !is_unwanted(network)
             {
                 problems.push(Problem::SubnetRouteMissing(network));
             }
         }
-        for route in &wanted.routes {
-            if !actual.iter().any(|one| route.is_met_by(one)) {
-                problems.push(Problem::RouteMissing(*route));
-            }
-        }
+        let mut missing = wanted.routes.clone();
+        missing.retain(|route| !actual.iter().any(|one| serves(route, one)));
+        problems.extend(route_problems(
+            missing,
+            actual,
+            &wanted.unwanted_routes,
+            self.mode,
+        ));
         problems
+    }
+
+    /// Whether a link's routes do their work in `table` too. A later plugin may have moved them, to
+    /// route by source or into a VRF. On the host, that is the operator's to arrange.
+    fn stands_in_for_main(&self, id: &LinkId, wanted: &LinkSpec, table: u32) -> bool {
+        let own = (self.spec.source_routing.iter()).flat_map(|routing| &routing.rules);
+        let mut rules = self.observed.routing_rules.iter().chain(own);
+        let is_for_the_link = |source| wanted.networks().any(|one| Some(one.ip()) == source);
+        !id.is_in_container()
+            || (self.observed.link(id)).is_some_and(|link| link.master.is_some())
+            || rules.any(|rule| rule.table == table && is_for_the_link(rule.source))
+    }
+
+    /// Compares what was done to a link, if that is in reach.
+    fn adjustment(&self, id: &LinkId, compare: impl FnOnce(&Link) -> Vec<Problem>) -> Vec<Problem> {
+        match self.observed.links.get(id) {
+            Some(LinkState::Present(link)) => compare(link),
+            Some(LinkState::Missing | LinkState::Elsewhere) => vec![Problem::InterfaceMissing],
+            None => Vec::new(),
+        }
+    }
+
+    /// A change of MTU resets some sysctls, so those come last.
+    fn overrides(&self) -> Vec<Problem> {
+        let Some(wanted) = &self.spec.overrides else {
+            return Vec::new();
+        };
+        let mut problems = Vec::new();
+        if !wanted.settings.is_empty() {
+            let compare = |link: &Link| wanted.link_problems(link, self.mode);
+            problems = self.adjustment(&LinkId::Container, compare);
+        }
+        problems.extend(wanted.sysctl_problems(&self.observed.sysctls, self.mode));
+        problems
+    }
+
+    fn rate_limits(&self) -> Vec<Problem> {
+        let Some(wanted) = &self.spec.rate_limits else {
+            return Vec::new();
+        };
+        self.adjustment(&LinkId::HostEnd, |_| wanted.problems(&self.observed.queues))
+    }
+
+    fn source_routing(&self) -> Vec<Problem> {
+        let (id, rules) = (&LinkId::Container, &self.observed.routing_rules);
+        let Some(wanted) = &self.spec.source_routing else {
+            return Vec::new();
+        };
+        let routes = self.observed.routes.get(id).map_or(&[][..], Vec::as_slice);
+        let unwanted = (self.spec.link(id)).map_or(&[][..], |link| &link.unwanted_routes);
+        self.adjustment(id, |_| wanted.problems(routes, rules, unwanted, self.mode))
     }
 
     fn final_result(&self) -> Vec<Problem> {

@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use cni::{AttachmentId, LinkName};
 use ipnetwork::IpNetwork;
-use kernel::{Mac, Route, Vlan};
+use kernel::{Mac, Redirect, RootQueue, Route, RoutingRule, Stacking, TokenBucket, Vlan};
 use netfilter::{Fault, HostPort};
 
-use crate::{Address, LeaseState, Resource};
+use crate::{Address, Direction, LeaseState, LinkSetting, Resource, Sysctl};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Difference {
@@ -25,6 +25,7 @@ pub enum Problem {
     /// The link is the host's end of a pair whose other end has this name.
     PairMissing(String),
     NotABridge,
+    NotStackedAs(Stacking),
     /// The container's end of this veth is in another namespace.
     LeadsElsewhere(String),
     /// It has this name instead.
@@ -61,7 +62,36 @@ pub enum Problem {
     /// The route that came with this address.
     SubnetRouteMissing(IpNetwork),
     RouteMissing(Route),
+    /// The link is being set up, and has a route that it is not to keep.
+    StrayRoute(Route),
+    RoutingRuleMissing(RoutingRule),
     ForwardingOff,
+
+    /// There is no interface to adjust.
+    InterfaceMissing,
+    /// The replaced settings are to be saved, before any changes.
+    BackupDue,
+    Setting {
+        actual: LinkSetting,
+        wanted: LinkSetting,
+    },
+    Sysctl {
+        wanted: Sysctl,
+        /// `None` if there is no such sysctl.
+        actual: Option<String>,
+    },
+    /// It is to be written, whatever it is now.
+    SysctlDue(Sysctl),
+    Limit {
+        direction: Direction,
+        actual: RootQueue,
+        wanted: TokenBucket,
+    },
+    IfbMissing(String),
+    IfbDown(String),
+    /// Nothing sends the container's packets through this ifb link.
+    RedirectMissing(String),
+    DeadRedirect(Redirect),
 
     Rule(Fault),
     LocalnetOff,
@@ -113,7 +143,14 @@ impl Difference {
 
     /// Whether it is only a step in setting a link up, and no news to an operator.
     pub fn is_routine(&self) -> bool {
-        matches!(self.problem, Problem::HeedsRouters | Problem::Unprepared)
+        matches!(
+            self.problem,
+            Problem::HeedsRouters
+                | Problem::Unprepared
+                | Problem::StrayRoute(_)
+                | Problem::BackupDue
+                | Problem::SysctlDue(_)
+        )
     }
 
     /// Whether it is as it should be for now, although CHECK fails over it.
@@ -132,7 +169,10 @@ impl Difference {
     /// Whether correcting it changes the link in other ways too, so that it has to be observed anew.
     pub fn unsettles_link(&self) -> bool {
         self.is_a_missing_link()
-            || matches!(self.problem, Problem::Renamed(_) | Problem::NotAPortOf(_))
+            || matches!(
+                self.problem,
+                Problem::Renamed(_) | Problem::NotAPortOf(_) | Problem::IfbMissing(_)
+            )
     }
 
     /// Whether it says nothing that `known` does not.
@@ -141,6 +181,8 @@ impl Difference {
             (Problem::ResultAddressMissing(address), Problem::AddressMissing(known)) => {
                 *address == known.network.ip()
             }
+            (Problem::InterfaceMissing, Problem::InterfaceMissing) => true,
+            (Problem::InterfaceMissing, _) => known.is_a_missing_link(),
             // Rules of several purposes share a table.
             (Problem::Rule(fault), Problem::Rule(known)) => fault == known,
             _ => self == known,

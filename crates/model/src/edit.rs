@@ -8,7 +8,7 @@ use ipam::RangeSet;
 use kernel::{Family, Route};
 use netfilter::{Backend, Forwarding, PortMappings, Purpose};
 
-use crate::{Address, Attribute, LinkId, LinkKind, Resource};
+use crate::{Address, Attribute, LinkId, LinkKind, Overrides, RateLimits, Resource, SourceRouting};
 
 /// One change to a [`Spec`](crate::Spec). Of two that set the same thing, the later counts.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,12 +24,17 @@ pub enum Edit {
     Set(LinkId, Attribute),
     Address(LinkId, Address),
     Route(LinkId, Route),
+    /// The link does not keep a route that the kernel gives it.
+    Unroute(LinkId, Route),
     /// The host forwards this family.
     IpForwarding(Family),
     /// What the container's addresses send beyond their subnets is masqueraded.
     Masquerade(Backend),
     /// The host's end drops frames that do not have the container's MAC.
     FilterSourceMac,
+    Override(Overrides),
+    Limit(RateLimits),
+    RouteBySource(SourceRouting),
     Forward(Forwarding),
     Publish(PortMappings),
     /// The chain has ended with this result.
@@ -62,6 +67,9 @@ pub enum Part {
     Leases,
     /// The links, with their addresses, routes and rules.
     Interface,
+    Overrides,
+    RateLimits,
+    SourceRouting,
     Forwarding,
     Ports,
     FinalResult,
@@ -73,10 +81,20 @@ impl Part {
         matches!(self, Self::Leases | Self::Interface)
     }
 
-    /// All that an attachment can hold outside its container, in the order in which they are built.
-    pub const HELD: [Self; 5] = [
+    /// What later plugins do to an interface, whoever made it. They end with its namespace.
+    pub const ADJUSTMENTS: [Self; 3] = [Self::Overrides, Self::RateLimits, Self::SourceRouting];
+
+    pub fn is_an_adjustment(self) -> bool {
+        Self::ADJUSTMENTS.contains(&self)
+    }
+
+    /// All that an attachment's record can hold, in the order in which they are built.
+    pub const HELD: [Self; 8] = [
         Self::Leases,
         Self::Interface,
+        Self::Overrides,
+        Self::RateLimits,
+        Self::SourceRouting,
         Self::Forwarding,
         Self::Ports,
         Self::FinalResult,
@@ -97,7 +115,7 @@ impl Part {
             Self::Interface => &[Purpose::Masquerade, Purpose::SourceFilter],
             Self::Forwarding => &[Purpose::Forward],
             Self::Ports => &[Purpose::Ports],
-            Self::Loopback | Self::Leases | Self::FinalResult => &[],
+            _ => &[],
         }
     }
 }
@@ -107,11 +125,19 @@ impl Edit {
         match self {
             Self::Lease(_) => Part::Leases,
             Self::Set(LinkId::Loopback, _) => Part::Loopback,
+            Self::Override(_) => Part::Overrides,
+            Self::Limit(_) => Part::RateLimits,
+            Self::RouteBySource(_) => Part::SourceRouting,
             Self::Forward(_) => Part::Forwarding,
             Self::Publish(_) => Part::Ports,
             Self::Finish(_) => Part::FinalResult,
             _ => Part::Interface,
         }
+    }
+
+    /// Whether it makes the container's interface.
+    pub fn makes_interface(&self) -> bool {
+        matches!(self, Self::Make(LinkId::HostEnd | LinkId::Container, _))
     }
 
     /// Whether ADD must get it onto the disk. After a power cut, the next ADD or repair works out
@@ -125,21 +151,33 @@ impl Edit {
         match self {
             Self::Lease(_) => vec![Resource::Leases],
             Self::ExternalIpam(_) | Self::Granted(_) => Vec::new(),
-            // An interface's rules come with it, so that those which it should not have are removed.
-            Self::Make(LinkId::HostEnd, _) => vec![
-                Resource::Link(LinkId::HostEnd),
-                Resource::Link(LinkId::Container),
-                Resource::Tag,
-                Resource::Rules(Purpose::Masquerade),
-                Resource::Rules(Purpose::SourceFilter),
-            ],
+            // An interface that is made again is adjusted again at once. Its rules come with it too,
+            // so that those which it should not have are removed.
+            Self::Make(link @ (LinkId::HostEnd | LinkId::Container), _) => {
+                let mut resources = vec![
+                    Resource::Link(LinkId::Container),
+                    Resource::Tag,
+                    Resource::Overrides,
+                    Resource::RateLimits,
+                    Resource::SourceRouting,
+                ];
+                if *link == LinkId::HostEnd {
+                    resources.push(Resource::Link(LinkId::HostEnd));
+                    let rules = Part::Interface.purposes().iter().copied();
+                    resources.extend(rules.map(Resource::Rules));
+                }
+                resources
+            }
             Self::Make(link, _) | Self::Set(link, _) => vec![Resource::Link(link.clone())],
             // An address brings a route to its subnet.
             Self::Address(link, _) => vec![
                 Resource::Addresses(link.clone()),
                 Resource::Routes(link.clone()),
             ],
-            Self::Route(link, _) => vec![Resource::Routes(link.clone())],
+            Self::Route(link, _) | Self::Unroute(link, _) => vec![Resource::Routes(link.clone())],
+            Self::Override(_) => vec![Resource::Overrides],
+            Self::Limit(_) => vec![Resource::RateLimits],
+            Self::RouteBySource(_) => vec![Resource::SourceRouting],
             Self::IpForwarding(family) => vec![Resource::IpForwarding(*family)],
             Self::Masquerade(_) => vec![Resource::Rules(Purpose::Masquerade)],
             Self::FilterSourceMac => vec![Resource::Rules(Purpose::SourceFilter)],

@@ -13,9 +13,12 @@ mod edit;
 mod link;
 mod liveness;
 mod observed;
+mod overrides;
 mod plugin;
+mod rate_limits;
 mod record;
 mod resource;
+mod source_routing;
 mod spec;
 mod time;
 mod words;
@@ -26,13 +29,19 @@ pub use diff::{Mode, diff};
 pub use difference::{Difference, Problem};
 pub use edit::{Edit, FinalResult, Leases, Part};
 pub use link::{
-    Address, Attribute, BridgePort, Exclusive, Hold, LinkId, LinkKind, LinkSpec, LinkSysctl, Vlans,
+    Address, Attribute, BridgePort, Exclusive, Hold, LinkId, LinkKind, LinkSpec, LinkSysctl, Side,
+    Stacked, Vlans,
 };
 pub use liveness::{Evidence, Liveness, Origin, Reach, Sweep, Tag};
 pub use observed::{LeaseState, LinkState, Observed};
-pub use plugin::{BackendKind, Definition, Facts, Hints, HostFacts, Ipam, Need, Plugin, Reader};
+pub use overrides::{LinkSetting, Overrides, Sysctl};
+pub use plugin::{
+    BackendKind, Definition, Facts, Hints, HostFacts, Ipam, Need, Plugin, Reader, Tables, Wiring,
+};
+pub use rate_limits::{Direction, EgressLimit, Queues, RateLimits};
 pub use record::{NOMAD_ALLOCATION, Placement, Record, Step};
 pub use resource::{Resource, Scope};
+pub use source_routing::SourceRouting;
 pub use spec::Spec;
 pub use time::Stamp;
 pub use words::summarise;

@@ -2,7 +2,7 @@
 
 use cni::LinkName;
 use ipnetwork::IpNetwork;
-use kernel::{Family, Mac, PortFlags, Route, Vlan};
+use kernel::{Family, Mac, PortFlags, Route, Stacking, Vlan};
 
 /// A link, by the part that it plays for the attachment. Names may change, and this does not.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +21,14 @@ pub enum LinkId {
 
 impl LinkId {
     pub fn is_in_container(&self) -> bool {
-        matches!(self, Self::Container | Self::Loopback)
+        self.side() == Side::Container
+    }
+
+    pub fn side(&self) -> Side {
+        match self {
+            Self::Container | Self::Loopback => Side::Container,
+            Self::Shared(_) | Self::PeerOf(_) | Self::HostEnd => Side::Host,
+        }
     }
 }
 
@@ -39,6 +46,23 @@ pub enum LinkKind {
         mac: Option<Mac>,
         peer: LinkId,
     },
+    /// The container's interface, with no end on the host.
+    Stacked(Stacked),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stacked {
+    pub parent: LinkName,
+    pub parent_side: Side,
+    pub stacking: Stacking,
+    pub broadcast_queue: Option<u32>,
+}
+
+/// Which namespace a link is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Host,
+    Container,
 }
 
 /// For how long a value is wanted.
@@ -144,6 +168,8 @@ pub struct LinkSpec {
     pub exclusive: Option<Exclusive>,
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,
+    /// Routes that the kernel gives it, and that are taken away as it is set up.
+    pub unwanted_routes: Vec<Route>,
 }
 
 impl LinkSpec {

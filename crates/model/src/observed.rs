@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use cni::AttachmentId;
-use kernel::{Address, Family, Link, Route, Vlan};
+use kernel::sysctl::Reading;
+use kernel::{Address, Family, Link, Route, RoutingRule, Vlan};
 
-use crate::LinkId;
+use crate::{LinkId, Queues};
 
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
@@ -16,6 +17,11 @@ pub struct Observed {
     pub addresses: BTreeMap<LinkId, Vec<Address>>,
     pub routes: BTreeMap<LinkId, Vec<Route>>,
     pub ip_forwarding: BTreeMap<Family, bool>,
+    /// The container's.
+    pub routing_rules: Vec<RoutingRule>,
+    /// The container's, by their paths.
+    pub sysctls: BTreeMap<String, Reading>,
+    pub queues: Queues,
     /// The addresses on whichever link has the interface's name in the container.
     pub interface_addresses: Option<Vec<IpAddr>>,
     /// Where the attachment was made, if the namespace at hand is another.

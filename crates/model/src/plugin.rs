@@ -1,15 +1,16 @@
 //! What a plugin is to the engine: a pure function from facts to edits.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cni::{Args, CniResult, Config, Invocation, LinkName, Result, Target};
 use ipam::Request;
 use ipnetwork::IpNetwork;
-use kernel::{Family, Link, Mac};
+use kernel::sysctl::Reading;
+use kernel::{Driver, Family, Link, Mac, Route, RoutingRule};
 use netfilter::{Backend, Flavour, Nat};
 
-use crate::{Difference, Edit, LinkId, Part, Spec};
+use crate::{Difference, Edit, LinkId, LinkSetting, Part, Side, Spec};
 
 /// One of our plugins.
 pub struct Definition {
@@ -63,6 +64,8 @@ pub enum Ipam {
     None,
     /// Lease files, in this process.
     Leases(Box<Request>),
+    /// The keys say which.
+    Fixed(Box<CniResult>),
     External(Invocation),
 }
 
@@ -70,6 +73,8 @@ pub enum Ipam {
 pub enum Need {
     Nat(Option<BackendKind>),
     PortOn(LinkName),
+    /// A link of this name on the host, to stack others on.
+    Parent(String),
     Firewalld,
     /// For this key.
     Iptables(&'static str),
@@ -95,6 +100,8 @@ pub struct Facts<'a> {
     pub previous: Option<&'a CniResult>,
     /// What its [`Ipam`] has given.
     pub granted: Option<&'a CniResult>,
+    /// The MAC that the interface had, if another program made it then.
+    pub former_mac: Option<Mac>,
     /// The sum of the recorded edits, with any of this plugin's last ADD.
     pub spec: &'a Spec,
     pub host: &'a dyn HostFacts,
@@ -104,6 +111,22 @@ pub struct Facts<'a> {
 pub trait HostFacts {
     fn link(&self, id: &LinkId) -> Result<Option<Link>>;
     fn addresses(&self, id: &LinkId) -> Result<Vec<IpNetwork>>;
+    /// In every table.
+    fn routes(&self, id: &LinkId) -> Result<Vec<Route>>;
+    /// The container's.
+    fn routing_rules(&self) -> Result<Vec<RoutingRule>>;
+    /// One of the container's, by its path below `/proc/sys/net`.
+    fn sysctl(&self, path: &str) -> Result<Reading>;
+    /// The text of a file on the host, if there is one.
+    fn file(&self, path: &Path) -> Result<Option<String>>;
+    /// The replaced settings of the container's interface, as they are kept in `directory`.
+    fn backup(&self, directory: &Path) -> Result<Vec<LinkSetting>>;
+    /// The link with this name or alternative name.
+    fn link_called(&self, side: Side, name: &str) -> Result<Option<Link>>;
+    /// The parent of the container's interface, or if it has none, the default route's link.
+    fn usual_parent(&self, side: Side) -> Result<Option<Link>>;
+    /// The name and the MAC that the attachment's ifb link has or can have.
+    fn ifb(&self) -> Result<(String, Mac)>;
     /// The name and the MAC that the host's end of the veth has, had or can have.
     fn host_end(&self) -> Result<(String, Mac)>;
     fn random_mac(&self) -> Mac;
@@ -135,8 +158,8 @@ impl Facts<'_> {
         if let Some(recorded) = self.spec.container_mac() {
             return Ok(recorded);
         }
-        let present = self.host.link(&LinkId::Container)?;
-        Ok(present.map_or_else(|| self.host.random_mac(), |link| link.mac))
+        let present = self.host.link(&LinkId::Container)?.map(|link| link.mac);
+        Ok((present.or(self.former_mac)).unwrap_or_else(|| self.host.random_mac()))
     }
 }
 
@@ -146,10 +169,30 @@ impl Facts<'_> {
 pub struct Hints {
     pub previous: Option<CniResult>,
     pub lease_directory: Option<PathBuf>,
-    pub bridge: Option<LinkName>,
+    pub wiring: Option<Wiring>,
     pub external_ipam: Option<Invocation>,
     /// A firewalld zone.
     pub zone: Option<String>,
+    /// Where replaced settings are kept.
+    pub backup_directory: Option<PathBuf>,
+    /// The tables that routing rules for the interface's addresses may lead to.
+    pub source_tables: Option<Tables>,
+}
+
+/// How a container's interface is joined to the host.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wiring {
+    /// By a veth that is a port of this bridge.
+    Bridge(LinkName),
+    /// By a veth that is no port.
+    Routed,
+    Stacked(Driver),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tables {
+    Any,
+    Only(u32),
 }
 
 impl Hints {
@@ -166,9 +209,18 @@ impl Hints {
         Self {
             previous: self.previous.or(other.previous),
             lease_directory: self.lease_directory.or(other.lease_directory),
-            bridge: self.bridge.or(other.bridge),
+            wiring: self.wiring.or(other.wiring),
             external_ipam: self.external_ipam.or(other.external_ipam),
             zone: self.zone.or(other.zone),
+            backup_directory: self.backup_directory.or(other.backup_directory),
+            source_tables: self.source_tables.or(other.source_tables),
+        }
+    }
+
+    pub fn driver(&self) -> Option<Driver> {
+        match self.wiring {
+            Some(Wiring::Stacked(driver)) => Some(driver),
+            _ => None,
         }
     }
 

@@ -9,7 +9,7 @@ use netfilter::{Forwarding, HostPort, PortMappings};
 
 use crate::{
     Attribute, Chain, ClaimTimes, Displacement, Edit, FinalResult, Hold, Leases, LinkId, LinkKind,
-    Origin, Part, Spec, Stamp, Waits,
+    Origin, Part, Spec, Stacked, Stamp, Waits,
 };
 
 /// The key of `CNI_ARGS` that shows Nomad to be the caller.
@@ -92,6 +92,10 @@ impl Record {
         self.steps.is_empty() && self.chains.is_empty()
     }
 
+    pub fn ran_a_chain(&self) -> bool {
+        (self.chains.iter()).any(|chain| chain.latest_result().is_some())
+    }
+
     pub fn edits(&self) -> impl DoubleEndedIterator<Item = &Edit> {
         self.steps.iter().flat_map(|step| &step.edits)
     }
@@ -110,21 +114,29 @@ impl Record {
         self.edits().any(|edit| edit.part() == part)
     }
 
-    /// Replaces a plugin's edits. It keeps its place in the chain, or else goes last.
+    /// Replaces a plugin's edits. It keeps its place in the chain, or else goes last. The one that
+    /// makes the interface comes first, since the others build on it.
     pub fn set_edits(&mut self, plugin: &str, edits: Vec<Edit>) {
-        // An attachment has one set of leases, whichever plugin took them.
-        if edits.iter().any(|edit| edit.part() == Part::Leases) {
-            for step in &mut self.steps {
-                step.edits.retain(|edit| edit.part() != Part::Leases);
-            }
+        // An attachment has one set of leases and one interface, whichever plugins gave them.
+        let takes_leases = edits.iter().any(|edit| edit.part() == Part::Leases);
+        let makes_interface = edits.iter().any(Edit::makes_interface);
+        for step in &mut self.steps {
+            let loses_interface = makes_interface && step.edits.iter().any(Edit::makes_interface);
+            step.edits.retain(|edit| match edit.part() {
+                Part::Leases => !takes_leases,
+                Part::Interface => !loses_interface,
+                _ => true,
+            });
         }
-        match self.steps.iter_mut().find(|step| step.plugin == plugin) {
-            Some(step) => step.edits = edits,
-            None => self.steps.push(Step {
-                plugin: plugin.into(),
-                edits,
-            }),
-        }
+        let place = self.steps.iter().position(|step| step.plugin == plugin);
+        self.steps.retain(|step| step.plugin != plugin);
+        let place = if makes_interface {
+            0
+        } else {
+            place.unwrap_or(self.steps.len())
+        };
+        let plugin = plugin.into();
+        self.steps.insert(place, Step { plugin, edits });
         self.prune();
     }
 
@@ -201,7 +213,10 @@ impl Record {
                     *attribute = Attribute::Mac(mac, Hold::Always);
                     true
                 }
-                (Edit::Route(LinkId::Container, route), _) => is_kept(route.destination),
+                // No result has a route with a source.
+                (Edit::Route(LinkId::Container, route), _) => {
+                    route.source.is_some() || is_kept(route.destination)
+                }
                 _ => true,
             });
         }
@@ -250,6 +265,17 @@ impl Record {
             }
             _ => None,
         })
+    }
+
+    pub fn stacked(&self) -> Option<&Stacked> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::Make(_, LinkKind::Stacked(stacked)) => Some(stacked),
+            _ => None,
+        })
+    }
+
+    pub fn makes_interface(&self) -> bool {
+        self.edits().any(Edit::makes_interface)
     }
 
     /// The container's addresses, from whichever edits know them.

@@ -14,6 +14,9 @@ pub enum Resource {
     Addresses(LinkId),
     Routes(LinkId),
     IpForwarding(Family),
+    Overrides,
+    RateLimits,
+    SourceRouting,
     Rules(Purpose),
     /// The alternative names by which the kernel shows that the attachment lives.
     Tag,
@@ -34,6 +37,9 @@ impl Resource {
     pub fn part(&self) -> Part {
         match self {
             Self::Leases => Part::Leases,
+            Self::Overrides => Part::Overrides,
+            Self::RateLimits => Part::RateLimits,
+            Self::SourceRouting => Part::SourceRouting,
             Self::Rules(Purpose::Forward) => Part::Forwarding,
             Self::Rules(Purpose::Ports) => Part::Ports,
             Self::FinalResult | Self::Delegate => Part::FinalResult,

@@ -5,10 +5,13 @@ use std::net::IpAddr;
 
 use cni::{CniResult, Invocation, LinkName};
 use ipnetwork::IpNetwork;
-use kernel::{Family, Mac};
+use kernel::{Family, MAIN_TABLE, Mac};
 use netfilter::{Backend, Forwarding, PortMappings};
 
-use crate::{Edit, FinalResult, Leases, LinkId, LinkKind, LinkSpec, Part, Resource, Scope};
+use crate::{
+    Edit, FinalResult, Hold, Leases, LinkId, LinkKind, LinkSetting, LinkSpec, Overrides, Part,
+    RateLimits, Resource, Scope, SourceRouting, Stacked,
+};
 
 /// All that an attachment should have.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +24,9 @@ pub struct Spec {
     pub ip_forwarding: BTreeSet<Family>,
     pub masquerade: Option<Backend>,
     pub filters_source_mac: bool,
+    pub overrides: Option<Overrides>,
+    pub rate_limits: Option<RateLimits>,
+    pub source_routing: Option<SourceRouting>,
     pub forwarding: Option<Forwarding>,
     pub ports: Option<PortMappings>,
     pub final_result: Option<FinalResult>,
@@ -43,7 +49,7 @@ impl Spec {
             Edit::Make(id, kind) => {
                 let peer = match &kind {
                     LinkKind::Veth { peer, .. } => Some(peer.clone()),
-                    LinkKind::Bridge { .. } => None,
+                    LinkKind::Bridge { .. } | LinkKind::Stacked(_) => None,
                 };
                 self.edit_link(id, |link| link.kind = Some(kind));
                 if let Some(peer) = peer {
@@ -53,6 +59,10 @@ impl Spec {
             Edit::Set(id, attribute) => self.edit_link(id, |link| link.set(attribute)),
             Edit::Address(id, address) => self.edit_link(id, |link| link.addresses.push(address)),
             Edit::Route(id, route) => self.edit_link(id, |link| link.routes.push(route)),
+            Edit::Unroute(id, route) => self.edit_link(id, |link| link.unwanted_routes.push(route)),
+            Edit::Override(overrides) => self.apply_overrides(overrides),
+            Edit::Limit(limits) => self.rate_limits = Some(limits),
+            Edit::RouteBySource(routing) => self.apply_source_routing(routing),
             Edit::IpForwarding(family) => drop(self.ip_forwarding.insert(family)),
             Edit::Masquerade(backend) => self.masquerade = Some(backend),
             Edit::FilterSourceMac => self.filters_source_mac = true,
@@ -60,6 +70,31 @@ impl Spec {
             Edit::Publish(ports) => self.ports = Some(ports),
             Edit::Finish(result) => self.final_result = Some(result),
         }
+    }
+
+    /// An interface of ours is made with these values. Comparing them is left to the overrides.
+    fn apply_overrides(&mut self, overrides: Overrides) {
+        if self.makes_interface() {
+            self.edit_link(LinkId::Container, |link| {
+                for &setting in &overrides.settings {
+                    match setting {
+                        LinkSetting::Mac(mac) => link.mac = Some((mac, Hold::AtFirst)),
+                        LinkSetting::Mtu(mtu) => link.mtu = Some((mtu, Hold::AtFirst)),
+                        _ => {}
+                    }
+                }
+            });
+        }
+        self.overrides = Some(overrides);
+    }
+
+    fn apply_source_routing(&mut self, routing: SourceRouting) {
+        if self.makes_interface() && !routing.routes.is_empty() {
+            self.edit_link(LinkId::Container, |link| {
+                link.routes.retain(|route| route.table() != MAIN_TABLE);
+            });
+        }
+        self.source_routing = Some(routing);
     }
 
     fn edit_link(&mut self, id: LinkId, edit: impl FnOnce(&mut LinkSpec)) {
@@ -94,9 +129,32 @@ impl Spec {
         }
     }
 
-    /// Whether the container's interface is ours to make, and not a foreign plugin's.
+    /// The container's interface, if it is ours to make and is no veth.
+    pub fn stacked(&self) -> Option<&Stacked> {
+        match &self.link(&LinkId::Container)?.kind {
+            Some(LinkKind::Stacked(stacked)) => Some(stacked),
+            _ => None,
+        }
+    }
+
+    /// The link that is made to give the container its interface, unless a foreign plugin does that.
+    pub fn interface(&self) -> Option<LinkId> {
+        let veth = self.host_end().map(|_| LinkId::HostEnd);
+        veth.or(self.stacked().map(|_| LinkId::Container))
+    }
+
     pub fn makes_interface(&self) -> bool {
-        self.host_end().is_some()
+        self.interface().is_some()
+    }
+
+    /// Whether its interface would have to be deleted to give way to that of `next`.
+    pub fn has_other_interface_than(&self, next: &Self) -> bool {
+        let shape = |spec: &Self| {
+            let stacked = spec.stacked();
+            let stacked = stacked.map(|one| (one.parent.clone(), one.parent_side, one.stacking));
+            (stacked, spec.bridge().is_some())
+        };
+        self.makes_interface() && next.makes_interface() && shape(self) != shape(next)
     }
 
     pub fn container_mac(&self) -> Option<Mac> {
@@ -150,9 +208,15 @@ impl Spec {
         }));
         order.extend((self.ip_forwarding.iter()).map(|&family| Resource::IpForwarding(family)));
         order.extend(links(|id| *id == LinkId::HostEnd));
+        // With no end on the host, it is this link that gets the tag.
+        let early = self.stacked().map(|_| Resource::Link(LinkId::Container));
+        order.extend(early.clone());
+        order.extend(self.rate_limits.as_ref().map(|_| Resource::RateLimits));
         order.extend(scope.purposes().into_iter().map(Resource::Rules));
         order.push(Resource::Tag);
-        order.extend(links(LinkId::is_in_container));
+        order.extend(links(LinkId::is_in_container).filter(|one| Some(one) != early.as_ref()));
+        order.extend(self.overrides.as_ref().map(|_| Resource::Overrides));
+        order.extend((self.source_routing.as_ref()).map(|_| Resource::SourceRouting));
         order.push(Resource::FinalResult);
         order.retain(|resource| scope.contains(resource));
         order

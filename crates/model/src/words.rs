@@ -3,9 +3,11 @@
 use std::fmt::{self, Display};
 
 use kernel::sysctl::Setting;
-use kernel::{Family, Vlan, subnet_of};
+use kernel::{Family, RootQueue, TokenBucket, Vlan, subnet_of};
 
-use crate::{Difference, LeaseState, LinkId, Problem, Resource};
+use crate::{
+    Difference, Direction, LeaseState, LinkId, LinkSetting, Problem, Resource, Spec, Sysctl,
+};
 
 /// Joins items into one line that stays readable when there are thousands.
 pub fn summarise(items: &[impl Display], separator: &str) -> String {
@@ -25,14 +27,18 @@ fn opposite(wanted: bool) -> &'static str {
     if wanted { "off" } else { "on" }
 }
 
+fn rate(bucket: &TokenBucket) -> String {
+    format!("{} bit/s", bucket.bytes_per_second.saturating_mul(8))
+}
+
 impl Difference {
     /// Such as "the bridge cni0".
     fn link(&self) -> String {
         let noun = match self.resource.link() {
             Some(LinkId::HostEnd | LinkId::PeerOf(_)) => "veth",
-            Some(LinkId::Container) => "interface",
+            Some(LinkId::Container) | None => "interface",
             Some(LinkId::Loopback) => "loopback interface",
-            Some(LinkId::Shared(_)) | None => "link",
+            Some(LinkId::Shared(_)) => "link",
         };
         format!("the {noun} {}", self.name)
     }
@@ -44,7 +50,13 @@ impl Display for Difference {
         f.write_str(&match &self.problem {
             Problem::Lease(address, state) => format!("the lease on {address} {state}"),
 
-            Problem::LinkMissing => format!("the bridge {name} is missing"),
+            Problem::LinkMissing if matches!(self.resource.link(), Some(LinkId::Shared(_))) => {
+                format!("the bridge {name} is missing")
+            }
+            Problem::LinkMissing | Problem::InterfaceMissing => format!("{link} is missing"),
+            Problem::NotStackedAs(stacking) => {
+                format!("{link} is no {stacking}: send its DEL, and then ADD")
+            }
             Problem::PairMissing(peer) => format!("the veth pair {name} and {peer} is missing"),
             Problem::NotABridge => {
                 format!("{name:?} already exists but is not a bridge: choose another name")
@@ -83,10 +95,44 @@ impl Display for Difference {
                 )
             }
             Problem::RouteMissing(route) => format!("the route to {route} is missing from {name}"),
+            Problem::StrayRoute(route) => format!("{name} still has the route to {route}"),
+            Problem::RoutingRuleMissing(rule) => format!("the routing rule `{rule}` is missing"),
             Problem::ForwardingOff => match self.resource {
                 Resource::IpForwarding(family) => format!("{} is off", Setting::forwarding(family)),
                 _ => "forwarding is off".into(),
             },
+
+            Problem::BackupDue => format!("the settings of {link} have yet to be saved"),
+            Problem::Setting { actual, wanted } => format!("{link} has {actual}, not {wanted}"),
+            Problem::Sysctl { wanted, actual } => match actual {
+                Some(actual) => format!("{wanted} is {actual:?}, not {:?}", wanted.value),
+                None => format!("{wanted} does not exist"),
+            },
+            Problem::SysctlDue(wanted) => format!("{wanted} has yet to be written"),
+            Problem::Limit {
+                direction,
+                actual,
+                wanted,
+            } => {
+                let wanted = rate(wanted);
+                let actual = match actual {
+                    RootQueue::Default => "missing".into(),
+                    RootQueue::Bucket(actual) if rate(actual) == wanted => {
+                        "set with another burst".into()
+                    }
+                    RootQueue::Bucket(actual) => format!("set to {}", rate(actual)),
+                    RootQueue::Other(kind) => format!("kept out by a {kind} queueing discipline"),
+                };
+                format!("the {direction} limit of {wanted} on {name} is {actual}")
+            }
+            Problem::IfbMissing(ifb) => format!("the ifb link {ifb} is missing"),
+            Problem::IfbDown(ifb) => format!("the ifb link {ifb} is down"),
+            Problem::RedirectMissing(ifb) => {
+                format!("what {name} sends is not redirected to the ifb link {ifb}")
+            }
+            Problem::DeadRedirect(_) => {
+                format!("what {name} sends is redirected to a link that has gone")
+            }
 
             Problem::Rule(fault) => fault.to_string(),
             Problem::LocalnetOff => {
@@ -140,5 +186,69 @@ impl Display for LeaseState {
             Self::Damaged => f.write_str("is damaged"),
             Self::HeldBy(holder) => write!(f, "is held by {holder}"),
         }
+    }
+}
+
+impl Display for LinkSetting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let switch = |on: &bool| if *on { "on" } else { "off" };
+        match self {
+            Self::Mac(mac) => write!(f, "the MAC {mac}"),
+            Self::Promiscuous(on) => write!(f, "promisc {}", switch(on)),
+            Self::Mtu(mtu) => write!(f, "MTU {mtu}"),
+            Self::AllMulticast(on) => write!(f, "allmulti {}", switch(on)),
+            Self::QueueLength(length) => write!(f, "the queue length {length}"),
+        }
+    }
+}
+
+impl Display for Sysctl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Setting::at(&self.path, &self.value).fmt(f)
+    }
+}
+
+impl Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        })
+    }
+}
+
+impl Spec {
+    /// What the container's interface is joined to, such as "veth1 on bridge cni0".
+    pub fn wiring_in_words(&self) -> Option<String> {
+        if let Some(one) = self.stacked() {
+            return Some(format!("{} on {}", one.stacking, one.parent));
+        }
+        let (name, _) = self.host_end()?;
+        Some(match self.bridge() {
+            Some(bridge) => format!("{name} on bridge {bridge}"),
+            None => format!("{name} on the host"),
+        })
+    }
+
+    /// A line for each thing that the adjustments want.
+    pub fn adjustments_in_words(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        if let Some(overrides) = &self.overrides {
+            lines.extend(overrides.settings.iter().map(ToString::to_string));
+            let sysctls = overrides.sysctls.iter();
+            lines.extend(sysctls.map(|one| format!("{one} at {:?}", one.value)));
+        }
+        if let Some(limits) = &self.rate_limits {
+            let (ingress, egress) = (limits.ingress.iter(), limits.egress.iter());
+            lines.extend(ingress.map(|bucket| format!("ingress at {}", rate(bucket))));
+            lines.extend(
+                egress.map(|one| format!("egress at {} through {}", rate(&one.bucket), one.ifb)),
+            );
+        }
+        if let Some(routing) = &self.source_routing {
+            lines.extend(routing.rules.iter().map(|rule| format!("rule {rule}")));
+            lines.extend(routing.routes.iter().map(|route| format!("route {route}")));
+        }
+        lines
     }
 }

@@ -56,22 +56,54 @@ disk_struct!(
     }
 );
 
-disk_struct!(Route = kernel::Route {
+/// As in a CNI result, which has no word for a route's source.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Route {
     #[serde(rename = "dst")]
-    destination: IpNetwork,
+    pub destination: IpNetwork,
     #[serde(rename = "gw", skip_serializing_if = "Option::is_none")]
-    gateway: Option<IpAddr>,
+    pub gateway: Option<IpAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    mtu: Option<u32>,
+    pub mtu: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    advmss: Option<u32>,
+    pub advmss: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    priority: Option<u32>,
+    pub priority: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    table: Option<u32>,
+    pub table: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    scope: Option<u8>,
-});
+    pub scope: Option<u8>,
+}
+
+impl Convert<kernel::Route> for Route {
+    fn convert(self) -> kernel::Route {
+        kernel::Route {
+            destination: self.destination,
+            gateway: self.gateway,
+            mtu: self.mtu,
+            advmss: self.advmss,
+            priority: self.priority,
+            table: self.table,
+            scope: self.scope,
+            source: None,
+        }
+    }
+}
+
+impl Convert<Route> for kernel::Route {
+    fn convert(self) -> Route {
+        Route {
+            destination: self.destination,
+            gateway: self.gateway,
+            mtu: self.mtu,
+            advmss: self.advmss,
+            priority: self.priority,
+            table: self.table,
+            scope: self.scope,
+        }
+    }
+}
 
 disk_struct!(
     PortFlags = kernel::PortFlags {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use cni::LinkName;
 use ipnetwork::IpNetwork;
@@ -123,10 +124,14 @@ disk_enum!(Edit = model::Edit {
     Make(link: LinkId, kind: LinkKind),
     Set(link: LinkId, attribute: Attribute),
     Address(link: LinkId, address: Address),
-    Route(link: LinkId, route: Route),
+    Route(link: LinkId, route: LinkRoute),
+    Unroute(link: LinkId, route: LinkRoute),
     IpForwarding(family: Family),
     Masquerade(backend: Backend),
     FilterSourceMac,
+    Override(overrides: Overrides),
+    Limit(limits: RateLimits),
+    RouteBySource(routing: SourceRouting),
     Forward(forwarding: Forwarding),
     Publish(ports: PortMappings),
     Finish(result: FinalResult),
@@ -143,6 +148,98 @@ disk_enum!(LinkId = model::LinkId {
 disk_enum!(LinkKind = model::LinkKind {
     Bridge { mac: Mac, mtu: Option<u32> },
     Veth { name: String, mac: Option<Mac>, peer: LinkId },
+    Stacked(stacked: Stacked),
+});
+
+disk_struct!(Stacked = model::Stacked {
+    parent: LinkName,
+    parent_side: Side,
+    stacking: Stacking,
+    broadcast_queue: Option<u32>,
+});
+
+disk_enum!(Side = model::Side { Host, Container });
+disk_enum!(Stacking = kernel::Stacking { Macvlan(mode: MacvlanMode), Ipvlan(mode: IpvlanMode) });
+disk_enum!(
+    MacvlanMode = kernel::MacvlanMode {
+        Private,
+        Vepa,
+        Bridge,
+        Passthru
+    }
+);
+disk_enum!(IpvlanMode = kernel::IpvlanMode { L2, L3, L3s });
+
+disk_struct!(LinkRoute = kernel::Route {
+    #[serde(rename = "dst")]
+    destination: IpNetwork,
+    #[serde(rename = "gw", skip_serializing_if = "Option::is_none")]
+    gateway: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mtu: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    advmss: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    priority: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    table: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    scope: Option<u8>,
+    #[serde(rename = "src", skip_serializing_if = "Option::is_none")]
+    source: Option<IpAddr>,
+});
+
+disk_struct!(Overrides = model::Overrides {
+    settings: Vec<LinkSetting>,
+    replaced: Vec<LinkSetting>,
+    backup_directory: PathBuf,
+    sysctls: Vec<Sysctl>,
+});
+
+disk_enum!(LinkSetting = model::LinkSetting {
+    Mac(mac: Mac),
+    Promiscuous(on: bool),
+    Mtu(mtu: u32),
+    AllMulticast(on: bool),
+    QueueLength(length: u32),
+});
+
+disk_struct!(Sysctl = model::Sysctl {
+    path: String,
+    value: String,
+    replaced: Option<String>,
+});
+
+disk_struct!(RateLimits = model::RateLimits {
+    ingress: Option<TokenBucket>,
+    egress: Option<EgressLimit>,
+});
+
+disk_struct!(
+    EgressLimit = model::EgressLimit {
+        bucket: TokenBucket,
+        ifb: String,
+        mac: Mac,
+    }
+);
+
+disk_struct!(
+    TokenBucket = kernel::TokenBucket {
+        bytes_per_second: u64,
+        buffer: u32,
+        limit: u32,
+    }
+);
+
+disk_struct!(SourceRouting = model::SourceRouting {
+    rules: Vec<RoutingRule>,
+    routes: Vec<LinkRoute>,
+    moved: Vec<LinkRoute>,
+});
+
+disk_struct!(RoutingRule = kernel::RoutingRule {
+    source: Option<IpAddr>,
+    table: u32,
 });
 
 disk_enum!(Attribute = model::Attribute {

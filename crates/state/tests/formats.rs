@@ -72,8 +72,13 @@ fn fixtures(format: u64) -> Outcome<Vec<State>> {
 fn a_format_1_record_keeps_each_of_its_parts() -> Outcome {
     for state in fixtures(1)? {
         let (old, record) = (state.members()?, state.record()?);
-        let members = ["leases", "interface", "forwarding", "ports", "checkpoint"];
-        for (member, part) in members.into_iter().zip(Part::HELD) {
+        for (member, part) in [
+            ("leases", Part::Leases),
+            ("interface", Part::Interface),
+            ("forwarding", Part::Forwarding),
+            ("ports", Part::Ports),
+            ("checkpoint", Part::FinalResult),
+        ] {
             assert_eq!(
                 old.get(member).is_some(),
                 record.has(part),

@@ -6,7 +6,7 @@ use model::{Call, Chain, Mode, Part, Scope, moved_to};
 
 use super::delete::undo;
 use super::run::{OnFailure, Runner};
-use super::{List, recognise_own_calls, slot_of};
+use super::{List, recognise_own_calls, slot_of, take_over};
 use crate::attachment::Attachment;
 use crate::error::{best_effort, despite_the_disk};
 use crate::notes::Flag;
@@ -85,8 +85,8 @@ fn begin(
         .input
         .as_ref()
         .is_none_or(|input| input.inside(ifname).is_none());
-    placement::place(attachment, target, Some(namespace))?;
-    let has_link = attachment.link()?.is_some();
+    placement::place_for_add(attachment, target, Some(namespace))?;
+    let has_link = attachment.link()?.is_some() || attachment.stacked_link(namespace)?.is_some();
     let was_alive = has_link || !liveness::is_gone(host, &attachment.key, &before)?;
     let has_begun = !before.chains.is_empty()
         && (was_here || before.placement.cookie == attachment.record.placement.cookie);
@@ -171,7 +171,8 @@ fn restore(runner: &mut Runner) -> Result<()> {
 
 /// Runs the whole chain, after undoing any that it takes the place of.
 fn replace(runner: &mut Runner, list: &List, on_failure: OnFailure) -> Result<CniResult> {
-    if let Some(old) = runner.attachment.record.chains.get(runner.slot).cloned() {
+    if let Some(mut old) = runner.attachment.record.chains.get(runner.slot).cloned() {
+        take_over(&mut old, runner.builtins);
         runner.chain.former = Some(match old.latest_result() {
             Some(former) => former.clone(),
             None => present_result(runner)?,
@@ -200,7 +201,7 @@ fn retire(runner: &mut Runner, old: &Chain) -> Result<()> {
             && (wanted.iter())
                 .any(|new| new.in_process && new.configured.plugin == call.configured.plugin)
     };
-    let has_foreign_maker = old.input.is_none() && runner.attachment.record.host_end().is_none();
+    let has_foreign_maker = old.input.is_none() && !runner.attachment.record.makes_interface();
     if has_foreign_maker {
         runner.withdraw_rules()?;
     }

@@ -18,9 +18,11 @@ pub fn delete(
 ) -> Result<()> {
     let mut attachment = Attachment::lock(host, &target.id)?;
     teardown::begin_deletion(&attachment);
+    // Foreign plugins delete by name, and fail on a path that is no namespace.
+    let found = liveness::namespace_to_leave(host, &attachment.record, &target.sandbox)?;
     let removal = Removal {
         is_exiting: true,
-        ..Removal::of(&sandbox_for_deletion(&attachment, target)?)
+        ..Removal::of(found.map_or("", |(path, _)| path))
     };
     let chains = &attachment.record.chains;
     let made_everything = chains
@@ -133,7 +135,8 @@ fn remove_shaping_of(attachment: &Attachment, plugin: &Invocation) -> Result<()>
     if plugin.config()?.limits_rates()
         && let Some(link) = attachment.link()?
     {
-        attachment.host.socket.remove_shaping(&link)?;
+        attachment.host.socket.remove_bucket(&link)?;
+        attachment.host.socket.remove_ingress(&link)?;
     }
     Ok(())
 }
@@ -164,24 +167,4 @@ fn undo_own(
         loopback::delete(&attachment.target(&removal.sandbox))?;
     }
     Ok(())
-}
-
-/// Foreign plugins delete by name, and fail on a path that is no namespace. So they get the recorded
-/// namespace if it is still there, and never one that is known to be another's.
-fn sandbox_for_deletion(attachment: &Attachment, target: &Target) -> Result<String> {
-    let (host, placement) = (attachment.host, &attachment.record.placement);
-    if liveness::namespace_of(host, &attachment.record)?.is_some() {
-        return Ok(placement.sandbox.clone());
-    }
-    let Some(namespace) = target.find_namespace()? else {
-        return Ok(String::new());
-    };
-    let is_ours = placement.cookie.is_none()
-        || (placement.origin.boot_id == host.here.boot_id
-            && placement.cookie == namespace.route_socket().cookie()?);
-    Ok(if is_ours {
-        target.sandbox.clone()
-    } else {
-        String::new()
-    })
 }

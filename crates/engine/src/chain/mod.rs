@@ -82,6 +82,18 @@ fn recognise_own_calls(chain: &mut Chain, builtins: Builtins) -> Result<()> {
     Ok(())
 }
 
+/// Makes a recorded chain's calls our own where their files have since become ours. They are then
+/// adopted, as they would be without a chain around them. Returns whether there were any.
+fn take_over(chain: &mut Chain, builtins: Builtins) -> bool {
+    let mut has_changed = false;
+    for call in chain.calls.iter_mut().filter(|call| !call.in_process) {
+        // A file that is missing is reported when it is to be run.
+        call.in_process = matches!(own_definition(&call.configured, builtins), Ok(Some(_)));
+        has_changed |= call.in_process;
+    }
+    has_changed
+}
+
 /// The place of the recorded chain that `chain` stands for, or else the next free one.
 fn slot_of(recorded: &[Chain], chain: &Chain) -> usize {
     let found = recorded.iter().position(|other| other.is_same_as(chain));

@@ -1,7 +1,7 @@
 //! Making those calls of a chain that have no result yet.
 
 use cni::{CniResult, Invocation, Target, Verb};
-use kernel::{Link, LinkChange, Namespace};
+use kernel::{LinkChange, Namespace};
 use model::{Chain, Definition, Edit, Mode, Part, Scope, Step};
 
 use super::{Builtins, asking_for, own_definition};
@@ -36,7 +36,7 @@ pub(super) enum OnFailure {
 
 impl Runner<'_, '_> {
     /// Puts the chain in the record, in memory.
-    fn note(&mut self) {
+    pub fn note(&mut self) {
         match self.attachment.record.chains.get_mut(self.slot) {
             Some(recorded) => recorded.clone_from(&self.chain),
             None => self.attachment.record.chains.push(self.chain.clone()),
@@ -129,21 +129,24 @@ impl Runner<'_, '_> {
         let previous = self.chain.result_after(first).cloned();
         let record = &self.attachment.record;
         let is_recorded = |one: &&Definition| {
-            !one.part.gives_addresses() && !record.edits_of(one.name).is_empty()
+            !one.part.gives_addresses()
+                && !one.part.is_an_adjustment()
+                && !record.edits_of(one.name).is_empty()
         };
         // Planning anew could come out otherwise, under a repair's own settings.
         let is_as_it_was = self.intent == Intent::Repair
             && definitions.iter().all(is_recorded)
             && self.has_former_addresses(first);
 
+        let former = self.chain.former.as_ref();
+        let former_mac = former.and_then(|one| one.inside(&self.target.id.ifname)?.ethernet());
         let mut requests = Vec::new();
         for (call, definition) in self.chain.calls.iter_mut().skip(first).zip(definitions) {
-            requests.push(request_of(
-                definition,
-                &call.configured,
-                self.target,
-                previous.as_ref(),
-            )?);
+            let request = request_of(definition, &call.configured, self.target, previous.as_ref())?;
+            requests.push(Request {
+                former_mac,
+                ..request
+            });
             call.sent = Some(call.configured.clone());
             call.in_process = true;
         }
@@ -237,15 +240,13 @@ impl Runner<'_, '_> {
     /// For a plugin that cannot be asked for a MAC.
     fn restore_mac(&self, result: &mut CniResult, former: &CniResult) -> Result<()> {
         let (socket, ifname) = (self.namespace.route_socket(), &self.target.id.ifname);
-        // Other kinds are devices, or have the MAC of one.
-        let has_own_mac = |link: &Link| link.is_veth() || link.is_macvlan();
         let mut interfaces = result.interfaces.iter_mut();
         if let Some(inside) = interfaces.find(|one| one.name == *ifname && one.sandbox.is_some())
             && let Some(mac) = former.inside(ifname).and_then(cni::Interface::ethernet)
-            && self.attachment.record.host_end().is_none()
+            && !self.attachment.record.makes_interface()
             && let Some(link) = socket
                 .link_named(ifname)?
-                .filter(|link| has_own_mac(link) && link.mac != mac)
+                .filter(|link| link.has_own_mac() && link.mac != mac)
         {
             socket.change(&link, LinkChange::Mac(mac))?;
             inside.mac = Some(mac.to_string());

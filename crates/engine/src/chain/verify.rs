@@ -9,7 +9,7 @@ use model::{Chain, Difference, Edit, Mode, Part, Problem, Resource, Scope, moved
 
 use super::delete::undo;
 use super::run::{OnFailure, Runner, request_of};
-use super::{Builtins, List, definition_of, recognise_own_calls, slot_of};
+use super::{Builtins, List, definition_of, recognise_own_calls, slot_of, take_over};
 use crate::attachment::Attachment;
 use crate::error::{Failures, best_effort};
 use crate::notes::Flag;
@@ -128,15 +128,17 @@ pub(crate) fn repair(
     builtins: Builtins,
     outcome: &mut Repair,
 ) {
-    for_each_chain(
-        attachment,
-        namespace,
-        builtins,
-        |runner, result| match runner.check_foreign(&result, Mode::Repair) {
-            Ok(repaired) => outcome.repaired.extend(repaired),
-            Err(error) => outcome.remaining.push(error.to_string()),
-        },
-    );
+    for_each_chain(attachment, namespace, builtins, |runner, result| {
+        for repaired in [
+            runner.adopt(&result),
+            runner.check_foreign(&result, Mode::Repair),
+        ] {
+            match repaired {
+                Ok(repaired) => outcome.repaired.extend(repaired),
+                Err(error) => outcome.remaining.push(error.to_string()),
+            }
+        }
+    });
 }
 
 /// What is wrong with the foreign plugins' work.
@@ -171,6 +173,9 @@ impl Runner<'_, '_> {
             .or(self.chain.latest_result())
             .cloned()
             .unwrap_or_default();
+        if take_over(&mut self.chain, self.builtins) {
+            self.note();
+        }
         let mut own = self.check_own(&result, mode);
         // Rebuilding our own link leaves the foreign plugins to be run again.
         self.refresh();
@@ -182,6 +187,21 @@ impl Runner<'_, '_> {
         failures.keep(own);
         failures.keep(foreign);
         failures.into_result()
+    }
+
+    /// Records the edits of the plugins that have become ours. Returns what it has repaired.
+    fn adopt(&mut self, result: &CniResult) -> Result<Vec<String>> {
+        if !take_over(&mut self.chain, self.builtins) {
+            return Ok(Vec::new());
+        }
+        self.note();
+        let found = self.check_own(result, Mode::Check).err();
+        let repaired = self.check_own(result, Mode::Repair);
+        self.refresh();
+        match repaired {
+            Err(error) if !error.is_a_waiting_claim() => Err(error),
+            _ => Ok(Vec::from_iter(found.map(|error| error.to_string()))),
+        }
     }
 
     fn check_own(&mut self, result: &CniResult, mode: Mode) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use deadline::Backoff;
 use ipam::{Availability, Choice, Lease, Wish};
-use model::{Leases, Liveness, Stamp};
+use model::{Leases, Liveness, Stamp, Tag};
 
 use super::candidates::{Candidates, Shortage};
 use super::{Links, Pool, Preferences};
@@ -107,10 +107,15 @@ fn with_addresses_in_use(
     wanted: &Leases,
     asked: &[IpAddr],
 ) -> Result<Vec<IpAddr>> {
-    let mut in_use = Vec::new();
-    if let Some(link) = attachment.link()? {
-        in_use = tags::addresses_on(&link, &attachment.record.id.network);
-    }
+    let Attachment {
+        host, record, key, ..
+    } = attachment;
+    let link = match record.placement.origin.tag {
+        Tag::InNamespace(id) => host.socket.link_in(id, &tags::inner_name(key))?,
+        Tag::OnHost | Tag::Nowhere => attachment.link()?,
+    };
+    let tagged = link.map(|link| tags::addresses_on(&link, &record.id.network));
+    let mut in_use = tagged.unwrap_or_default();
     let is_open = |set: &&ipam::RangeSet| !asked.iter().any(|&one| set.offers(one));
     in_use.retain(|&address| {
         wanted

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use ipam::{Lease, LeaseDirectory, Request};
-use model::{Edit, LeaseState, Leases, Liveness, Origin, Part, Record, Stamp};
+use model::{Edit, Hints, LeaseState, Leases, Liveness, Origin, Record, Stamp, Wiring};
 
 pub(crate) use allocate::allocate;
 pub(crate) use pool::Pool;
@@ -33,11 +33,10 @@ pub enum Links {
 }
 
 impl Links {
-    pub(crate) fn of(part: Part) -> Self {
-        if part == Part::Interface {
-            Self::Veths
-        } else {
-            Self::Any
+    pub(crate) fn of(hints: &Hints) -> Self {
+        match hints.wiring {
+            Some(Wiring::Bridge(_) | Wiring::Routed) => Self::Veths,
+            Some(Wiring::Stacked(_)) | None => Self::Any,
         }
     }
 }

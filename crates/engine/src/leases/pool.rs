@@ -20,7 +20,7 @@ use crate::{Error, Host, Result, journals, liveness, tags};
 
 /// The directory's revision when the index last agreed with it.
 const REVISION: &str = "revision";
-/// Addresses that an unmanaged link has without a lease.
+/// Addresses that an unmanaged or a stacked link has without a lease.
 const UNLEASED: &str = "unleased";
 
 pub(crate) struct Pool<'h> {
@@ -118,7 +118,16 @@ impl<'h> Pool<'h> {
     pub fn is_in_use(&self, id: &AttachmentId, address: IpAddr) -> Result<bool> {
         Ok(tags::other_link_with(self.host, id, address)?.is_some()
             || (self.listed(UNLEASED)?.contains(&address)
-                && liveness::unmanaged_link_may_have(self.host, address)?))
+                && (liveness::unmanaged_link_may_have(self.host, address)?
+                    || self.stacked_addresses(Some(&id.key()))?.contains(&address))))
+    }
+
+    /// Those that the network's stacked links are tagged with, but for one attachment's.
+    fn stacked_addresses(&self, except: Option<&Key>) -> Result<Vec<IpAddr>> {
+        let mut links = tags::links_inside(self.host)?;
+        links.retain(|(_, link)| !tags::keys_inside(link).any(|key| Some(&key) == except));
+        let addresses = |(_, link): &(_, _)| tags::addresses_on(link, self.leases.network());
+        Ok(links.iter().flat_map(addresses).collect())
     }
 
     /// The attachment that last took an address for this `stickyBy` digest.
@@ -195,6 +204,7 @@ impl<'h> Pool<'h> {
         self.index.clear();
         let unmanaged = liveness::unmanaged_addresses(self.host)?.unwrap_or_default();
         let mut in_use: HashSet<_> = unmanaged.into_keys().collect();
+        in_use.extend(self.stacked_addresses(None)?);
         self.shortfall = self.restore(&in_use).err();
 
         let mut holdings: HashMap<_, Vec<_>> = HashMap::new();

@@ -4,7 +4,7 @@ use kernel::sysctl::Setting;
 use kernel::{Family, LinkChange};
 use model::{Difference, LinkId, Mode, Problem};
 
-use super::{Found, Kernel, link, refusal};
+use super::{Found, Kernel, link, refusal, stacked};
 use crate::Result;
 
 pub(super) fn observe(kernel: &mut Kernel, id: &LinkId) -> Result<()> {
@@ -48,7 +48,9 @@ pub(super) fn correct(
                 // Containers will remember it, so it must not follow the bridge's ports.
                 socket.change(link, LinkChange::Mac(link.mac))?;
             }
-            Ok(socket.add_address(link, address.network, address.detects_duplicates)?)
+            stacked::once_free(|| {
+                socket.add_address(link, address.network, address.detects_duplicates)
+            })
         }
         _ => Err(refusal(difference)),
     }

@@ -70,7 +70,7 @@ pub(crate) fn tag_foreign_link(
     let present = liveness::addresses_inside(namespace, &id.ifname)?;
     let mut addresses = result.addresses_of(&id.ifname);
     addresses.retain(|address| present.contains(address));
-    if attachment.record.host_end().is_some() || result.inside(&id.ifname).is_none() {
+    if attachment.record.makes_interface() || result.inside(&id.ifname).is_none() {
         return Ok(addresses);
     }
     let tag = match liveness::outer_end(host, namespace, &id.ifname)? {

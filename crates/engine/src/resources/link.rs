@@ -1,14 +1,13 @@
-//! Links. The container's end of our veth is only ever reached as the peer of ours, never by name.
+//! Links.
 
 use kernel::sysctl::Setting;
-use kernel::{
-    BRIDGE_PORT_LIMIT, During, Family, LOOPBACK_INDEX, Link, LinkChange, Mac, PortFlags, VethEnd,
-};
+use kernel::{BRIDGE_PORT_LIMIT, During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
 use model::{Difference, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem};
 
-use super::{Found, Kernel, refusal};
+use super::{Found, Kernel, refusal, stacked};
 use crate::attachment::Attachment;
-use crate::{Error, Host, Result, liveness, placement};
+use crate::finder::Finder;
+use crate::{Error, Host, Result, placement};
 
 pub(super) fn observe_once(
     kernel: &mut Kernel,
@@ -38,43 +37,22 @@ pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment, id: &LinkId)
     Ok(())
 }
 
-/// `None` if it is out of reach, or not ours to judge.
 fn state_of(
     kernel: &mut Kernel,
     attachment: &Attachment,
     id: &LinkId,
 ) -> Result<Option<LinkState>> {
-    let (host, options) = (kernel.host, kernel.options);
-    let link = match (id, options.namespace) {
-        (LinkId::Shared(name), _) => host.socket.link_named(name)?,
-        (LinkId::PeerOf(name), _) => match host.socket.link_named(name)? {
-            None => None,
-            Some(end) if end.is_veth() && end.peer_namespace.is_none() => {
-                host.socket.link_at(end.peer)?
-            }
-            // Anything else by that name, such as an 802.1Q link, is the operator's to arrange.
-            Some(_) => return Ok(None),
-        },
-        (LinkId::HostEnd, _) => attachment
-            .link()?
-            .or_else(|| options.adoption?.link.clone()),
-        (LinkId::Container, Some(namespace)) if kernel.spec.makes_interface() => {
-            observe_once(kernel, attachment, &LinkId::HostEnd)?;
-            let Some(host_end) = kernel.observed.link(&LinkId::HostEnd) else {
-                return Ok(Some(LinkState::Missing));
-            };
-            match liveness::inner_end(host, host_end, namespace)? {
-                None => return Ok(Some(LinkState::Elsewhere)),
-                inside => inside,
-            }
-        }
-        (LinkId::Container, Some(namespace)) => namespace
-            .route_socket()
-            .link_named(&attachment.record.id.ifname)?,
-        (LinkId::Loopback, Some(namespace)) => namespace.route_socket().link_at(LOOPBACK_INDEX)?,
-        (LinkId::Container | LinkId::Loopback, None) => return Ok(None),
+    let finder = Finder {
+        attachment,
+        spec: kernel.spec,
+        namespace: kernel.options.namespace,
+        adoption: kernel.options.adoption,
     };
-    Ok(Some(link.into()))
+    if *id == LinkId::Container && kernel.spec.host_end().is_some() {
+        observe_once(kernel, attachment, &LinkId::HostEnd)?;
+        return finder.behind(kernel.observed.link(&LinkId::HostEnd));
+    }
+    finder.find(id)
 }
 
 pub(super) fn make(
@@ -91,7 +69,11 @@ pub(super) fn make(
     else {
         return Err(refusal(difference));
     };
+    let namespace = || kernel.options.namespace.ok_or_else(|| refusal(difference));
     match (id, &wanted.kind, bridge_of(kernel, wanted)) {
+        (_, Some(LinkKind::Stacked(how)), _) => {
+            stacked::make(attachment, namespace()?, how, wanted)
+        }
         (LinkId::Shared(name), &Some(LinkKind::Bridge { mac, mtu }), _) => {
             socket.create_bridge(name, mac, mtu, wanted.filters_vlans)?;
             // Its link-local address comes with its first port, and detection would keep packets waiting.
@@ -99,7 +81,7 @@ pub(super) fn make(
         }
         (LinkId::PeerOf(shared), Some(LinkKind::Veth { name, mac, .. }), Some(bridge)) => {
             let created = socket.create_veth(
-                bridge,
+                Some(bridge),
                 end(name, *mac),
                 end(shared, None),
                 None,
@@ -108,11 +90,10 @@ pub(super) fn make(
             // Another container's ADD may have been quicker.
             Ok(created.or_done(&[libc::EEXIST])?)
         }
-        (LinkId::HostEnd, Some(LinkKind::Veth { name, mac, .. }), Some(bridge)) => {
-            let namespace = kernel
-                .options
-                .namespace
-                .ok_or_else(|| refusal(difference))?;
+        (LinkId::HostEnd, Some(LinkKind::Veth { name, mac, .. }), bridge)
+            if bridge.is_some() || wanted.port.is_none() =>
+        {
+            let namespace = namespace()?;
             placement::refuse_foreign_interface(attachment, namespace)?;
             let inside = end(&attachment.record.id.ifname, kernel.spec.container_mac());
             let mtu = wanted.mtu.map(|(mtu, _)| mtu);
@@ -120,7 +101,7 @@ pub(super) fn make(
                 Err(error) if error.is(&[libc::EXFULL]) => Err(Error::Refused(format!(
                     "the bridge {:?} is full: it holds at most {BRIDGE_PORT_LIMIT} ports, so put \
                      further containers on another",
-                    bridge.name
+                    bridge.map_or("", |bridge| &bridge.name)
                 ))),
                 created => Ok(created?),
             }
@@ -159,7 +140,12 @@ pub(super) fn correct(
     match &difference.problem {
         Problem::Renamed(_) => {
             socket.change(link, LinkChange::Down)?;
-            socket.change(link, LinkChange::Name(&attachment.record.id.ifname))?;
+            match kernel.options.namespace {
+                Some(namespace) if link.stacking.is_some() => {
+                    stacked::give_name(attachment, namespace, link)?
+                }
+                _ => socket.change(link, LinkChange::Name(&attachment.record.id.ifname))?,
+            }
         }
         Problem::NotAPortOf(_) => {
             let bridge = bridge_of(kernel, wanted).ok_or_else(|| refusal(difference))?;
@@ -178,7 +164,7 @@ pub(super) fn correct(
         Problem::MissingVlans(vlans) => socket.join_vlans(link, vlans)?,
         &Problem::Mac { wanted, .. } => socket.change(link, LinkChange::Mac(wanted))?,
         &Problem::Mtu { wanted, .. } => socket.change(link, LinkChange::Mtu(wanted))?,
-        Problem::NotPromiscuous => socket.change(link, LinkChange::Promiscuous)?,
+        Problem::NotPromiscuous => socket.change(link, LinkChange::Promiscuous(true))?,
         Problem::NoVlanFiltering => filter_vlans(kernel, link)?,
         Problem::HeedsRouters => {
             configure(
@@ -193,7 +179,7 @@ pub(super) fn correct(
                 sysctls.map(|one| Setting::of_link(one.family, &link.name, &one.name, one.on));
             configure(kernel, id, &Vec::from_iter(settings))?;
         }
-        Problem::Down => socket.change(link, LinkChange::Up)?,
+        Problem::Down => stacked::once_free(|| socket.change(link, LinkChange::Up))?,
         _ => return Err(refusal(difference)),
     }
     Ok(())

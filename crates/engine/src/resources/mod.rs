@@ -1,10 +1,15 @@
 //! A module for each kind of resource, to observe it and to correct it.
 
 mod address;
+pub(crate) mod backup;
 pub(crate) mod final_result;
+pub(crate) mod ifb;
 mod link;
+pub(crate) mod overrides;
+mod rate_limits;
 pub(crate) mod ready;
 mod route;
+mod stacked;
 mod sysctl;
 pub(crate) mod tag;
 
@@ -59,6 +64,12 @@ impl<'a> Kernel<'a> {
                 let is_on = self.host.socket.forwards(family)?;
                 self.observed.ip_forwarding.insert(family, is_on);
             }
+            Resource::Overrides => overrides::observe(self, attachment)?,
+            Resource::RateLimits => rate_limits::observe(self, attachment)?,
+            Resource::SourceRouting => {
+                link::observe_once(self, attachment, &LinkId::Container)?;
+                route::observe_source_routing(self)?;
+            }
             Resource::FinalResult => final_result::observe(self, attachment)?,
             Resource::Rules(_) | Resource::Tag | Resource::Delegate => {}
         }
@@ -76,7 +87,10 @@ impl<'a> Kernel<'a> {
             (Resource::Addresses(id), Some(found)) => {
                 address::correct(self, id, &found, difference)
             }
-            (Resource::Routes(_), Some(found)) => route::correct(self, &found, difference),
+            (Resource::Routes(id), _) => route::correct(self, id, difference),
+            (Resource::SourceRouting, _) => route::correct(self, &LinkId::Container, difference),
+            (Resource::Overrides, _) => overrides::correct(self, attachment, difference),
+            (Resource::RateLimits, _) => rate_limits::correct(self, difference),
             (&Resource::IpForwarding(family), _) => sysctl::turn_on_forwarding(self.host, family),
             _ => Err(refusal(difference)),
         }
@@ -96,10 +110,16 @@ impl<'a> Kernel<'a> {
         }
     }
 
+    /// A link that is there, whoever made it.
+    fn reach(&self, id: &LinkId) -> Option<(&'a RouteSocket, &Link)> {
+        self.socket_of(id).zip(self.observed.link(id))
+    }
+
     fn found(&self, id: &LinkId) -> Option<Found<'_>> {
+        let (socket, link) = self.reach(id)?;
         Some(Found {
-            socket: self.socket_of(id)?,
-            link: self.observed.link(id)?,
+            socket,
+            link,
             wanted: self.spec.link(id)?,
         })
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ipnetwork::IpNetwork;
-use kernel::LinkChange;
+use kernel::{LinkChange, RouteSocket};
 use model::{LinkId, LinkSpec};
 
 use super::{Found, Kernel};
@@ -12,17 +12,26 @@ use crate::{Error, Result};
 /// Long enough for duplicate address detection, where that is asked for.
 const LIMIT: Duration = Duration::from_secs(5);
 
-/// Waits for our own veth, and then tells the neighbours who has its addresses now.
+/// Waits for our own interface, and then tells the neighbours who has its addresses now.
 pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
-    let ends = kernel
-        .found(&LinkId::HostEnd)
-        .zip(kernel.found(&LinkId::Container));
-    let Some((outside, inside)) = ends.filter(|(_, inside)| inside.wanted.up) else {
+    let Some(inside) = kernel.found(&LinkId::Container) else {
         return Ok(());
     };
+    let outside = kernel.found(&LinkId::HostEnd);
+    // A parent's carrier is not ours to wait for, and until it comes no address is tried.
+    let is_due = match &outside {
+        Some(_) => inside.wanted.up,
+        None => kernel.spec.stacked().is_some() && inside.socket.refresh(inside.link)?.running,
+    };
+    if !is_due {
+        return Ok(());
+    }
     let mut awaited = None;
     deadline::poll(LIMIT, || {
-        awaited = first_unready(kernel, &outside, &inside)?;
+        awaited = match &outside {
+            Some(outside) => unready_veth(kernel, outside, &inside)?,
+            None => unusable_address(inside.socket, inside.wanted)?,
+        };
         Ok::<_, Error>(awaited.is_none())
     })?;
     if let Some(awaited) = awaited {
@@ -31,7 +40,7 @@ pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
             "waited {seconds} s in vain for {awaited}"
         )));
     }
-    if !inside.wanted.addresses.is_empty() {
+    if !inside.wanted.addresses.is_empty() && inside.link.has_own_mac() {
         // Setting a MAC, even the same one, makes the kernel announce the link's addresses.
         let mac = inside.socket.refresh(inside.link)?.mac;
         inside.socket.change(inside.link, LinkChange::Mac(mac))?;
@@ -39,7 +48,7 @@ pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
     Ok(())
 }
 
-fn first_unready(kernel: &Kernel, outside: &Found, inside: &Found) -> Result<Option<String>> {
+fn unready_veth(kernel: &Kernel, outside: &Found, inside: &Found) -> Result<Option<String>> {
     let host = outside.socket;
     let inside_runs = inside.socket.refresh(inside.link)?.running;
     let port = host.refresh(outside.link)?;
@@ -54,16 +63,15 @@ fn first_unready(kernel: &Kernel, outside: &Found, inside: &Found) -> Result<Opt
     if !(inside_runs && port.running && gateway_runs) {
         return Ok(Some(format!("the veth {} to come up", port.name)));
     }
-    let own = inside
-        .wanted
-        .networks()
-        .map(|address| (inside.socket, address));
-    let gateways = gateway
-        .into_iter()
-        .map(|(_, link)| link)
-        .flat_map(LinkSpec::networks);
-    for (socket, address) in own.chain(gateways.map(|address| (host, address))) {
-        if matches!(address, IpNetwork::V6(_)) && !socket.receives(address.ip())? {
+    match unusable_address(inside.socket, inside.wanted)? {
+        None => unusable_address(host, gateway.map_or(outside.wanted, |(_, link)| link)),
+        awaited => Ok(awaited),
+    }
+}
+
+fn unusable_address(socket: &RouteSocket, link: &LinkSpec) -> Result<Option<String>> {
+    for address in link.networks().filter(IpNetwork::is_ipv6) {
+        if !socket.receives(address.ip())? {
             return Ok(Some(format!(
                 "the address {address} to become usable; another host may have it"
             )));

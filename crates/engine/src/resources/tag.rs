@@ -1,36 +1,45 @@
-//! The tags of our own veth. An address is on the container's end only while ours is tagged with it.
+//! The tags of our own interface. It has an address only while it is tagged with that.
 
-use kernel::Family;
+use kernel::{Family, Route};
 use model::LinkId;
 
 use super::{Kernel, link};
 use crate::attachment::Attachment;
-use crate::{Result, liveness, tags};
+use crate::{Result, tags};
 
 pub(crate) fn apply(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> {
-    link::observe_once(kernel, attachment, &LinkId::HostEnd)?;
-    let host_end = kernel.observed.link(&LinkId::HostEnd);
-    let Some((host_end, namespace)) = host_end.zip(kernel.options.namespace) else {
+    let (spec, id) = (kernel.spec, &attachment.record.id);
+    let Some((bearer, namespace)) = spec.interface().zip(kernel.options.namespace) else {
         return Ok(());
     };
-    let (spec, id) = (kernel.spec, &attachment.record.id);
-    let tagged = tags::addresses_on(host_end, &id.network);
+    link::observe_once(kernel, attachment, &bearer)?;
+    let Some(link) = kernel.observed.link(&bearer).cloned() else {
+        return Ok(());
+    };
+    let tagged = tags::addresses_on(&link, &id.network);
     let mut wanted = spec.container_addresses();
     if wanted.is_empty() && spec.external_ipam.is_some() {
         // Its IPAM plugin has yet to answer.
         wanted.clone_from(&tagged);
     }
     for stale in tagged.into_iter().filter(|one| !wanted.contains(one)) {
+        link::observe_once(kernel, attachment, &LinkId::Container)?;
         // Where the address is out of reach, its tag has to stay.
-        let Some(inside) = liveness::inner_end(kernel.host, host_end, namespace)? else {
+        let Some((socket, inside)) = kernel.reach(&LinkId::Container) else {
             return Ok(());
         };
-        let socket = namespace.route_socket();
-        for address in socket.addresses_on(&inside, Family::of(stale))? {
+        for address in socket.addresses_on(inside, Family::of(stale))? {
             if address.ip() == stale {
-                socket.remove_address(&inside, address)?;
+                socket.remove_address(inside, address)?;
             }
         }
+        if bearer == LinkId::HostEnd && link.master.is_none() {
+            let route = Route::to_neighbour(stale, Route::SCOPE_HOST);
+            kernel.host.socket.remove_route(&link, &route)?;
+        }
     }
-    tags::tag(kernel.host, host_end, id, &wanted).map(drop)
+    match bearer {
+        LinkId::HostEnd => tags::tag(kernel.host, &link, id, &wanted).map(drop),
+        _ => tags::tag_stacked(namespace, &link, id, &wanted),
+    }
 }

@@ -106,7 +106,7 @@ impl<'a, 'h> Batch<'a, 'h> {
         } = subject;
         let mut host_end = None;
         if purpose == Purpose::SourceFilter && spec.filters_source_mac {
-            let adopted = || options.adoption?.link.clone();
+            let adopted = || options.adoption?.host_end.clone();
             host_end = tags::link_of(self.host, &owner.key, Some(record))?.or_else(adopted);
         }
         let rules = ruleset(record, spec, purpose, host_end.as_ref());

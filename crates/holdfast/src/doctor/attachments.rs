@@ -95,13 +95,15 @@ impl<'a> Patient<'a> {
         if self.attachment.new_sandbox.is_some() {
             "Docker restarted the allocation's pause container, and calls no plugin when it does"
         } else if self.attachment.standing == Standing::CutOff {
-            "its veth pair was deleted"
+            "its interface was deleted, or the link that it stood on"
         } else if found.iter().all(Difference::is_a_sysctl) {
             "a sysctl was reset, as by `sysctl --system` or a network manager"
         } else if has(Part::Ports) || has(Part::Forwarding) || found.iter().all(is_a_rule) {
             "the firewall was flushed, reloaded or edited"
         } else if has(Part::Interface) {
             "a link, address or route was changed after ADD"
+        } else if Part::ADJUSTMENTS.into_iter().any(has) {
+            "a setting, rate limit or routing rule was changed after ADD"
         } else if has(Part::Leases) {
             "lease files were removed or overwritten"
         } else {

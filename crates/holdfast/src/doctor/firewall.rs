@@ -77,9 +77,9 @@ fn mixed_flavours(host: &Host, family: Family) -> Result<Option<Finding>> {
     }))
 }
 
-/// Where `bridge` is the gateway, this is a difference of the attachment's own.
+/// Where a plugin of ours makes the host the gateway, this is a difference of the attachment's own.
 fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Option<Finding>> {
-    let is_gateway = |record: &Record| record.spec().gateway().is_some();
+    let is_gateway = |record: &Record| record.spec().ip_forwarding.contains(&family);
     let is_needed = records
         .iter()
         .any(|record| record.ports().is_some() && !is_gateway(record));

@@ -116,6 +116,14 @@ impl Socket {
         self.receive(0, |_, _| ()).map(drop)
     }
 
+    /// The same, and returns what the kernel echoed, which may be nothing.
+    pub(crate) fn execute_with_echo(&self, request: &Request) -> Result<Vec<u8>> {
+        self.send([request], NLM_F_ACK)?;
+        let mut echo = Vec::new();
+        while !self.receive(0, |_, payload| echo.extend(payload))? {}
+        Ok(echo)
+    }
+
     /// Asks for one object and returns its payload.
     pub fn get(&self, request: &Request) -> Result<Vec<u8>> {
         self.send([request], 0)?;

@@ -1,22 +1,27 @@
 //! Taking an attachment apart. It needs no more than the attachment's identity, and goes on past
 //! errors: what could not be removed stays in the journal.
 
-use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+mod adjustments;
+mod interface;
 
-use cni::{Config, Invocation, Target, Verb};
-use kernel::{Family, Link, Namespace};
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use cni::{Config, Target};
+use kernel::{Link, RouteSocket};
 use model::{Definition, Hints, Part};
 use netfilter::{ChainName, Expected, Forwarding, IngressPolicy};
 
+use self::adjustments::Undoing;
+use self::interface::Outcome;
 use crate::attachment::Attachment;
 use crate::error::{Failures, best_effort, despite_the_disk};
 use crate::leases::{self, Former, Preferences};
 use crate::notes::Flag;
-use crate::resources::{final_result, pin_mac_borrowed_from};
+use crate::resources::final_result;
 use crate::rules::{self, Batch, Leaver, StaleFlows};
 use crate::transaction::Intent;
-use crate::{Action, Error, Host, Result, adoption, events, liveness, loopback, tags};
+use crate::{Action, Host, Result, events, liveness, loopback, tags, unleased};
 
 /// What a removal has to go by, besides the record.
 #[derive(Clone, Default)]
@@ -26,6 +31,8 @@ pub(crate) struct Removal {
     pub sandbox: String,
     /// Whether the process ends soon, and may leave the kernel's waits to short-lived children.
     pub is_exiting: bool,
+    /// Whether the container goes on, and is to be as it was before.
+    pub is_rollback: bool,
 }
 
 impl Removal {
@@ -34,6 +41,26 @@ impl Removal {
             sandbox: sandbox.into(),
             ..Self::default()
         }
+    }
+
+    pub fn rollback(sandbox: &str) -> Self {
+        Self {
+            is_rollback: true,
+            ..Self::of(sandbox)
+        }
+    }
+
+    fn delete_link(
+        &self,
+        attachment: &Attachment,
+        socket: &RouteSocket,
+        link: &Link,
+    ) -> Result<()> {
+        if !self.is_exiting {
+            return Ok(socket.delete_link(link)?);
+        }
+        // With the lock, the child keeps a retry waiting should we be killed before it has acted.
+        Ok(socket.delete_link_without_waiting(link, attachment.lock_descriptor())?)
     }
 }
 
@@ -50,8 +77,8 @@ pub fn delete(
     let mut attachment = Attachment::lock(host, &target.id)?;
     let removal = Removal {
         hints: (definition.hints)(config),
-        sandbox: target.sandbox.clone(),
         is_exiting: true,
+        ..Removal::of(&target.sandbox)
     };
     begin_deletion(&attachment);
     delete_parts(&mut attachment, &[definition.part], &removal)
@@ -100,7 +127,7 @@ pub(crate) fn remove(attachment: &mut Attachment, parts: &[Part], removal: &Remo
     let mut failures = Failures::default();
     let directories = lease_directories(attachment, parts, &removal.hints);
     let mut leased = Vec::new();
-    if let (Some(directory), None) = (directories.first(), attachment.record.host_end()) {
+    if let (Some(directory), false) = (directories.first(), attachment.record.makes_interface()) {
         leased = failures
             .keep(despite_the_disk(leases::leased_in(attachment, directory)))
             .unwrap_or_default();
@@ -113,28 +140,37 @@ pub(crate) fn remove(attachment: &mut Attachment, parts: &[Part], removal: &Remo
         .keep(remove_rules(attachment, parts, &removal.hints, &leased))
         .is_some();
     if !rules_are_gone {
-        done.retain(|&part| part == Part::FinalResult);
+        done.retain(|&part| part == Part::FinalResult || part.is_an_adjustment());
+    }
+    if failures
+        .keep(undo_adjustments(attachment, parts, removal))
+        .is_none()
+    {
+        done.retain(|part| !part.is_an_adjustment());
     }
     if parts.contains(&Part::FinalResult) {
         failures.keep(final_result::untag_device(attachment));
     }
     // An external IPAM plugin's DEL would free the address.
-    let ipam = external_ipam(attachment, &removal.hints);
+    let ipam = interface::external_ipam(attachment, &removal.hints);
     if parts.contains(&Part::Interface) && (rules_are_gone || ipam.is_none()) {
-        match failures.keep(remove_interface(
+        match failures.keep(interface::remove(
             attachment,
             ipam,
             removal,
             &leased,
             &mut addresses,
         )) {
-            Some(Interface::Gone) => {}
-            Some(Interface::StillOwesIpam(error)) => {
+            Some(Outcome::Gone) => {}
+            Some(Outcome::StillOwesIpam(error)) => {
                 failures.0.push(error);
                 done.retain(|&part| part != Part::Interface);
             }
             None => done.retain(|part| !part.gives_addresses()),
         }
+    }
+    if done.contains(&Part::Interface) {
+        best_effort(unleased::give_up(attachment));
     }
     let frees_leases = done.contains(&Part::Leases);
     done.retain(|&part| part != Part::Leases);
@@ -148,6 +184,47 @@ pub(crate) fn remove(attachment: &mut Attachment, parts: &[Part], removal: &Remo
     }
     failures.keep(despite_the_disk(attachment.save()));
     failures.into_result()
+}
+
+fn undo_adjustments(attachment: &Attachment, parts: &[Part], removal: &Removal) -> Result<()> {
+    let Attachment { host, record, .. } = attachment;
+    let mut due = Vec::from_iter(Part::ADJUSTMENTS.into_iter().rev());
+    due.retain(|part| parts.contains(part));
+    if due.is_empty() {
+        return Ok(());
+    }
+    let spec = record.spec();
+    let mut namespace = None;
+    if adjustments::need_namespace(&spec, &due, removal) {
+        namespace = liveness::namespace_to_leave(host, record, &removal.sandbox)?;
+    }
+    let undoing = Undoing {
+        attachment,
+        spec: &spec,
+        removal,
+        namespace: namespace.as_ref().map(|(_, namespace)| namespace),
+    };
+    let mut failures = Failures::default();
+    for part in due {
+        failures.keep(undoing.undo(part));
+    }
+    failures.into_result()
+}
+
+/// For adjustments whose namespace has gone: removes what they have on the host.
+pub(crate) fn forget_adjustments(attachment: &mut Attachment, parts: &[Part]) -> Result<()> {
+    if parts.is_empty() {
+        return Ok(());
+    }
+    let undoing = Undoing {
+        attachment,
+        spec: &attachment.record.spec(),
+        removal: &Removal::default(),
+        namespace: None,
+    };
+    parts.iter().try_for_each(|&part| undoing.undo(part))?;
+    attachment.record.forget(parts);
+    Ok(())
 }
 
 fn lease_directories(attachment: &Attachment, parts: &[Part], hints: &Hints) -> Vec<PathBuf> {
@@ -283,97 +360,4 @@ fn presumed_zone(hints: &Hints, addresses: &[IpAddr]) -> Result<Option<Forwardin
         bridge: None,
         policy: IngressPolicy::Open,
     }))
-}
-
-fn external_ipam(attachment: &Attachment, hints: &Hints) -> Option<Invocation> {
-    match attachment.record.host_end() {
-        Some(_) => attachment.record.spec().external_ipam,
-        // One that is not there has given nothing.
-        None => hints
-            .external_ipam
-            .clone()
-            .filter(|ipam| ipam.locate().is_ok()),
-    }
-}
-
-enum Interface {
-    Gone,
-    StillOwesIpam(Error),
-}
-
-/// Fails if the link may still be there. Adds the addresses that it was tagged with to `addresses`.
-fn remove_interface(
-    attachment: &mut Attachment,
-    ipam: Option<Invocation>,
-    removal: &Removal,
-    leased: &[IpAddr],
-    addresses: &mut Vec<IpAddr>,
-) -> Result<Interface> {
-    let (host, id) = (attachment.host, attachment.record.id.clone());
-    let mut link = attachment.link()?;
-    let is_unknown = link.is_none() && attachment.record.host_end().is_none();
-    let mut namespace = None;
-    if ipam.is_some() || is_unknown {
-        namespace = Namespace::open(Path::new(&removal.sandbox))?;
-    }
-    if is_unknown {
-        link =
-            adoption::untagged_link(host, &id.ifname, &removal.hints, leased, namespace.as_ref())?;
-    }
-    addresses.extend(
-        link.iter()
-            .flat_map(|link| tags::addresses_on(link, &id.network)),
-    );
-
-    let mut outcome = Interface::Gone;
-    if let Some(ipam) = ipam {
-        // DHCP gives its lease back through the link, so that stays for now and only loses its addresses.
-        if let Some(outer) = &link
-            && !strip(host, outer, namespace.as_ref())?
-        {
-            pin_mac_borrowed_from(host, outer, None)?;
-            host.socket.delete_link(outer)?;
-            link = None;
-        }
-        let target = attachment.target(if namespace.is_some() {
-            &removal.sandbox
-        } else {
-            ""
-        });
-        let previous = removal.hints.previous.as_ref();
-        let call = |environment: cni::Environment| {
-            ipam.call(Verb::Del, Some(&target), previous, environment)
-        };
-        if let Err(error) = attachment.delegate(&[], call) {
-            outcome = Interface::StillOwesIpam(error);
-        }
-    }
-    if let Some(link) = link {
-        pin_mac_borrowed_from(host, &link, None)?;
-        if removal.is_exiting {
-            // With the lock, the child keeps a retry waiting should we be killed before it has acted.
-            host.socket
-                .delete_link_without_waiting(&link, attachment.lock_descriptor())?;
-        } else {
-            host.socket.delete_link(&link)?;
-        }
-    }
-    Ok(outcome)
-}
-
-/// Removes the addresses of the container's end of a veth. Returns false if that is out of reach.
-fn strip(host: &Host, outer: &Link, namespace: Option<&Namespace>) -> Result<bool> {
-    let Some(namespace) = namespace else {
-        return Ok(false);
-    };
-    let Some(inner) = liveness::inner_end(host, outer, namespace)? else {
-        return Ok(false);
-    };
-    let socket = namespace.route_socket();
-    for family in Family::BOTH {
-        for address in socket.addresses_on(&inner, family)? {
-            socket.remove_address(&inner, address)?;
-        }
-    }
-    Ok(true)
 }

@@ -1,0 +1,61 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::testing::{Scene, dual_stack, link, refusal};
+
+fn scene(keys: Value) -> Scene {
+    let mut scene = Scene::new(&DEFINITION, keys);
+    scene.previous = Some(dual_stack());
+    scene.host.links.push((LinkId::HostEnd, link("veth1")));
+    scene
+}
+
+#[test]
+fn a_bucket_holds_the_burst_and_queues_25_ms_more() {
+    let expected = TokenBucket {
+        bytes_per_second: 1_000_000,
+        buffer: 1_562_500,
+        limit: 125_000,
+    };
+    assert_eq!(bucket(1_000_000, 100_000), expected);
+}
+
+#[test]
+fn any_limit_among_the_keys_hides_the_runtimes() {
+    let runtime = json!({"bandwidth": {"EgressRate": 800, "EgressBurst": 80}});
+    let from_runtime = scene(json!({"runtimeConfig": runtime}));
+    assert_eq!(
+        from_runtime.spec().adjustments_in_words(),
+        ["egress at 800 bit/s through bwp1"]
+    );
+    assert_eq!(from_runtime.result().interfaces[3].name, "bwp1");
+    let hidden = scene(json!({"runtimeConfig": runtime, "ingressRate": 0}));
+    assert_eq!(
+        (hidden.plan().unwrap(), hidden.result()),
+        (vec![], dual_stack())
+    );
+}
+
+#[test]
+fn a_second_entry_in_a_list_keeps_the_firsts_limit() {
+    let mut second = scene(json!({"egressRate": 800, "egressBurst": 80}));
+    second.recorded = scene(json!({"ingressRate": 1600, "ingressBurst": 80})).spec();
+    assert_eq!(second.spec().adjustments_in_words().len(), 2);
+}
+
+#[test]
+fn it_refuses_half_a_limit_too_large_a_burst_and_an_interface_with_no_host_end() {
+    for (keys, start) in [
+        (json!({"ingressRate": 800}), "ingressBurst is missing"),
+        (json!({"egressBurst": 800}), "egressRate is missing"),
+        (
+            json!({"egressRate": 8, "egressBurst": LARGEST_BURST + 1}),
+            "egressBurst is 34359738360",
+        ),
+    ] {
+        assert!(refusal(&DEFINITION, keys).starts_with(start), "{start}");
+    }
+    let mut scene = scene(json!({"egressRate": 800, "egressBurst": 80}));
+    scene.host.links.clear();
+    assert!(scene.plan().unwrap_err().message.contains("no veth"));
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    cni::serve(&holdfast_plugins::static_ipam::Static)
+}
