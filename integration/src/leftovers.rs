@@ -17,6 +17,8 @@ pub struct Leftovers {
     pub nftables: Vec<String>,
     pub iptables: Vec<String>,
     pub journals: Vec<PathBuf>,
+    /// The settings that `tuning` has replaced.
+    pub backups: Vec<PathBuf>,
 }
 
 impl Leftovers {
@@ -33,6 +35,7 @@ impl Host {
             nftables: self.container_nftables(),
             iptables: self.iptables_rules(),
             journals: self.journals(),
+            backups: self.files("/run/cni/tuning"),
         };
         leftovers.iptables.retain(|rule| is_a_containers(rule));
         leftovers.links.sort();

@@ -7,13 +7,20 @@ use std::sync::LazyLock;
 
 use crate::tools::workspace;
 
-pub const PLUGINS: [&str; 6] = [
+pub const PLUGINS: [&str; 13] = [
+    "bandwidth",
     "bridge",
     "checkpoint",
     "firewall",
     "host-local",
+    "ipvlan",
     "loopback",
+    "macvlan",
     "portmap",
+    "ptp",
+    "sbr",
+    "static",
+    "tuning",
 ];
 
 const PACKAGES: [(&str, &str); 2] = [

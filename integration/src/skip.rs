@@ -31,6 +31,17 @@ impl Missing {
     }
 }
 
+/// Tells a person that the running test does its whole work only on another kernel.
+pub(crate) fn notice(why: &str) {
+    let thread = std::thread::current();
+    let line = format!(
+        "NOTICE {}: {why}: run `make test-vm`\n",
+        thread.name().unwrap_or("a test")
+    );
+    // libtest captures `eprintln!`, but not the stream itself.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
 impl fmt::Display for Missing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "needs {}: {}", self.what, self.why)

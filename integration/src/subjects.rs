@@ -1,12 +1,10 @@
 //! Attachments that between them fill every part of a record. Each has a journal of its name in
 //! `integration/fixtures/journal/format-1`, so none of them may change.
 
-use std::io::{self, Write};
-use std::thread;
-
 use serde_json::{Value, json};
 
 use crate::daemons::{Firewalld, USUAL_SOCKET};
+use crate::skip::notice;
 use crate::{
     Attachment, Backend, HOST_V4, HOST_V6, Host, HostOptions, Missing, Network, SERVED_PORT,
     Workload,
@@ -91,13 +89,7 @@ impl Subject {
         if self != Self::Vlans || host.try_sh(probe).status.success() {
             return true;
         }
-        let notice = format!(
-            "NOTICE {}: this kernel cannot filter VLANs, so only the refusal was tested: \
-             run `make test-vm`\n",
-            thread::current().name().unwrap_or("a test")
-        );
-        // libtest captures `eprintln!`, but not the stream itself.
-        let _ = io::stderr().write_all(notice.as_bytes());
+        notice("this kernel cannot filter VLANs, so only the refusal was tested");
         false
     }
 

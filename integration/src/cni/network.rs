@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use crate::OUTSIDE_V4;
 use crate::tools::workspace;
 
 /// A configuration list, as its JSON.
@@ -57,6 +58,51 @@ impl Network {
             json!({"type": "portmap", "capabilities": {"portMappings": true}}),
         ];
         Self::new(name, "1.1.0", plugins)
+    }
+
+    /// loopback, ptp and portmap, with an address from each of `ranges`, and masquerade.
+    pub fn routed(name: &str, ranges: &[Value]) -> Self {
+        let plugins = [
+            json!({"type": "loopback"}),
+            json!({"type": "ptp", "ipMasq": true, "ipam": with_default_routes(ranges)}),
+            json!({"type": "portmap", "capabilities": {"portMappings": true}}),
+        ];
+        Self::new(name, "1.0.0", plugins)
+    }
+
+    /// A macvlan or an ipvlan on the host's `eth0`, with `room` IPv4 addresses from 192.0.2.100 on.
+    /// The outside is its gateway.
+    pub fn stacked(name: &str, kind: &str, room: u8) -> Self {
+        let range = json!([{
+            "subnet": "192.0.2.0/24",
+            "rangeStart": "192.0.2.100",
+            "rangeEnd": format!("192.0.2.{}", 99 + room),
+            "gateway": OUTSIDE_V4,
+        }]);
+        let plugin = json!({"type": kind, "master": "eth0", "ipam": with_default_routes(&[range])});
+        Self::new(name, "1.0.0", [json!({"type": "loopback"}), plugin])
+    }
+
+    /// Appends `tuning`, with two sysctls and two settings.
+    pub fn tuned(self) -> Self {
+        let sysctls = json!({"net.core.somaxconn": "77", "net.ipv4.conf.IFNAME.arp_ignore": "1"});
+        self.then(json!({"type": "tuning", "sysctl": sysctls, "mtu": 1400, "allmulti": true}))
+    }
+
+    /// Appends `bandwidth`, with a limit each way.
+    pub fn shaped(self) -> Self {
+        self.then(json!({
+            "type": "bandwidth",
+            "ingressRate": 80_000_000,
+            "ingressBurst": 8_000_000,
+            "egressRate": 40_000_000,
+            "egressBurst": 4_000_000,
+        }))
+    }
+
+    /// Appends `sbr`. The container then has routes only for sockets that are bound to its addresses.
+    pub fn routed_by_source(self) -> Self {
+        self.then(json!({"type": "sbr"}))
     }
 
     /// The file `conflist/<name>.conflist`.
@@ -130,4 +176,15 @@ impl Network {
         }
         config
     }
+}
+
+fn with_default_routes(ranges: &[Value]) -> Value {
+    let default = |set: &Value| {
+        let is_ipv6 = set[0]["subnet"]
+            .as_str()
+            .is_some_and(|one| one.contains(':'));
+        json!({"dst": if is_ipv6 { "::/0" } else { "0.0.0.0/0" }})
+    };
+    let routes = Vec::from_iter(ranges.iter().map(default));
+    json!({"type": "host-local", "ranges": ranges, "routes": routes})
 }

@@ -23,6 +23,7 @@ use std::sync::Once;
 
 use tempfile::TempDir;
 
+use crate::skip::notice;
 use crate::{Missing, Node};
 
 pub use container::Container;
@@ -40,6 +41,8 @@ pub const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const SCRATCH: &str = "/run/host";
 /// The host's plugins.
 pub const CNI_PATH: &str = "/run/host/cni";
+/// An IPAM plugin that ours cannot run in process. It takes the keys of `static`.
+pub const FOREIGN_IPAM: &str = "fixed";
 /// The head of the host's `PATH`.
 pub const BIN_DIR: &str = "/run/host/bin";
 /// Where the journal is, unless `HOLDFAST_STATE_DIR` moves it.
@@ -68,6 +71,22 @@ impl Host {
     /// The host's first neighbour. Each is the other's default route.
     pub fn outside(&self) -> &Node {
         &self.outside
+    }
+
+    /// Whether this kernel has links of this kind. If not, tells a person that less was tested.
+    pub fn has_links(&self, kind: &str) -> bool {
+        let options = match kind {
+            "vlan" => "id 1",
+            "vrf" => "table 1",
+            _ => "",
+        };
+        let probe =
+            format!("ip link add probe link eth0 type {kind} {options}; ip link delete probe");
+        let has_them = self.try_sh(&probe).status.success();
+        if !has_them {
+            notice(&format!("this kernel has no {kind} links"));
+        }
+        has_them
     }
 
     pub fn flavour(&self) -> Flavour {

@@ -5,8 +5,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{BIN_DIR, CNI_PATH, Flavour, Host, HostOptions, Plugins};
-use crate::tools::{self, Tool};
+use super::{BIN_DIR, CNI_PATH, FOREIGN_IPAM, Flavour, Host, HostOptions, Plugins};
+use crate::tools::{self, Release, Tool};
 use crate::{Missing, Node, product};
 
 /// What every host has.
@@ -97,6 +97,24 @@ impl Host {
         self.install_plugins(dir, &product::PLUGINS);
         let command = (dir.join("holdfast"), Path::new(BIN_DIR).join("holdfast"));
         link_all(self, vec![command]);
+    }
+
+    /// Puts a past release's plugins on `CNI_PATH`, and the reference's where it had none.
+    pub fn install_release(&self, release: Release) -> Result<(), Missing> {
+        self.install_plugins(&release.binaries()?, release.plugins);
+        let mut others = product::PLUGINS.to_vec();
+        others.retain(|name| !release.plugins.contains(name));
+        self.install_reference(&others)
+    }
+
+    /// Puts the reference's `static` on `CNI_PATH` as [`FOREIGN_IPAM`].
+    pub fn install_foreign_ipam(&self) -> Result<(), Missing> {
+        let program = tools::reference_plugins()?.join("static");
+        link_all(
+            self,
+            vec![(program, Path::new(CNI_PATH).join(FOREIGN_IPAM))],
+        );
+        Ok(())
     }
 
     /// Puts the named reference plugins on `CNI_PATH`.

@@ -15,14 +15,21 @@ use crate::Missing;
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
     commit: &'static str,
+    pub plugins: &'static [&'static str],
 }
 
 impl Release {
-    pub const FIRST: Self = Self::at("2d0d34d85c4a151c5a38593afbc624fa77833cb3");
-
-    pub const fn at(commit: &'static str) -> Self {
-        Self { commit }
-    }
+    pub const FIRST: Self = Self {
+        commit: "2d0d34d85c4a151c5a38593afbc624fa77833cb3",
+        plugins: &[
+            "bridge",
+            "checkpoint",
+            "firewall",
+            "host-local",
+            "loopback",
+            "portmap",
+        ],
+    };
 
     /// The directory of its plugins and its command, which are built on first use.
     pub fn binaries(self) -> Result<PathBuf, Missing> {

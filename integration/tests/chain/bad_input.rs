@@ -22,7 +22,14 @@ impl Bench {
         let ipam = json!({"type": "host-local", "subnet": "10.1.0.0/24"});
         let network = dual_stack()
             .with_checkpoint()
-            .then(json!({"type": "host-local", "ipam": ipam}));
+            .then(json!({"type": "host-local", "ipam": ipam}))
+            .then(json!({"type": "static", "ipam": {"addresses": [{"address": "10.1.0.2/24"}]}}))
+            .then(json!({"type": "ptp", "ipam": ipam}))
+            .then(json!({"type": "macvlan", "ipam": ipam}))
+            .then(json!({"type": "ipvlan", "ipam": ipam}))
+            .tuned()
+            .shaped()
+            .routed_by_source();
         let mut web = Attachment::new(&network, "web").port(8080, 80);
         web.result = Some(CniResult(json!({
             "cniVersion": "1.1.0",

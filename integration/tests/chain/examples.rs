@@ -15,9 +15,12 @@ fn cnitool_runs_add_check_and_del_on_every_example() {
 
     for file in files {
         let host = need!(Host::new());
-        need!(host.install_reference(&["ptp", "bandwidth"]));
+        need!(host.install_reference(&["host-device"]));
+        // The second link that some of them name, and its router.
+        host.sh("ip link add eth1 up type veth peer name eth1.far
+                 ip address add 198.51.100.1/24 dev eth1.far
+                 ip link set eth1.far up");
         let network = Network::example(file.file_stem().unwrap().to_str().unwrap());
-        assert_eq!(network.plugins().last().unwrap()["type"], "checkpoint");
         host.write("/run/net.d/example.conflist", fs::read(&file).unwrap());
         let container = host.container("web");
         container.serve(SERVED_PORT);
@@ -41,9 +44,14 @@ fn cnitool_runs_add_check_and_del_on_every_example() {
             attachment: attachment.clone(),
         };
         workload.attachment.result = Some(result);
-        host.assert_works(&workload);
+        if network.0.to_string().contains("portmap") {
+            host.assert_works(&workload);
+        } else {
+            host.assert_reaches((workload.result().ipv4(), SERVED_PORT), "web");
+        }
         run("check");
         run("del");
+        host.sh("exec ip link delete eth1");
         host.assert_clean();
     }
 }

@@ -12,8 +12,16 @@ fn save(host: &Host, text: impl ToString) {
 #[test]
 fn sound_configurations_raise_nothing() {
     let host = need!(Host::new());
-    need!(host.install_reference(&["ptp", "tuning", "bandwidth"]));
-    for name in ["around-a-chain", "containerd", "dual-stack", "nomad"] {
+    need!(host.install_reference(&["host-device"]));
+    host.sh("exec ip link add eth1 type bridge");
+    for name in [
+        "around-a-chain",
+        "containerd",
+        "dual-stack",
+        "macvlan",
+        "nomad",
+        "shaped",
+    ] {
         host.write(
             format!("{CONFIG_DIR}/{name}.conflist"),
             Network::example(name).0.to_string(),
@@ -38,6 +46,14 @@ fn a_configuration_that_would_fail_an_add_is_an_error_that_names_the_mistake() {
         (text(Network::new("net", "1.0.0", [])), "plugins"),
         (text(ipv4().at_version("9.9.9")), "9.9.9"),
         (text(bad_subnet()), "10.1.0.0/33"),
+        (
+            text(Network::stacked("net", "macvlan", 1).set("macvlan", "master", "eth9")),
+            "eth9",
+        ),
+        (
+            text(ipv4().shaped().set("bandwidth", "egressBurst", 0)),
+            "egressBurst",
+        ),
         (text(bad_subnet().inside_checkpoint()), "10.1.0.0/33"),
         (text(ipv4().set("bridge", "mtu", "large")), "mtu"),
         (text(ipv4().set("portmap", "backend", "pf")), "backend"),

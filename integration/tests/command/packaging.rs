@@ -77,7 +77,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
     let root = TempDir::with_prefix("with space").unwrap();
     let (root, plugins) = (root.path(), root.path().join("opt/cni/bin"));
     fs::create_dir_all(&plugins).unwrap();
-    for name in ["bridge", "ptp"] {
+    for name in ["bridge", "vlan"] {
         fs::write(plugins.join(name), "the reference").unwrap();
     }
     let running = fs::File::open(plugins.join("bridge")).unwrap();
@@ -87,7 +87,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
     assert_eq!(running.metadata().unwrap().nlink(), 0);
     assert_eq!(
         files_under(&plugins),
-        [&product::PLUGINS[..], &["ptp"]].concat()
+        [&product::PLUGINS[..], &["vlan"]].concat()
     );
     assert_eq!(
         fs::metadata(plugins.join("bridge"))

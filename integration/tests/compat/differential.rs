@@ -7,12 +7,19 @@ use crate::support::snapshot::{Difference, Scene};
 use crate::support::*;
 
 /// Whether `docs/migration.md` lists this difference. Theirs is on the left.
-fn is_intended(Difference { fact, right, .. }: &Difference) -> bool {
+fn is_intended(Difference { fact, right, .. }: &Difference, is_ptp: bool) -> bool {
     match right.as_deref() {
         // Their bridge's MAC drifts unless it is a gateway.
         Some("the link's") => fact.ends_with("interfaces[0].mac"),
-        Some("0") => fact.starts_with("host sysctl") && fact.ends_with("/accept_dad"),
+        // On the host's links, and on both ends of ptp's.
+        Some("0") => fact.ends_with("/accept_dad") && (fact.starts_with("host sysctl") || is_ptp),
         Some("1") => fact.ends_with("eth0/ndisc_notify"),
+        // Their sbr also copies IPv6 routes to the table of an IPv4 address, where none is looked up.
+        None => {
+            fact.contains(" route ")
+                && fact.contains("::/")
+                && fact.replace('"', "").contains("table 100")
+        }
         _ => false,
     }
 }
@@ -26,21 +33,25 @@ fn is_outdated(Difference { fact, left, .. }: &Difference) -> bool {
     }
 }
 
-fn scene(host: Host, first: &Attachment) -> Scene {
+fn scene(host: Host, attachments: &[Attachment; 2]) -> Scene {
     host.write("/run/resolv.conf", RESOLV_CONF);
-    let containers = [
-        host.start(first.clone()),
-        host.start_on(&first.network, "peer"),
-    ];
+    let containers = attachments.clone().map(|one| host.start(one));
     Scene { host, containers }
 }
 
 #[track_caller]
 fn assert_alike(first: Attachment) {
-    let theirs = scene(need!(reference::host(Flavour::Nft)), &first);
-    let ours = scene(need!(Host::new()), &first);
+    let peer = Attachment::new(&first.network, "peer");
+    assert_both_alike([first, peer]);
+}
+
+#[track_caller]
+fn assert_both_alike(attachments: [Attachment; 2]) {
+    let theirs = scene(need!(reference::host(Flavour::Nft)), &attachments);
+    let ours = scene(need!(Host::new()), &attachments);
     let mut differences = theirs.differences(&ours);
-    differences.retain(|difference| !is_intended(difference));
+    let is_ptp = (attachments[0].network.plugins().iter()).any(|one| one["type"] == "ptp");
+    differences.retain(|difference| !is_intended(difference, is_ptp));
     if !reference::is_recent(&theirs.host) {
         differences.retain(|difference| !is_outdated(difference));
     }
@@ -76,6 +87,17 @@ fn portmap(settings: Value) -> Network {
     dual_network().with("portmap", settings)
 }
 
+fn ptp() -> Network {
+    Network::routed(
+        "net",
+        &[SUBNET_V4, SUBNET_V6].map(|subnet| json!([{"subnet": subnet}])),
+    )
+}
+
+fn macvlan() -> Network {
+    Network::stacked("net", "macvlan", 9)
+}
+
 /// The reference's firewall needs 0.4.0, and its loopback misreports before 1.0.0.
 fn at_version(version: &str) -> Attachment {
     let network = dual_network().without("firewall").without("loopback");
@@ -99,6 +121,31 @@ fn the_newest_keys_that_the_reference_at_hand_knows() {
         json!({"portIsolation": true, "ipMasqBackend": "nftables", "ipam.routes": [route]});
     assert_alike(web(newest.clone().with("bridge", settings)));
     assert_alike(web(newest.set("firewall", "ingressPolicy", "isolated")));
+}
+
+#[test]
+fn static_addresses() {
+    let ipam = json!({
+        "type": "static",
+        "routes": [{"dst": "198.51.100.0/24", "gw": "10.1.0.9"}],
+        "dns": {"nameservers": ["10.1.0.53"]},
+    });
+    let network = bridge(json!({"ipam": ipam, "capabilities.ips": true}));
+    assert_both_alike([
+        web(network.clone()).arg("IgnoreUnknown=1;IP=10.1.0.7/24;GATEWAY=10.1.0.1"),
+        Attachment::new(&network, "peer").capability("ips", json!(["10.1.0.8/24"])),
+    ]);
+}
+
+#[test]
+fn ipvlan_in_each_mode() {
+    if need!(Host::new()).has_links("ipvlan") {
+        for mode in ["l2", "l3", "l3s"] {
+            assert_alike(web(
+                Network::stacked("net", "ipvlan", 9).set("ipvlan", "mode", mode)
+            ));
+        }
+    }
 }
 
 macro_rules! cases {
@@ -157,5 +204,17 @@ cases! {
         "conditionsV6": ["-s", "2001:db8::2"],
     })));
     same_bridge_policy: web(ipv4_network().with("firewall", json!({"ingressPolicy": "same-bridge"})));
+    ptp_in_both_families: web(ptp());
+    ptp_with_an_mtu_and_dns: web(ptp().with("ptp", json!({"ipMasq": false, "mtu": 1400, "dns": {"search": ["c.test"]}})));
+    ptp_at_version_0_2_0: web(ptp().without("loopback").without("portmap").at_version("0.2.0"));
+    macvlan_on_the_uplink: web(macvlan());
+    macvlan_with_a_mode_an_mtu_and_a_mac: web(macvlan().with("macvlan", json!({"mode": "private", "mtu": 1400, "capabilities.mac": true})))
+        .capability("mac", json!("02:00:00:00:aa:01"));
+    macvlan_on_the_default_routes_link_with_no_ipam: web(macvlan().with("macvlan", json!({"master": "", "ipam": {}})));
+    tuning: web(dual_network().tuned().with("tuning", json!({"promisc": true, "capabilities.mac": true})))
+        .capability("mac", json!("02:00:00:00:aa:01"));
+    bandwidth: web(ptp().shaped());
+    sbr: web(dual_network().routed_by_source());
+    sbr_behind_ptp: web(ptp().routed_by_source());
     loopback_last: web(ipv4_network().without("loopback").then(json!({"type": "loopback"})));
 }

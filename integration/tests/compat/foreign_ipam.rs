@@ -1,4 +1,4 @@
-//! Our `bridge` over the reference's `static` and `dhcp`.
+//! Our interface plugins over the reference's `static` and `dhcp`.
 
 use std::process::Stdio;
 
@@ -10,10 +10,10 @@ use crate::support::*;
 #[test]
 fn static_addresses_routes_and_dns_are_applied_and_repaired() {
     let host = need!(Host::new());
-    need!(host.install_reference(&["static"]));
+    need!(host.install_foreign_ipam());
     host.outside().serve(80);
     let ipam = json!({
-        "type": "static",
+        "type": FOREIGN_IPAM,
         "addresses": [{"address": "10.1.0.7/24", "gateway": "10.1.0.254"}, {"address": "fd00:1::7/64"}],
         "routes": [{"dst": "198.51.100.0/24"}],
         "dns": {"nameservers": ["10.1.0.53"]},
@@ -34,8 +34,8 @@ fn static_addresses_routes_and_dns_are_applied_and_repaired() {
 #[test]
 fn static_gets_the_runtimes_capability_and_arguments() {
     let host = need!(Host::new());
-    need!(host.install_reference(&["static"]));
-    let settings = json!({"ipam": {"type": "static"}, "capabilities.ips": true});
+    need!(host.install_foreign_ipam());
+    let settings = json!({"ipam": {"type": FOREIGN_IPAM}, "capabilities.ips": true});
     let network = ipv4_network().with("bridge", settings);
     let a = host.start(Attachment::new(&network, "a").capability("ips", json!(["10.1.0.7/24"])));
     let b = Attachment::new(&network, "b").arg("IgnoreUnknown=1;IP=10.1.0.8/24;GATEWAY=10.1.0.1");
@@ -101,4 +101,25 @@ fn a_dhcp_lease_is_taken_over_the_new_link_and_released_over_it() {
     host.assert_clean();
     let releases = host.sh("nft list counter bridge witness releases");
     assert!(!releases.contains("packets 0"), "no release was sent");
+}
+
+#[test]
+fn a_macvlan_gets_a_dhcp_lease_and_keeps_it_through_a_repeat_and_a_repair() {
+    let host = need!(Host::new());
+    let _daemons = need!(start_dhcp(&host));
+    host.sh("ip link add lan.far master net up type veth peer name lan.0; ip link set lan.0 up");
+    let network = Network::stacked("net", "macvlan", 1).with(
+        "macvlan",
+        json!({"master": "lan.0", "ipam": {"type": "dhcp"}}),
+    );
+    let web = host.start_on(&network, "web");
+    assert_eq!(web.ipv4(), ip("10.1.0.50"));
+    assert_eq!(
+        host.attach(web.attachment.clone()).added(),
+        web.attachment.added()
+    );
+    host.assert_mends(&web, "eth0", || drop(web.sh("ip link delete eth0")));
+    host.assert_reaches((web.ipv4(), 80), "web");
+    host.assert_removes(&[&web]);
+    assert_eq!(web.link("eth0"), None);
 }

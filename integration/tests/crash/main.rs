@@ -6,6 +6,7 @@ mod damage;
 mod disk;
 mod fixtures;
 mod kill;
+mod kill_adjusted;
 mod limits;
 mod model;
 mod power_cut;

@@ -98,10 +98,10 @@ fn a_container_that_returns_while_another_takes_its_address_keeps_a_network() {
 #[test]
 fn a_container_that_returns_while_gc_calls_its_ipam_keeps_everything() {
     let host = need!(Host::new());
-    need!(host.install_reference(&["static"]));
+    need!(host.install_foreign_ipam());
     let on_del = format!("[ $CNI_COMMAND != DEL ] || {}", Gate::WAIT);
-    wrap(&host, &format!("{CNI_PATH}/static"), &on_del);
-    let ipam = json!({"type": "static", "addresses": [{"address": "10.1.0.7/24"}]});
+    wrap(&host, &format!("{CNI_PATH}/{FOREIGN_IPAM}"), &on_del);
+    let ipam = json!({"type": FOREIGN_IPAM, "addresses": [{"address": "10.1.0.7/24"}]});
     let web = host.launch(publishing(&ipv4().set("bridge", "ipam", ipam), "web"));
     assert_survives_its_return(&host, web, || drop(host.sh("exec holdfast gc")));
 }

@@ -165,8 +165,7 @@ fn the_command_restores_the_rules_although_a_later_plugin_moved_the_routes(host:
     assert_has_its_rules();
     host.flush_firewall();
 
-    // It may well complain of the route, which it cannot tell from a lost one.
-    host.try_sh("exec holdfast repair");
+    host.sh("exec holdfast repair");
 
     assert_has_its_rules();
 }

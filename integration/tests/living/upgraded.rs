@@ -8,7 +8,7 @@ use crate::support::*;
 
 fn old_host() -> Result<Host, Missing> {
     let host = Host::new()?;
-    host.install_plugins(&Release::FIRST.binaries()?, &product::PLUGINS);
+    host.install_release(Release::FIRST)?;
     Ok(host)
 }
 

@@ -1,11 +1,13 @@
 //! Each test runs its jobs side by side, in `bridge` and `cni/<name>` modes. Throughout, the
 //! cluster asserts that no allocation fails, and that no CHECK or ADD of a restart does.
 
+use std::net::IpAddr;
+
 use anyhow::ensure;
 use holdfast_integration::{Backend, Host, Network, Plugins, need, wait_until};
 use nix::sys::signal::Signal;
 
-use crate::rig::job::{Driver, Job};
+use crate::rig::job::{Driver, Job, Mode};
 use crate::rig::nomad::Cluster;
 use crate::rig::workload::{self, Task, assert_silent};
 use crate::rig::{docker, eventually};
@@ -172,4 +174,52 @@ fn watch_mends_a_firewall_flush_with_no_agent_restart() {
 
     assert_eq!(cluster.tasks(), before);
     assert_stops_clean(&cluster);
+}
+
+/// Runs a Docker task on `network`, which has `tuning`, through a restart of dockerd and a reboot.
+fn assert_comes_through_unchanged(
+    network: Network,
+    direct_address: Option<IpAddr>,
+    buckets: usize,
+) {
+    let job = Job::new("docker-cni", Driver::Docker, Mode::Cni, 18083);
+    let mut cluster = need!(Cluster::new(Host::options(), network, &[job]));
+    cluster.direct_address = direct_address;
+    cluster.machine.start_watch();
+    let limits = |cluster: &Cluster| {
+        let queues = "tc qdisc show | grep -o 'rate .*' | sort; ip -o link show type ifb | grep -c bwp || true";
+        cluster.machine.host.sh(queues)
+    };
+    let mut before = cluster.run_jobs();
+    let first_limits = limits(&cluster);
+    assert_eq!((before[0].mtu, before[0].somaxconn), (1400, 77));
+    assert_eq!(first_limits.matches("rate").count(), buckets);
+
+    let restart_dockerd = |cluster: &mut Cluster| docker::restart(&cluster.machine);
+    let reboot = |cluster: &mut Cluster| {
+        // Nomad saves its allocations' networks only once a minute, and on a clean exit.
+        cluster.restart_agent();
+        cluster.reboot();
+        cluster.machine.start_watch();
+    };
+    for upheaval in [restart_dockerd, reboot] {
+        upheaval(&mut cluster);
+        let after = cluster.tasks();
+        assert_each_succeeds(&after, &before);
+        assert_eq!(limits(&cluster), first_limits);
+        before = after;
+    }
+    assert_stops_clean(&cluster);
+}
+
+#[test]
+fn a_macvlan_task_comes_through_a_dockerd_restart_and_a_reboot_unchanged() {
+    let network = Network::stacked("lan", "macvlan", 9).tuned();
+    assert_comes_through_unchanged(network, Some([192, 0, 2, 100].into()), 0);
+}
+
+#[test]
+fn a_tuned_and_shaped_task_comes_through_a_dockerd_restart_and_a_reboot_unchanged() {
+    let network = example().without("checkpoint").tuned().shaped();
+    assert_comes_through_unchanged(network, None, 2);
 }

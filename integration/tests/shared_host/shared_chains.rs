@@ -41,7 +41,7 @@ fn assert_chains_do_not_pile_up(host: &Host, network_of: impl Fn(u16) -> Network
 }
 
 fn containers_with_subnets_of_their_own_leave_no_chain(host: Host) {
-    need!(host.install_reference(&["static"]));
+    need!(host.install_foreign_ipam());
     host.sh(&format!(
         "ip link add net up type bridge; ip route add {SUBNET_V4} dev net; ip route add {SUBNET_V6} dev net"
     ));
@@ -54,7 +54,7 @@ fn containers_with_subnets_of_their_own_leave_no_chain(host: Host) {
         ipv4().set("bridge", "isDefaultGateway", false).set(
             "bridge",
             "ipam",
-            json!({"type": "static", "addresses": addresses}),
+            json!({"type": FOREIGN_IPAM, "addresses": addresses}),
         )
     });
 }

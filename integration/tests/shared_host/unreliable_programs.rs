@@ -43,15 +43,15 @@ fn rules_reach_programs_that_may_use_only_pipes(host: Host) {
 
 #[test]
 fn a_delegate_that_may_use_only_pipes_is_heard() {
-    let ipam =
-        json!({"type": "static", "addresses": [{"address": "10.1.0.9/24", "gateway": "10.1.0.1"}]});
+    let ipam = json!({"type": FOREIGN_IPAM, "addresses": [{"address": "10.1.0.9/24", "gateway": "10.1.0.1"}]});
     let with_ipam = ipv4().set("bridge", "ipam", ipam);
     let with_tuning = ipv4()
         .then(json!({"type": "tuning", "mtu": 1400}))
         .inside_checkpoint();
-    for (delegate, network) in [("static", with_ipam), ("tuning", with_tuning)] {
+    for (delegate, network) in [(FOREIGN_IPAM, with_ipam), ("tuning", with_tuning)] {
         let host = need!(Host::new());
-        need!(host.install_reference(&[delegate]));
+        need!(host.install_foreign_ipam());
+        need!(host.install_reference(&["tuning"]));
         wrap(&host, &format!("{CNI_PATH}/{delegate}"), ONLY_PIPES);
 
         let web = host.launch(web_on(&network));

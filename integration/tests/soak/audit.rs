@@ -160,12 +160,16 @@ impl<'a> Audit<'a> {
         for identity in self.acknowledged() {
             let container = &identity.sandbox.as_ref().expect("a namespace").container;
             probes.extend(probes_from_host(self.host, identity));
-            probes.extend(addresses_of(identity).map(|address| Probe {
-                from: container,
-                to: self.host.outside_server(address),
-                allowed: Allowed::only("outside"),
-                must_be_masqueraded: true,
-            }));
+            for attachment in &identity.attachments {
+                let (network, addresses) = (&attachment.network, attachment.added().addresses());
+                probes.extend(addresses.into_iter().map(|address| Probe {
+                    from: container,
+                    source: lists::has_plugin(network, "sbr").then_some(address),
+                    to: self.host.outside_server(address),
+                    allowed: Allowed::only("outside"),
+                    must_be_masqueraded: lists::masquerades(network),
+                }));
+            }
         }
         probes
     }
@@ -177,6 +181,7 @@ impl<'a> Audit<'a> {
             } else {
                 self.host.outside()
             },
+            source: None,
             to,
             allowed: rule(&self.claims, to),
             must_be_masqueraded: false,
@@ -208,6 +213,7 @@ pub fn answers_the_host(host: &Host, identity: &Identity) -> Result<()> {
 fn probes_from_host<'a>(host: &'a Host, identity: &Identity) -> impl Iterator<Item = Probe<'a>> {
     addresses_of(identity).map(move |address| Probe {
         from: host,
+        source: None,
         to: (address, SERVED_PORT).into(),
         allowed: Allowed::only(&identity.name()),
         must_be_masqueraded: false,

@@ -86,7 +86,9 @@ impl Identity {
             self.generation += 1;
             // Some runtimes use a path again.
             let container = host.container(&random.pick(&[self.id.clone(), self.name()]));
-            self.mappings = Mapping::draw(random);
+            if (self.lists.iter()).any(|list| lists::has_plugin(&list.network, "portmap")) {
+                self.mappings = Mapping::draw(random);
+            }
             self.attachments = self.attachments_in(&container.path());
             let server = None;
             self.sandbox = Some(Sandbox { container, server });

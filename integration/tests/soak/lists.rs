@@ -1,8 +1,9 @@
 //! The configuration lists under test. To add one, give it an entry in [`all`].
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
-use holdfast_integration::{Attachment, Network};
+use holdfast_integration::{Attachment, Host, Network};
 use serde_json::{Value, json};
 
 use crate::foreign;
@@ -17,8 +18,8 @@ pub struct List {
     pub attach: fn(&Network, &str) -> Attachment,
 }
 
-/// Each list needs a name, a bridge and subnets of its own. It must masquerade, map ports, give a
-/// default route and have [`ADDRESSES`] addresses.
+/// Each list needs a name, a bridge and subnets of its own. It must give a default route through
+/// the host and have [`ADDRESSES`] addresses, or else a static one for each container.
 pub fn all() -> Vec<List> {
     let plain = |network| List {
         network,
@@ -41,7 +42,57 @@ pub fn all() -> Vec<List> {
                 .then(foreign::entry())
                 .inside_checkpoint(),
         ),
+        plain(
+            Network::routed("routed", &[range("10.4.0.", 24)])
+                .tuned()
+                .shaped()
+                .routed_by_source(),
+        ),
+        plain(stacked("macvlan", "10.5.0.").tuned()),
+        List {
+            network: bridged("fixed", &[]).set("bridge", "ipam", json!({"type": "static"})),
+            attach: at_a_static_address,
+        },
     ]
+    .into_iter()
+    .chain(has_ipvlan().then(|| plain(stacked("ipvlan", "10.7.0.").routed_by_source())))
+    .collect()
+}
+
+fn has_ipvlan() -> bool {
+    static HAS_IT: LazyLock<bool> =
+        LazyLock::new(|| Host::new().is_ok_and(|host| host.has_links("ipvlan")));
+    *HAS_IT
+}
+
+/// Gives the host a link of its own on each parent, as the stacked containers' gateway.
+pub fn prepare(host: &Host) {
+    host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward");
+    let drivers = [
+        ("macvlan", "bridge", "10.5.0."),
+        ("ipvlan", "l2", "10.7.0."),
+    ];
+    for (driver, mode, stem) in drivers.into_iter().take(1 + usize::from(has_ipvlan())) {
+        // The dots keep them from passing for containers' veths.
+        host.sh(&format!(
+            "ip link add {driver}.parent up type veth peer name {driver}.far
+             ip link set {driver}.far up
+             ip link add {driver}.gateway link {driver}.parent up type {driver} mode {mode}
+             ip address add {stem}1/24 dev {driver}.gateway"
+        ));
+    }
+}
+
+fn stacked(driver: &str, stem: &str) -> Network {
+    Network::stacked(driver, driver, 1)
+        .set(driver, "master", format!("{driver}.parent"))
+        .set(driver, "ipam.ranges", json!([range(stem, 24)]))
+}
+
+/// Containers whose IDs end in the same digit get the same address, and never live at once.
+fn at_a_static_address(network: &Network, id: &str) -> Attachment {
+    let digit = id.chars().last().expect("an ID");
+    Attachment::new(network, id).arg(&format!("IP=10.6.0.1{digit}/24"))
 }
 
 fn bridged(name: &str, ranges: &[Value]) -> Network {
@@ -79,6 +130,10 @@ fn is_in_a_range(address: IpAddr) -> bool {
     all()
         .iter()
         .any(|list| any_part(&list.network.0, &holds_it))
+}
+
+pub fn masquerades(network: &Network) -> bool {
+    any_part(&network.0, &|object| object["ipMasq"] == true)
 }
 
 pub fn has_plugin(network: &Network, kind: &str) -> bool {

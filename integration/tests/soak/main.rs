@@ -60,6 +60,7 @@ fn run_seeds(host: &Host, healer: Healer) {
     let end = Instant::now() + Duration::from_secs(seconds) / tests as u32;
 
     foreign::install(host);
+    lists::prepare(host);
     let mut tally = Tally::default();
     for seed in number("HOLDFAST_SEED").unwrap_or(0).. {
         if let Err(fault) = Soak::new(host, healer, seed).run(&mut tally) {

@@ -1,6 +1,6 @@
 //! A question over the network, and who may answer it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -10,6 +10,8 @@ use crate::ports::Allowed;
 
 pub struct Probe<'a> {
     pub from: &'a Node,
+    /// Set where only a socket that is bound to this address has a route.
+    pub source: Option<IpAddr>,
     pub to: SocketAddr,
     pub allowed: Allowed,
     pub must_be_masqueraded: bool,
@@ -50,7 +52,9 @@ impl Probe<'_> {
         let Self {
             from, to, allowed, ..
         } = self;
-        let answer = if allowed.nowhere || patience == Patience::Brief {
+        let answer = if let Some(source) = self.source {
+            from.ask_from(source, protocol, *to)
+        } else if allowed.nowhere || patience == Patience::Brief {
             from.ask_briefly(protocol, *to)
         } else {
             from.ask(protocol, *to)

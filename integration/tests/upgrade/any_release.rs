@@ -5,8 +5,9 @@ use holdfast_integration::*;
 use crate::scene::{Scene, dual_stack};
 use crate::{RELEASES, on_each_kind_of_host};
 
-/// A chain's later plugins go first, so that no old plugin meets a newer record in an ADD.
-const ORDER_OF_INSTALLATION: [&str; product::PLUGINS.len()] = [
+/// A chain's later plugins go first, so that no old plugin meets a newer record in an ADD. These
+/// are the ones that the scene's lists have.
+const ORDER_OF_INSTALLATION: [&str; 6] = [
     "checkpoint",
     "portmap",
     "firewall",

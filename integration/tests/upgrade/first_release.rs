@@ -162,7 +162,7 @@ fn a_port_that_an_old_portmap_publishes_on_a_converted_host_is_noticed_and_mende
     let host = &old.scene.host;
     host.install_ours();
     old.add_a_newcomer("newcomer");
-    host.install_plugins(&need!(Release::FIRST.binaries()), &product::PLUGINS);
+    need!(host.install_release(Release::FIRST));
     let late = host.launch(Attachment::new(&dual_stack(), "late").port(9000, SERVED_PORT));
     host.install_ours();
 

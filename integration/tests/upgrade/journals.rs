@@ -49,7 +49,7 @@ fn rules(host: &Host) -> (Vec<NftChain>, Vec<String>, Vec<String>) {
 fn a_container_is_repaired_from_its_old_record_and_survives_a_reboot(subject: Subject) {
     for &release in RELEASES {
         let mut host = need!(subject.host_options().start());
-        host.install_plugins(&need!(release.binaries()), &product::PLUGINS);
+        need!(host.install_release(release));
         let firewalld = need!(subject.prepare(&host));
         if !subject.suits_the_kernel(&host) {
             host.install_ours();
@@ -115,7 +115,7 @@ fn assert_repair_does_what_add_would(host: &Host, web: &Workload, subject: Subje
 fn a_pod_of_a_past_release_leaves_its_addresses_to_its_successor() {
     for &release in RELEASES {
         let mut host = need!(Host::new());
-        host.install_plugins(&need!(release.binaries()), &product::PLUGINS);
+        need!(host.install_release(release));
         let old = host.launch(Subject::CheckpointLast.attachment()).attachment;
         host.install_ours();
         host.reboot();
@@ -132,7 +132,7 @@ fn a_pod_of_a_past_release_leaves_its_addresses_to_its_successor() {
 fn a_port_that_was_taken_under_a_past_release_stays_with_the_newer_container() {
     for &release in RELEASES {
         let host = need!(Host::new());
-        host.install_plugins(&need!(release.binaries()), &product::PLUGINS);
+        need!(host.install_release(release));
         let launch = |id| host.launch(Attachment::nomad(id).port(8080, SERVED_PORT));
         let [elder, usurper] = ["elder", "usurper"].map(launch);
         host.install_ours();
@@ -151,7 +151,7 @@ fn a_port_that_was_taken_under_a_past_release_stays_with_the_newer_container() {
 fn a_macvlan_of_a_past_release_is_not_taken_for_dead() {
     for &release in RELEASES {
         let host = need!(Host::new());
-        host.install_plugins(&need!(release.binaries()), &product::PLUGINS);
+        need!(host.install_release(release));
         need!(host.install_reference(&["macvlan"]));
         let range = json!({"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100"});
         let ipam = json!({"type": "host-local", "ranges": [[range]]});
@@ -200,7 +200,7 @@ fn checkpoint_works_while_it_is_the_only_file_that_has_been_replaced() {
     for &release in RELEASES {
         let host = need!(Host::new());
         host.add_tool(&need!(tools::STRACE.get()));
-        let mut others = product::PLUGINS.to_vec();
+        let mut others = release.plugins.to_vec();
         others.retain(|&name| name != "checkpoint");
         host.install_plugins(&need!(release.binaries()), &others);
 

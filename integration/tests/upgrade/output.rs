@@ -42,7 +42,7 @@ impl OldHost {
     fn start(release: Release) -> Result<Self, Missing> {
         let (binaries, host) = (release.binaries()?, Host::new()?);
         let old_command = binaries.join("holdfast");
-        host.install_plugins(&binaries, &product::PLUGINS);
+        host.install_plugins(&binaries, release.plugins);
         let on_net = |id| Attachment::new(&dual_stack(), id);
 
         let mended = host.launch(on_net("mended"));

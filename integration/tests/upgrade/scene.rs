@@ -32,7 +32,7 @@ impl Scene {
     pub fn start(options: HostOptions, release: Release) -> Result<Self, Missing> {
         let binaries = release.binaries()?;
         let host = options.plugins(Plugins::None).start()?;
-        host.install_plugins(&binaries, &product::PLUGINS);
+        host.install_plugins(&binaries, release.plugins);
         host.drop_forwarding();
         host.add_nomad_admin_rule();
         for program in ["iptables", "ip6tables"] {

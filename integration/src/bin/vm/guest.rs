@@ -70,7 +70,12 @@ fn autoload_script(modprobe: &Path, kernel: &Kernel) -> String {
 fn tests_script(autoload: &Path, suites: &[Suite]) -> Result<String> {
     // The guest can neither fetch nor build.
     let ip = quoted(tools::IPROUTE2.get()?.program("ip"));
-    for package in [tools::IPTABLES, tools::NFT, tools::CONNTRACK] {
+    for package in [
+        tools::IPTABLES,
+        tools::NFT,
+        tools::CONNTRACK,
+        tools::BUSYBOX,
+    ] {
         package.get()?;
     }
     tools::Release::FIRST.binaries()?;
@@ -86,7 +91,7 @@ fn tests_script(autoload: &Path, suites: &[Suite]) -> Result<String> {
         format!("{} || failed=yes\n", words.collect::<Vec<_>>().join(" "))
     });
     let (autoload, runs) = (quoted(autoload), runs.collect::<String>());
-    // The link proves that the VLAN tests will not settle for a refusal here.
+    // The links prove that no test will settle for less here.
     Ok(format!(
         "#!/bin/sh -e
         {environment}
@@ -94,6 +99,10 @@ fn tests_script(autoload: &Path, suites: &[Suite]) -> Result<String> {
         echo {autoload} > /proc/sys/kernel/modprobe
         {autoload} --all br_netfilter veth
         {ip} link add filtering type bridge vlan_filtering 1
+        {ip} link add stacked link filtering type ipvlan
+        {ip} link add tagged link filtering type vlan id 1
+        {ip} link add routing type vrf table 1
+        {ip} link add idle type dummy
         {runs}
         [ \"$failed\" ] || echo '{PASSED}'
         stty sane # waits until all is printed

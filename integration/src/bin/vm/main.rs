@@ -26,6 +26,7 @@ const SELECTION: &[(&str, &[&str])] = &[
         "compat",
         &[
             "vlan::",
+            "ipvlan_in_each_mode",
             "the_spoof_check_passes_only_the_containers_own_mac::nftables",
             "their_containers_pass_check_and_del_leaves_nothing::nftables",
         ],
@@ -42,7 +43,9 @@ const SELECTION: &[(&str, &[&str])] = &[
             "names_and_address_can_be_used_again_as_soon_as_del_returns",
         ],
     ),
-    ("crash", &["fixtures::vlans"]),
+    ("crash", &["fixtures::vlans", "on_an_ipvlan"]),
+    ("plugins", &["::ipvlan::", "bandwidth::each_", "others::"]),
+    ("soak", &["repair_heals_everything::nftables"]),
     ("upgrade", &["journals::vlans"]),
     (
         "restart",

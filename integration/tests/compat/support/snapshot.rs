@@ -13,7 +13,7 @@ use super::{Running, reference};
 type Facts = BTreeMap<String, String>;
 
 /// What `ip -details link` says that a configuration decides. The rest is chance and counters.
-const LINK_FACTS: [&str; 14] = [
+const LINK_FACTS: [&str; 15] = [
     "/flags",
     "/mtu",
     "/operstate",
@@ -22,6 +22,7 @@ const LINK_FACTS: [&str; 14] = [
     "/group",
     "/inet6_addr_gen_mode",
     "/linkinfo/info_kind",
+    "/linkinfo/info_data/mode",
     "/linkinfo/info_data/vlan_filtering",
     "/linkinfo/info_data/stp_state",
     "/linkinfo/info_slave_data/state",
@@ -87,6 +88,12 @@ impl Scene {
             let name = format!("{} result", running.name());
             flatten(name, &self.result_of(running), &mut facts);
         }
+        for running in &self.containers {
+            // Its MAC and addresses are compared above, and a link's queues only here.
+            let outfit = self.host.outfit_of(running).into_iter();
+            let rest = outfit.filter(|fact| !fact.starts_with(['/', 'a']));
+            facts.extend(rest.map(|fact| (format!("{} {fact}", running.name()), String::new())));
+        }
         for lease in self.host.leases() {
             facts.insert(lease.display().to_string(), self.host.read(&lease));
         }
@@ -119,13 +126,15 @@ impl Scene {
     }
 
     /// The name of each container's veth, with a name for it that holds on any host.
-    fn veth_names(&self) -> [(String, String); 2] {
-        let veths = self.host.ip("link show type veth");
-        self.containers.each_ref().map(|running| {
+    fn veth_names(&self) -> Vec<(String, String)> {
+        let mut veths = self.host.ip("link show type veth");
+        veths.retain(|veth| veth["ifname"] != "eth0");
+        let names = self.containers.iter().filter_map(|running| {
             let peer = running.link("eth0").unwrap()["link_index"].take();
-            let veth = veths.iter().find(|veth| veth["ifindex"] == peer).unwrap();
-            (text(&veth["ifname"]), format!("veth-of-{}", running.name()))
-        })
+            let veth = veths.iter().find(|veth| veth["ifindex"] == peer)?;
+            Some((text(&veth["ifname"]), format!("veth-of-{}", running.name())))
+        });
+        names.collect()
     }
 
     fn probes(&self) -> Vec<Probe<'_>> {
@@ -199,6 +208,11 @@ fn links(node: &Node, facts: &mut Facts) {
 fn routes(node: &Node, facts: &mut Facts) {
     let listing = node.sh("exec ip -oneline -details route show table all");
     for route in listing.lines().filter(|line| !line.contains("table local")) {
+        // A copy in another table is no longer the kernel's to manage, whatever it is marked as.
+        let route = match route.contains("table main") {
+            true => route.to_owned(),
+            false => route.replace("proto kernel", "proto boot"),
+        };
         facts.insert(format!("{} route {route}", node.name()), String::new());
     }
 }

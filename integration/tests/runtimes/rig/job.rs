@@ -37,7 +37,7 @@ impl Job {
         Self::new("docker-cni", Driver::Docker, Mode::Cni, 18083),
     ];
 
-    const fn new(name: &'static str, driver: Driver, mode: Mode, port: u16) -> Self {
+    pub const fn new(name: &'static str, driver: Driver, mode: Mode, port: u16) -> Self {
         Self {
             name,
             driver,

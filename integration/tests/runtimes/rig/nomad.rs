@@ -1,7 +1,7 @@
 //! A Nomad cluster: the server outside, where it survives reboots, and a client on the machine.
 
 use std::io::{self, Write};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -35,6 +35,8 @@ pub struct Cluster {
     pub machine: Machine,
     network: Network,
     jobs: Vec<Job>,
+    /// Where the outside finds the task, on a network that publishes no ports.
+    pub direct_address: Option<IpAddr>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -73,6 +75,7 @@ impl Cluster {
             machine,
             network,
             jobs: jobs.to_vec(),
+            direct_address: None,
         };
         cluster.write_settings();
         let server = format!("nomad agent -config {SCRATCH}/server.hcl");
@@ -220,7 +223,10 @@ plugin "docker" {{
                 let allocation = self.wanted_allocation(job)?;
                 let status = &allocation.client_status;
                 ensure!(status == "running", "{status}: {:#?}", allocation.events());
-                workload::probe(&self.machine.host, job.port)
+                match self.direct_address {
+                    Some(address) => workload::probe_directly(&self.machine.host, address),
+                    None => workload::probe(&self.machine.host, job.port),
+                }
             })
         };
         self.jobs.iter().map(task).collect()

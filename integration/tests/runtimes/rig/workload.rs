@@ -48,9 +48,12 @@ wait"#
     let page = format!(
         r#"set -- $(busybox ip -4 -o address show eth0); address=${{4%/*}}
 mac=$(busybox ip link show eth0 | busybox awk '/ether/ {{ print $2 }}')
+mtu=$(busybox ip link show eth0 | busybox awk '/mtu/ {{ print $5 }}')
+backlog=$(busybox cat /proc/sys/net/core/somaxconn)
 set -- $(echo | busybox nc -w 5 {OUTSIDE_V4} {OUTSIDE_PORT})
 printf 'HTTP/1.0 200 OK\r\n\r\n'
-printf '{{"task": {{"process": "%s", "address": "%s", "mac": "%s"}}, ' "$PROCESS" "$address" "$mac"
+printf '{{"task": {{"process": "%s", "address": "%s", "mac": "%s", ' "$PROCESS" "$address" "$mac"
+printf '"mtu": %s, "somaxconn": %s}}, ' "$mtu" "$backlog"
 printf '"client": "%s", "seen_outside_as": "%s"}}' "$REMOTE_ADDR" "$2""#
     );
     host.write_script(&format!("{root}{SERVE}"), &serve);
@@ -100,6 +103,8 @@ pub struct Task {
     pub process: String,
     pub address: IpAddr,
     pub mac: String,
+    pub mtu: u32,
+    pub somaxconn: u32,
 }
 
 impl Task {
@@ -107,7 +112,14 @@ impl Task {
     #[track_caller]
     pub fn assert_succeeds(&self, earlier: &Task) {
         assert_ne!(self.process, earlier.process, "the task never stopped");
-        assert_eq!((self.address, &self.mac), (earlier.address, &earlier.mac));
+        let process = self.process.clone();
+        assert_eq!(
+            *self,
+            Task {
+                process,
+                ..earlier.clone()
+            }
+        );
     }
 }
 
@@ -143,6 +155,17 @@ pub fn probe(host: &Host, port: u16) -> Result<Task> {
         ensure!(other == task, "{address} leads to {other:?}, not {task:?}");
     }
     Ok(task)
+}
+
+/// The task at an address on the outside's own link, if traffic flows both ways.
+pub fn probe_directly(host: &Host, address: IpAddr) -> Result<Task> {
+    let page = fetch(host.outside(), address, PORT)?;
+    ensure!(
+        page.seen_outside_as == address,
+        "{} got out",
+        page.seen_outside_as
+    );
+    Ok(page.task)
 }
 
 #[track_caller]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::Result;
-use holdfast_integration::{CNI_PATH, Call, CniResult, product};
+use holdfast_integration::{CNI_PATH, Call, CniResult};
 
 use crate::contender::Contender;
 use crate::report::{Goal, Measured, Table};
@@ -21,6 +21,16 @@ struct Footprint {
     disk: Sizes,
 }
 
+/// Nomad's five, and `checkpoint`.
+const MEASURED: [&str; 6] = [
+    "bridge",
+    "checkpoint",
+    "firewall",
+    "host-local",
+    "loopback",
+    "portmap",
+];
+
 pub fn measure(run: &mut Run) -> Result<()> {
     let ours = Footprint::of(Contender::Holdfast)?;
     let theirs = run.references().first().copied().map(Footprint::of);
@@ -33,7 +43,7 @@ pub fn measure(run: &mut Run) -> Result<()> {
         columns.extend([&theirs.memory, &theirs.disk]);
     }
     let mut table = Table::new("Memory and disk, in MB.", &header);
-    for plugin in product::PLUGINS {
+    for plugin in MEASURED {
         let cell = |sizes: &&Sizes| sizes.get(plugin).copied().map_or("none".into(), figure);
         table.row(plugin, columns.iter().map(cell));
     }

@@ -1,0 +1,186 @@
+//! The lists under test, and what it means for their containers to work.
+
+use holdfast_integration::*;
+use serde_json::{Value, json};
+
+/// Those that the first release did not have.
+pub const NEWER_PLUGINS: [&str; 7] = [
+    "bandwidth",
+    "ipvlan",
+    "macvlan",
+    "ptp",
+    "sbr",
+    "static",
+    "tuning",
+];
+pub const TUNED_MAC: &str = "02:00:00:00:aa:01";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum List {
+    Ptp,
+    Macvlan,
+    /// With `tuning` and `sbr`.
+    Ipvlan,
+    /// With `static`, and all three adjustments.
+    AdjustedBridge,
+    AdjustedPtp,
+    AdjustedMacvlan,
+    AdjustedInsideCheckpoint,
+}
+
+pub fn ipv4_ranges() -> [Value; 1] {
+    [json!([{"subnet": "10.1.0.0/24"}])]
+}
+
+pub fn ptp() -> Network {
+    let [ipv4] = ipv4_ranges();
+    Network::routed("net", &[ipv4, json!([{"subnet": "fd00:1::/64"}])])
+}
+
+pub fn macvlan() -> Network {
+    Network::stacked("net", "macvlan", 9)
+}
+
+pub fn bridge() -> Network {
+    Network::bridged("net", &["10.1.0.0/24"]).at_version("1.0.0")
+}
+
+pub fn web_on(network: &Network) -> Attachment {
+    Attachment::new(network, "web").port(8080, SERVED_PORT)
+}
+
+impl List {
+    pub fn network(self) -> Network {
+        let adjusted = |network: Network| network.tuned().shaped().routed_by_source();
+        let fixed = json!({"type": "static", "addresses": [{"address": "10.1.0.7/24"}]});
+        match self {
+            Self::Ptp => ptp(),
+            Self::Macvlan => macvlan(),
+            Self::Ipvlan => Network::stacked("net", "ipvlan", 9)
+                .tuned()
+                .routed_by_source(),
+            Self::AdjustedBridge => adjusted(bridge().set("bridge", "ipam", fixed)),
+            Self::AdjustedPtp => adjusted(ptp()).set("tuning", "mac", TUNED_MAC),
+            Self::AdjustedMacvlan => macvlan().tuned().routed_by_source(),
+            Self::AdjustedInsideCheckpoint => adjusted(ptp()).inside_checkpoint(),
+        }
+    }
+
+    /// Whether this kernel can attach it. If not, tests the refusal, and says that less was tested.
+    pub fn suits(self, host: &Host) -> bool {
+        if self != Self::Ipvlan || host.has_links("ipvlan") {
+            return true;
+        }
+        assert_refused(host, &self.network(), &["ipvlan", "not supported"]);
+        false
+    }
+}
+
+/// Traffic flows both ways at each of its addresses.
+#[track_caller]
+pub fn assert_has_traffic(host: &Host, web: &Workload) {
+    let is_stacked = web.container.link("eth0").unwrap()["linkinfo"]["info_kind"] != "veth";
+    let addresses = web.result().addresses();
+    assert!(!addresses.is_empty(), "no address");
+    for address in addresses {
+        let (front, port) = match (is_stacked, address.is_ipv4()) {
+            (true, _) => (address, SERVED_PORT),
+            (false, true) => (HOST_V4, 8080),
+            (false, false) => (HOST_V6, 8080),
+        };
+        host.outside()
+            .assert_reaches((front, port), web.container.name());
+        let answer = (web.container).ask_from(address, Protocol::Tcp, host.outside_server(address));
+        assert_eq!(answer.unwrap().peer, front, "as the outside saw it");
+    }
+}
+
+/// It works, CHECK agrees, and it has exactly `outfit`.
+#[track_caller]
+pub fn assert_has(host: &Host, web: &Workload, outfit: &Outfit) {
+    host.assert_outfit(&web.container, outfit);
+    assert_has_traffic(host, web);
+    host.check_only(&web.attachment).unwrap();
+}
+
+/// After `damage`, CHECK fails and mentions `words`. Each way to mend it then gives back all that it had.
+#[track_caller]
+pub fn assert_mends(host: &Host, web: &Workload, words: &[&str], damage: impl Fn()) {
+    let outfit = host.outfit_of(&web.container);
+    let cures: [&dyn Fn(); 3] = [
+        &|| host.check_and_repair(&web.attachment).unwrap(),
+        &|| drop(host.sh("exec holdfast repair")),
+        &|| drop(host.attach(web.attachment.clone())),
+    ];
+    for cure in cures {
+        damage();
+        host.check_only(&web.attachment)
+            .unwrap_err()
+            .assert_mentions(words);
+        cure();
+        assert_has(host, web, &outfit);
+    }
+}
+
+/// Nothing is left on the host, nor in the container.
+#[track_caller]
+pub fn assert_gone(host: &Host, container: &Container) {
+    host.assert_clean();
+    let links = container.ip("link show");
+    assert!(
+        links.iter().all(|link| link["link_type"] != "ether"),
+        "{links:?}"
+    );
+    let rules = container.sh("ip -4 rule; ip -6 rule");
+    assert!(
+        rules.lines().all(|rule| rule.contains("from all")),
+        "{rules}"
+    );
+}
+
+/// ADD fails and mentions `words`, and the runtime's DEL then leaves nothing.
+#[track_caller]
+pub fn assert_refused(host: &Host, network: &Network, words: &[&str]) {
+    let container = host.container("web");
+    let mut attachment = web_on(network);
+    host.add(&mut attachment)
+        .unwrap_err()
+        .assert_mentions(words);
+    host.del(&attachment).unwrap();
+    assert_gone(host, &container);
+    container.destroy();
+}
+
+pub fn index_of_eth0(web: &Workload) -> Value {
+    web.container.link("eth0").unwrap()["ifindex"].take()
+}
+
+pub fn lose_journals(host: &Host) {
+    host.sh(&format!("exec rm -r {STATE_DIR}"));
+}
+
+/// Makes a module for each [`List`], with a test of each named `fn(Host, Network)`.
+#[macro_export]
+macro_rules! for_each_list {
+    ($($test:ident),+ $(,)?) => {
+        $crate::for_each_list!(@all ($($test)+)
+            ptp Ptp, macvlan Macvlan, ipvlan Ipvlan, adjusted_bridge AdjustedBridge,
+            adjusted_ptp AdjustedPtp, adjusted_macvlan AdjustedMacvlan,
+            adjusted_inside_checkpoint AdjustedInsideCheckpoint);
+    };
+    (@all $tests:tt $($module:ident $list:ident),+) => {
+        $($crate::for_each_list!(@one $module $list $tests);)+
+    };
+    (@one $module:ident $list:ident ($($test:ident)+)) => {
+        mod $module {$(
+            #[test]
+            fn $test() {
+                let list = $crate::lists::List::$list;
+                let host = holdfast_integration::need!(holdfast_integration::Host::new());
+                if list.suits(&host) {
+                    super::$test(host, list.network());
+                }
+            }
+        )+}
+    };
+}

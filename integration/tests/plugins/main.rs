@@ -1,0 +1,11 @@
+//! `ptp`, `macvlan`, `ipvlan`, `static`, `tuning`, `bandwidth` and `sbr`.
+
+mod bandwidth;
+mod lists;
+mod others;
+mod promises;
+mod ptp;
+mod sbr;
+mod stacked;
+mod takeover;
+mod tuning;

@@ -1,0 +1,188 @@
+//! Containers that other programs attached, and lists that mix those programs with ours.
+
+use holdfast_integration::tools::Release;
+use holdfast_integration::*;
+
+use crate::for_each_list;
+use crate::lists::*;
+
+for_each_list!(
+    the_references_container_passes_check_and_stops_clean,
+    the_references_container_can_be_added_again,
+    the_references_container_is_repaired_once_a_check_has_adopted_it,
+    a_chain_of_the_first_release_is_taken_over_by_check,
+    a_chain_of_the_first_release_is_taken_over_by_the_command,
+    a_chain_of_the_first_release_keeps_its_identity_over_a_reboot,
+    the_reference_stops_our_container,
+);
+
+/// The reference's plugins alone attach it, and are then replaced.
+fn theirs(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing> {
+    let mut all = product::PLUGINS.to_vec();
+    all.retain(|&name| name != "checkpoint");
+    host.install_reference(&all)?;
+    Ok(replaced(host, network))
+}
+
+/// The first release runs the reference's plugins inside its `checkpoint`.
+fn wrapped(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing> {
+    host.install_release(Release::FIRST)?;
+    Ok(match network.plugins() {
+        [_] => replaced(host, network),
+        _ => replaced(host, &network.clone().inside_checkpoint()),
+    })
+}
+
+fn replaced(host: &Host, network: &Network) -> (Workload, Outfit) {
+    // A new lease would not be the old one by chance.
+    let earlier = host.launch(Attachment::new(network, "earlier"));
+    host.del(&earlier.attachment).unwrap();
+    let web = host.launch(web_on(network));
+    wait_until("addresses to be usable", || {
+        host.sh("exec ip -6 address show tentative up").is_empty()
+    });
+    let outfit = host.outfit_of(&web.container);
+    host.install_ours();
+    (web, outfit)
+}
+
+#[track_caller]
+fn assert_stops_clean(host: &Host, web: &Workload) {
+    host.del(&web.attachment).unwrap();
+    assert_gone(host, &web.container);
+}
+
+#[track_caller]
+fn assert_is_rebuilt(host: &Host, web: &Workload, outfit: &Outfit) {
+    host.flush_firewall();
+    web.container.sh("exec ip link delete eth0");
+    host.sh("exec holdfast repair");
+    assert_has(host, web, outfit);
+    assert_stops_clean(host, web);
+}
+
+fn the_references_container_passes_check_and_stops_clean(host: Host, network: Network) {
+    let (web, outfit) = need!(theirs(&host, &network));
+    assert_has(&host, &web, &outfit);
+    assert_stops_clean(&host, &web);
+}
+
+fn the_references_container_can_be_added_again(host: Host, network: Network) {
+    let (web, outfit) = need!(theirs(&host, &network));
+    let index = index_of_eth0(&web);
+    let again = host.attach(web.attachment.clone());
+    assert_eq!(again.added().addresses(), web.result().addresses());
+    assert_eq!(index_of_eth0(&web), index);
+    assert_has(&host, &web, &outfit);
+    assert_is_rebuilt(&host, &web, &outfit);
+}
+
+fn the_references_container_is_repaired_once_a_check_has_adopted_it(host: Host, network: Network) {
+    let (web, outfit) = need!(theirs(&host, &network));
+    host.check_and_repair(&web.attachment).unwrap();
+    assert_has(&host, &web, &outfit);
+    assert_is_rebuilt(&host, &web, &outfit);
+}
+
+fn a_chain_of_the_first_release_is_taken_over_by_check(host: Host, network: Network) {
+    let (web, outfit) = need!(wrapped(&host, &network));
+    assert_has(&host, &web, &outfit);
+    web.container.sh("exec ip link delete eth0");
+    host.check_and_repair(&web.attachment).unwrap();
+    assert_has(&host, &web, &outfit);
+    assert_is_rebuilt(&host, &web, &outfit);
+}
+
+fn a_chain_of_the_first_release_is_taken_over_by_the_command(host: Host, network: Network) {
+    let (web, outfit) = need!(wrapped(&host, &network));
+    let index = index_of_eth0(&web);
+    host.flush_firewall();
+    host.sh("exec holdfast repair");
+    assert_has(&host, &web, &outfit);
+    assert_eq!(index_of_eth0(&web), index);
+    assert_is_rebuilt(&host, &web, &outfit);
+}
+
+fn a_chain_of_the_first_release_keeps_its_identity_over_a_reboot(mut host: Host, network: Network) {
+    let (old, _) = need!(wrapped(&host, &network));
+    let before = old.result().clone();
+    let is_own = before.mac() != host.link("eth0").unwrap()["address"];
+    host.reboot();
+    let web = host.launch(old.attachment);
+    assert_eq!(web.result().addresses(), before.addresses());
+    assert_eq!(web.result().mac() == before.mac(), is_own);
+    assert_has_traffic(&host, &web);
+    assert_stops_clean(&host, &web);
+}
+
+/// What it cannot remove, `holdfast gc` does.
+fn the_reference_stops_our_container(host: Host, network: Network) {
+    // The packaged reference's DEL fails unless the masquerade is where it would have put it.
+    host.set_env("HOLDFAST_BACKEND", "iptables");
+    let web = host.launch(web_on(&network));
+    need!(host.install_reference(&NEWER_PLUGINS));
+    host.del(&web.attachment).unwrap();
+    let container = web.container;
+    assert_eq!(container.link("eth0"), None);
+    container.destroy();
+    host.sh("exec holdfast gc");
+    host.assert_clean();
+}
+
+/// With each choice of whose the interface's plugin is, and whose the others are.
+fn mixed_lists() -> impl Iterator<Item = (Network, &'static [&'static str])> {
+    let choices: [&[&str]; 2] = [
+        &["bridge", "macvlan", "ptp"],
+        &["bandwidth", "sbr", "tuning"],
+    ];
+    let lists = [
+        List::AdjustedBridge,
+        List::AdjustedPtp,
+        List::AdjustedMacvlan,
+    ];
+    (lists.into_iter()).flat_map(move |list| choices.map(|foreign| (list.network(), foreign)))
+}
+
+#[test]
+fn a_list_that_mixes_the_references_plugins_with_ours_gives_the_same() {
+    for (network, foreign) in mixed_lists() {
+        let network = network.set("tuning", "mac", TUNED_MAC);
+        let (ours, mixed) = (need!(Host::new()), need!(Host::new()));
+        need!(mixed.install_reference(foreign));
+        let [expected, web] = [&ours, &mixed].map(|host| host.launch(web_on(&network)));
+        mixed.assert_outfit(&web.container, &ours.outfit_of(&expected.container));
+        assert_has_traffic(&mixed, &web);
+        // The reference's own CHECK may fail over the routes that `sbr` has moved.
+        let plugins = network
+            .plugins()
+            .iter()
+            .filter_map(|one| one["type"].as_str());
+        for plugin in plugins.filter(|plugin| !foreign.contains(plugin)) {
+            mixed
+                .run(&mixed.call(plugin, Verb::Check, &web.attachment))
+                .unwrap();
+        }
+        assert_eq!(mixed.findings("error"), [""; 0]);
+        assert_stops_clean(&mixed, &web);
+    }
+}
+
+#[test]
+fn an_interface_that_a_foreign_plugin_makes_again_is_adjusted_again() {
+    let adjusted = |network: Network| network.tuned().shaped().routed_by_source();
+    for network in [
+        adjusted(ptp()).inside_checkpoint(),
+        adjusted(ptp().inside_checkpoint()),
+    ] {
+        let host = need!(Host::new());
+        need!(host.install_reference(&["ptp"]));
+        let web = host.launch(web_on(&network));
+        let outfit = host.outfit_of(&web.container);
+        web.container.sh("exec ip link delete eth0");
+        // The reference's CHECK fails over the routes that `sbr` has moved, and repair says so.
+        host.try_sh("exec holdfast repair");
+        host.assert_outfit(&web.container, &outfit);
+        assert_has_traffic(&host, &web);
+        assert_stops_clean(&host, &web);
+    }
+}
