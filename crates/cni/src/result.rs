@@ -144,6 +144,12 @@ impl CniResult {
             .find(|one| one.name == ifname && one.sandbox.is_some())
     }
 
+    /// Whether it lists an interface of this name on the host.
+    pub fn has_outside(&self, name: &str) -> bool {
+        let mut interfaces = self.interfaces.iter();
+        interfaces.any(|one| one.name == name && one.sandbox.is_none())
+    }
+
     /// The addresses that are not tied to some other interface than the container's `ifname`.
     pub fn ips_of(&self, ifname: &str) -> impl Iterator<Item = &IpConfig> {
         self.ips.iter().filter(move |ip| {

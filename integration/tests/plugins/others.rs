@@ -61,6 +61,23 @@ fn host_device() {
 }
 
 #[test]
+fn a_veth_that_was_only_lent_to_a_container_serves_the_next_one() {
+    for arrange in [Network::with_checkpoint, Network::inside_checkpoint] {
+        let host = need!(Host::new());
+        need!(host.install_reference(&["host-device"]));
+        let plugin = interface_plugin(&host, "host-device").unwrap();
+        let network = arrange(Network::new("net", "1.0.0", [plugin]));
+        plug_in_a_device(&host);
+        for name in ["earlier", "later"] {
+            let attachment = Attachment::new(&network, name).arg("IP=10.1.0.7");
+            let workload = host.launch(attachment);
+            host.del(&workload.attachment).unwrap();
+            assert!(!host.sh("exec ip link show lan.far").contains("holdfast"));
+        }
+    }
+}
+
+#[test]
 fn vlan() {
     assert_keeps_its_address("vlan");
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use cni::CniResult;
-use kernel::Namespace;
+use kernel::{Link, Namespace};
 use model::{FinalResult, Tag};
 
 use super::Kernel;
@@ -73,11 +73,15 @@ pub(crate) fn tag_foreign_link(
     if attachment.record.makes_interface() || result.inside(&id.ifname).is_none() {
         return Ok(addresses);
     }
-    let tag = match liveness::outer_end(host, namespace, &id.ifname)? {
-        Some(link) if tags::key_on(&link).is_none_or(|key| key == attachment.key) => {
-            tags::tag(host, &link, id, &addresses)?
-        }
-        _ => match namespace.route_socket().link_named(&id.ifname)? {
+    // A link that is tagged on the host is deleted with its attachment. So the result must show that it
+    // was made for this one: a plugin may also lend the container one end of the operator's veth.
+    let is_its_own = |link: &Link| match tags::key_on(link) {
+        Some(key) => key == attachment.key,
+        None => result.has_outside(&link.name),
+    };
+    let tag = match liveness::outer_end(host, namespace, &id.ifname)?.filter(is_its_own) {
+        Some(link) => tags::tag(host, &link, id, &addresses)?,
+        None => match namespace.route_socket().link_named(&id.ifname)? {
             Some(link) if !namespace.is_home() => {
                 tags::tag_inside(host, namespace, &link, &attachment.key)?
             }
