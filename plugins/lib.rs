@@ -9,6 +9,7 @@ mod interface;
 pub mod ipvlan;
 pub mod loopback;
 pub mod macvlan;
+mod masquerade;
 pub mod portmap;
 mod program;
 pub mod ptp;

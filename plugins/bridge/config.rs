@@ -1,9 +1,10 @@
 use cni::json::Field;
 use cni::{Args, Config, Dns, LinkName, Result};
 use kernel::{Mac, PortFlags};
-use model::{BackendKind, Hints, Ipam, Vlans, Wiring};
+use model::{Hints, Ipam, Vlans, Wiring};
 
 use crate::interface;
+use crate::masquerade::Masquerade;
 
 const HIGHEST_VLAN: u16 = 4094;
 
@@ -18,8 +19,7 @@ pub struct Bridge {
     pub default_route: bool,
     /// Whether the gateway's address may push another off its link.
     pub force_address: bool,
-    pub masquerade: bool,
-    pub masquerade_backend: Option<BackendKind>,
+    pub masquerade: Option<Masquerade>,
     pub filters_source_mac: bool,
     pub detects_duplicates: bool,
     /// Whether the container's end is brought up.
@@ -53,8 +53,10 @@ impl Bridge {
             gateway,
             default_route,
             force_address: flag("forceAddress")?,
-            masquerade: flag("ipMasq")? && !matches!(ipam, Ipam::None),
-            masquerade_backend: config.get("ipMasqBackend").choice(&BackendKind::NAMES)?,
+            masquerade: match (Masquerade::read(config)?, &ipam) {
+                (_, Ipam::None) => None,
+                (masquerade, _) => masquerade,
+            },
             filters_source_mac: flag("macspoofchk")?,
             detects_duplicates: flag("enabledad")?,
             enabled: !flag("disableContainerInterface")?,

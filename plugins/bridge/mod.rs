@@ -12,10 +12,10 @@ use model::{
     Address, Attribute, BridgePort, Definition, Difference, Edit, Exclusive, Facts, Hold, Ipam,
     LinkId, LinkKind, NOMAD_ALLOCATION, Need, Part, Plugin, Problem,
 };
-use netfilter::Nat;
 
 use self::config::Bridge;
 use crate::interface::{self, before_up, set};
+use crate::masquerade::Masquerade;
 
 pub const DEFINITION: Definition = Definition {
     name: "bridge",
@@ -44,12 +44,8 @@ impl Plugin for Bridge {
         let port = Attribute::PortOf(self.port());
         edits.extend(interface::veth(facts, Some(port), self.mtu)?);
         edits.extend(self.container(facts, &granted)?);
-        if self.masquerade {
-            edits.push(Edit::Masquerade(
-                facts
-                    .host
-                    .backend(Nat::Masquerade, self.masquerade_backend)?,
-            ));
+        if let Some(masquerade) = &self.masquerade {
+            edits.extend(masquerade.plan(facts)?);
         }
         if self.filters_source_mac {
             edits.push(Edit::FilterSourceMac);
@@ -88,9 +84,7 @@ impl Plugin for Bridge {
     }
 
     fn needs(&self) -> Vec<Need> {
-        let nat = self
-            .masquerade
-            .then_some(Need::Nat(self.masquerade_backend));
+        let nat = self.masquerade.as_ref().map(Masquerade::need);
         nat.into_iter()
             .chain([Need::PortOn(self.name.clone())])
             .collect()

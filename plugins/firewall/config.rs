@@ -7,6 +7,7 @@ pub struct Firewall {
     pub zone: String,
     pub admin_chain: ChainName,
     pub policy: IngressPolicy,
+    pub allows_published_ports: bool,
 }
 
 pub fn read(config: &Config) -> Result<Firewall> {
@@ -36,5 +37,6 @@ pub fn read(config: &Config) -> Result<Firewall> {
             .get("ingressPolicy")
             .choice(&policies)?
             .unwrap_or(IngressPolicy::Open),
+        allows_published_ports: config.get("allowPublishedPorts").flag()?,
     })
 }

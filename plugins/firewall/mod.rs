@@ -82,6 +82,8 @@ impl Plugin for Firewall {
             passages,
             bridge,
             policy: self.policy,
+            // firewalld's zone decides that by itself.
+            admits_published: self.allows_published_ports && !uses_firewalld,
         })])
     }
 

@@ -6,12 +6,11 @@ mod tests;
 use cni::{Args, CniResult, Code, Config, Dns, IpConfig, Result};
 use kernel::{Family, Route, subnet_of};
 use model::{
-    Address, Attribute, BackendKind, Definition, Edit, Facts, Hold, Ipam, LinkId, Need, Part,
-    Plugin, Wiring,
+    Address, Attribute, Definition, Edit, Facts, Hold, Ipam, LinkId, Need, Part, Plugin, Wiring,
 };
-use netfilter::Nat;
 
 use crate::interface::{self, before_up, set};
+use crate::masquerade::Masquerade;
 
 pub const DEFINITION: Definition = Definition {
     name: "ptp",
@@ -25,8 +24,7 @@ const CONTAINER_INDEX: usize = 1;
 
 struct Ptp {
     mtu: Option<u32>,
-    masquerade: bool,
-    masquerade_backend: Option<BackendKind>,
+    masquerade: Option<Masquerade>,
     /// Replaces IPAM's, even if its lists are empty.
     dns: Option<Dns>,
     ipam: Ipam,
@@ -43,8 +41,7 @@ impl Ptp {
         let has_dns = keys.iter().any(|key| dns.get(key).is_set());
         Ok(Self {
             mtu: interface::read_mtu(&config.get("mtu"))?,
-            masquerade: config.get("ipMasq").flag()?,
-            masquerade_backend: config.get("ipMasqBackend").choice(&BackendKind::NAMES)?,
+            masquerade: Masquerade::read(config)?,
             dns: has_dns.then_some(Dns::read(&dns)?),
             ipam,
         })
@@ -73,9 +70,8 @@ impl Plugin for Ptp {
         }
         edits.extend(interface::routes(&granted));
         edits.extend(granted.ips.iter().flat_map(subnet_through_gateway));
-        if self.masquerade {
-            let backend = (facts.host).backend(Nat::Masquerade, self.masquerade_backend)?;
-            edits.push(Edit::Masquerade(backend));
+        if let Some(masquerade) = &self.masquerade {
+            edits.extend(masquerade.plan(facts)?);
         }
         if !granted.ips.is_empty() {
             edits.push(Edit::Granted(granted));
@@ -95,8 +91,7 @@ impl Plugin for Ptp {
     }
 
     fn needs(&self) -> Vec<Need> {
-        let nat = Need::Nat(self.masquerade_backend);
-        Vec::from_iter(self.masquerade.then_some(nat))
+        Vec::from_iter(self.masquerade.as_ref().map(Masquerade::need))
     }
 }
 

@@ -121,6 +121,7 @@ pub(crate) fn reconcile(
         report: Report::default(),
         made: Vec::new(),
     };
+    let scope = &scope.with_dependents(spec);
     let mut purposes = scope.purposes();
     for resource in spec.build_order(scope) {
         let outcome = match resource {

@@ -153,6 +153,8 @@ fn interface(spec: &Spec, ifname: &str) -> Vec<String> {
         spec.masquerade
             .map(|backend| format!("masquerade in {}", name_of(backend))),
     );
+    let excluded = spec.unmasqueraded.iter();
+    lines.extend(excluded.map(|subnet| format!("no masquerade towards {subnet}")));
     lines
 }
 
@@ -164,7 +166,8 @@ fn forwarding(forwarding: &Forwarding) -> Vec<String> {
     let chain = &*forwarding.admin_chain;
     let passages =
         (forwarding.passages.iter()).map(|one| format!("{} through {chain}", one.flavour));
-    zone.chain(passages).collect()
+    let published = (forwarding.admits_published).then(|| "published ports are let in".into());
+    zone.chain(passages).chain(published).collect()
 }
 
 fn name_of(backend: Backend) -> String {

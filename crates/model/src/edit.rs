@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use cni::{CniResult, Invocation};
 use ipam::RangeSet;
+use ipnetwork::IpNetwork;
 use kernel::{Family, Route};
 use netfilter::{Backend, Forwarding, PortMappings, Purpose};
 
@@ -30,6 +31,8 @@ pub enum Edit {
     IpForwarding(Family),
     /// What the container's addresses send beyond their subnets is masqueraded.
     Masquerade(Backend),
+    /// What goes to these subnets is not.
+    KeepSource(Vec<IpNetwork>),
     /// The host's end drops frames that do not have the container's MAC.
     FilterSourceMac,
     Override(Overrides),
@@ -179,7 +182,7 @@ impl Edit {
             Self::Limit(_) => vec![Resource::RateLimits],
             Self::RouteBySource(_) => vec![Resource::SourceRouting],
             Self::IpForwarding(family) => vec![Resource::IpForwarding(*family)],
-            Self::Masquerade(_) => vec![Resource::Rules(Purpose::Masquerade)],
+            Self::Masquerade(_) | Self::KeepSource(_) => vec![Resource::Rules(Purpose::Masquerade)],
             Self::FilterSourceMac => vec![Resource::Rules(Purpose::SourceFilter)],
             Self::Forward(_) => vec![Resource::Rules(Purpose::Forward)],
             Self::Publish(_) => vec![Resource::Rules(Purpose::Ports)],

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kernel::Family;
 use netfilter::Purpose;
 
-use crate::{Edit, LinkId, Part};
+use crate::{Edit, LinkId, Part, Spec};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
@@ -61,6 +61,16 @@ impl Scope {
 
     pub fn extend<'a>(&mut self, edits: impl IntoIterator<Item = &'a Edit>) {
         self.0.extend(edits.into_iter().flat_map(Edit::resources));
+    }
+
+    /// With the resources whose wanted state follows from these.
+    pub fn with_dependents(&self, spec: &Spec) -> Self {
+        let mut scope = self.clone();
+        let admits_published = (spec.forwarding.as_ref()).is_some_and(|one| one.admits_published);
+        if admits_published && self.contains(&Resource::Rules(Purpose::Ports)) {
+            scope.0.insert(Resource::Rules(Purpose::Forward));
+        }
+        scope
     }
 
     pub fn contains(&self, resource: &Resource) -> bool {

@@ -23,6 +23,8 @@ pub struct Spec {
     links: Vec<(LinkId, LinkSpec)>,
     pub ip_forwarding: BTreeSet<Family>,
     pub masquerade: Option<Backend>,
+    /// The subnets that see the container's own address, besides its own.
+    pub unmasqueraded: Vec<IpNetwork>,
     pub filters_source_mac: bool,
     pub overrides: Option<Overrides>,
     pub rate_limits: Option<RateLimits>,
@@ -65,6 +67,7 @@ impl Spec {
             Edit::RouteBySource(routing) => self.apply_source_routing(routing),
             Edit::IpForwarding(family) => drop(self.ip_forwarding.insert(family)),
             Edit::Masquerade(backend) => self.masquerade = Some(backend),
+            Edit::KeepSource(subnets) => self.unmasqueraded = subnets,
             Edit::FilterSourceMac => self.filters_source_mac = true,
             Edit::Forward(forwarding) => self.forwarding = Some(forwarding),
             Edit::Publish(ports) => self.ports = Some(ports),

@@ -1,6 +1,6 @@
 //! From what is wanted to the rules that give it. Nothing here touches the host.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use cni::AttachmentId;
@@ -53,17 +53,28 @@ impl Ruleset {
         self.purpose
     }
 
-    /// Masquerades what each address sends beyond its subnet.
-    pub fn masquerade(id: &AttachmentId, backend: Backend, addresses: &[IpNetwork]) -> Self {
+    /// Masquerades what each address sends beyond its subnet and the `excluded` ones.
+    pub fn masquerade(
+        id: &AttachmentId,
+        backend: Backend,
+        addresses: &[IpNetwork],
+        excluded: &[IpNetwork],
+    ) -> Self {
         let mut rules = Self::empty(Purpose::Masquerade);
         for (family, addresses) in by_family(addresses, |address| address.ip()) {
+            let excluded = excluded.iter().filter(|subnet| family.has(subnet.ip()));
+            let excluded = Vec::from_iter(excluded.copied());
             match backend {
-                Backend::Nftables => rules.nft.push(nft::layout::masquerade(family, &addresses)),
+                Backend::Nftables => {
+                    let share = nft::layout::masquerade(family, &addresses, &excluded);
+                    rules.nft.push(share);
+                }
                 Backend::Iptables(flavour) => {
                     rules.iptables.push(iptables::layout::masquerade(
                         Tool { flavour, family },
                         id,
                         &addresses,
+                        &excluded,
                     ));
                 }
             }
@@ -100,7 +111,12 @@ impl Ruleset {
         rules
     }
 
-    pub fn forward(forwarding: &Forwarding) -> Self {
+    /// `published` are the same attachment's ports.
+    pub fn forward(forwarding: &Forwarding, published: Option<&PortMappings>) -> Self {
+        let admitted = match published {
+            Some(ports) if forwarding.admits_published => ports.forwarded_to(),
+            _ => BTreeSet::new(),
+        };
         let mut rules = Self::empty(Purpose::Forward);
         rules.zone = forwarding
             .zone
@@ -109,7 +125,7 @@ impl Ruleset {
         for (family, addresses) in by_family(&forwarding.addresses, |address| address) {
             for passage in &forwarding.passages {
                 rules.iptables.push(iptables::layout::forward(
-                    family, forwarding, passage, &addresses,
+                    family, forwarding, passage, &addresses, &admitted,
                 ));
             }
         }

@@ -1,5 +1,6 @@
 //! What an attachment asks of the firewall.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
@@ -168,6 +169,14 @@ impl PortMappings {
             .flat_map(|target| self.routes_to(target.ip()))
     }
 
+    /// The container's ports to which connections are forwarded, in order.
+    pub(crate) fn forwarded_to(&self) -> BTreeSet<(IpAddr, Protocol, u16)> {
+        let routes = self
+            .routes()
+            .filter(|(port, _)| !port.address.is_loopback());
+        (routes.map(|(port, to)| (to.ip(), port.protocol, to.port()))).collect()
+    }
+
     pub(crate) fn conditions(&self, family: Family) -> &[String] {
         family.pick(&self.conditions_v4, &self.conditions_v6)
     }
@@ -198,4 +207,6 @@ pub struct Forwarding {
     pub passages: Vec<Passage>,
     pub bridge: Option<LinkName>,
     pub policy: IngressPolicy,
+    /// Whether `passages` also let in new connections to the container's published ports.
+    pub admits_published: bool,
 }

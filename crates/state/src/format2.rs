@@ -128,6 +128,7 @@ disk_enum!(Edit = model::Edit {
     Unroute(link: LinkId, route: LinkRoute),
     IpForwarding(family: Family),
     Masquerade(backend: Backend),
+    KeepSource(subnets: Vec<IpNetwork>),
     FilterSourceMac,
     Override(overrides: Overrides),
     Limit(limits: RateLimits),
@@ -296,6 +297,8 @@ disk_struct!(Forwarding = netfilter::Forwarding {
     passages: Vec<Passage>,
     bridge: Option<LinkName>,
     policy: IngressPolicy,
+    #[serde(default)]
+    admits_published: bool,
 });
 
 disk_struct!(Passage = netfilter::Passage {

@@ -109,6 +109,7 @@ fn forwarding(old: old::Forwarding) -> Forwarding {
         passages: old.passages.into_iter().map(passage).collect(),
         bridge: old.bridge,
         policy: old.policy.convert(),
+        admits_published: false,
     }
 }
 

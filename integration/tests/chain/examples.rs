@@ -21,6 +21,8 @@ fn cnitool_runs_add_check_and_del_on_every_example() {
                  ip address add 198.51.100.1/24 dev eth1.far
                  ip link set eth1.far up");
         let network = Network::example(file.file_stem().unwrap().to_str().unwrap());
+        // As on a host that also runs Docker.
+        host.drop_forwarding();
         host.write("/run/net.d/example.conflist", fs::read(&file).unwrap());
         let container = host.container("web");
         container.serve(SERVED_PORT);

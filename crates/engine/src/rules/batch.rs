@@ -115,7 +115,7 @@ impl<'a, 'h> Batch<'a, 'h> {
             return Ok(());
         }
         if rules.is_some() && subject.was_running && !self.plan.faults.is_empty() {
-            self.flows.expect_from(spec.container_networks());
+            self.flows.expect_from(spec);
         }
         // Every container on a link keeps its guard, since the one that needed it may have gone.
         if let Some(name) = spec.way_to_host()
@@ -158,7 +158,7 @@ impl<'a, 'h> Batch<'a, 'h> {
                     if let Some(id) = &owner.id {
                         self.spare_successors(key, &id.network)?;
                     }
-                    leaver.forwarding.map(Ruleset::forward)
+                    leaver.forwarding.map(|one| Ruleset::forward(one, None))
                 }
                 _ => (recorded.as_ref())
                     .and_then(|(record, spec)| ruleset(record, spec, purpose, None)),
@@ -269,13 +269,17 @@ fn ruleset(
             &record.id,
             spec.masquerade?,
             &spec.container_networks(),
+            &spec.unmasqueraded,
         )),
         Purpose::SourceFilter if spec.filters_source_mac => {
             let name = host_end.map_or(spec.host_end()?.0, |link| &link.name);
             Some(Ruleset::source_filter(name, spec.container_mac()?))
         }
         Purpose::SourceFilter => None,
-        Purpose::Forward => spec.forwarding.as_ref().map(Ruleset::forward),
+        Purpose::Forward => Some(Ruleset::forward(
+            spec.forwarding.as_ref()?,
+            spec.ports.as_ref(),
+        )),
         Purpose::Ports => Some(Ruleset::ports(
             &record.id,
             spec.ports.as_ref()?,

@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use kernel::conntrack::{self, End, UdpFlow};
 use kernel::netlink::Socket;
 use kernel::{During, Family};
-use model::Mode;
+use model::{Mode, Spec};
 use netfilter::{HostPort, Protocol};
 
 use crate::notes::Flag;
@@ -22,8 +22,8 @@ const FLUSH_LIMIT: usize = 24;
 pub(crate) struct StaleFlows {
     /// Each port, and where its flows may go on leading.
     ports: HashMap<HostPort, Option<SocketAddr>>,
-    /// Addresses, with their subnets, that have sent unmasqueraded for a while.
-    exposed: HashMap<IpAddr, IpNetwork>,
+    /// Addresses that have sent unmasqueraded for a while, with the subnets where that is right.
+    exposed: HashMap<IpAddr, Vec<IpNetwork>>,
     /// Whether some flows may be right already, and must be spared.
     selective: bool,
     flagged: Vec<Key>,
@@ -96,9 +96,10 @@ impl StaleFlows {
     }
 
     /// Call when masquerading comes back for a container that has been running without.
-    pub fn expect_from(&mut self, addresses: impl IntoIterator<Item = IpNetwork>) {
-        for address in addresses {
-            self.exposed.insert(address.ip(), address);
+    pub fn expect_from(&mut self, spec: &Spec) {
+        for address in spec.container_networks() {
+            let subnets = [&[address], &*spec.unmasqueraded].concat();
+            self.exposed.insert(address.ip(), subnets);
             self.selective = true;
         }
     }
@@ -176,12 +177,12 @@ impl StaleFlows {
                 .ports
                 .get(&port)
                 .or_else(|| self.ports.get(&port.widened()).filter(|_| is_local));
-            let subnet = self
+            let subnets = self
                 .exposed
                 .get(&flow.sent_from.ip())
                 .filter(|_| flow.appears_from == flow.sent_from);
-            let escapes =
-                subnet.is_some_and(|subnet| !is_local && !subnet.contains(flow.leads_to.ip()));
+            let is_reached = |subnet: &IpNetwork| subnet.contains(flow.leads_to.ip());
+            let escapes = !is_local && subnets.is_some_and(|all| !all.iter().any(is_reached));
             escapes || wanted.is_some_and(|&wanted| wanted != Some(flow.leads_to))
         };
         conntrack::udp_flows(socket, family, is_stale)?

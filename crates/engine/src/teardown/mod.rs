@@ -359,5 +359,6 @@ fn presumed_zone(hints: &Hints, addresses: &[IpAddr]) -> Result<Option<Forwardin
         passages: Vec::new(),
         bridge: None,
         policy: IngressPolicy::Open,
+        admits_published: false,
     }))
 }

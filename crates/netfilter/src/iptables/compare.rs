@@ -46,7 +46,7 @@ impl Plan<'_> {
                     changes.missing.extend(needed);
                 }
             }
-            add_own(table, share, &holdings, &mut changes)?;
+            add_own(table, share, &holdings, inherited, &mut changes)?;
             holdings.delete_blank_markers(table)?;
             set_markers(table, &owner.marker(purpose), &share.addresses)?;
         }
@@ -235,6 +235,7 @@ fn add_own(
     table: &mut Table,
     share: &Share,
     holdings: &Holdings,
+    inherited: bool,
     changes: &mut Changes,
 ) -> Result<()> {
     let own = share
@@ -264,7 +265,9 @@ fn add_own(
     };
     let kept: HashSet<_> = stored_as.iter().flatten().collect();
     table.delete_about(holdings.entry, &topics, |rule| {
-        holdings.includes(rule) && !kept.contains(&rule)
+        // Without a record, the ports that an admission serves may not be known yet.
+        let is_spared = inherited && layout::is_an_admission(rule);
+        holdings.includes(rule) && !kept.contains(&rule) && !is_spared
     })?;
     for (&rule, _) in in_shared
         .iter()

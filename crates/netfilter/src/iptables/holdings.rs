@@ -135,7 +135,7 @@ impl Holdings {
     pub fn includes(&self, rule: &Rule) -> bool {
         let Some(chain) = &self.chain else {
             return rule.subject().is_some_and(|address| {
-                self.addresses.contains(&address) && layout::accepts_for(address).contains(rule)
+                self.addresses.contains(&address) && layout::is_an_accept_for(rule, address)
             });
         };
         if rule.chain == *chain {

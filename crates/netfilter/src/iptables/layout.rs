@@ -1,11 +1,13 @@
 //! The reference plugins' rules.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use cni::{AttachmentId, Key};
 use ipnetwork::IpNetwork;
 use kernel::Family;
 
+use super::rule::MULTIPORT_LIMIT;
 use super::{Rule, Target, Test, Tool};
 use crate::nft::layout::{localhost, multicast};
 use crate::{
@@ -108,16 +110,21 @@ fn comment(prefix: &str, id: &AttachmentId) -> String {
     }
 }
 
-pub(crate) fn masquerade(tool: Tool, id: &AttachmentId, addresses: &[IpNetwork]) -> Share {
+pub(crate) fn masquerade(
+    tool: Tool,
+    id: &AttachmentId,
+    addresses: &[IpNetwork],
+    excluded: &[IpNetwork],
+) -> Share {
     let (chain, comment) = (chain_named("CNI-", &id.key()), comment("", id));
     let rule = |chain| Rule::new(chain).commented(&comment);
     let mut own = Vec::new();
-    for &address in addresses {
-        let within_subnet = rule(&chain)
-            .when(Test::Destination(address))
+    for &subnet in addresses.iter().chain(excluded) {
+        let keep_source = rule(&chain)
+            .when(Test::Destination(subnet))
             .then(Target::Accept);
-        if !own.contains(&within_subnet) {
-            own.push(within_subnet);
+        if !own.contains(&keep_source) {
+            own.push(keep_source);
         }
     }
     let to_multicast = Test::Destination(multicast(tool.family));
@@ -179,8 +186,7 @@ pub(crate) fn ports(
             .iter()
             .filter(|mapping| mapping.protocol == protocol);
         let ports: Vec<_> = mappings.map(|mapping| mapping.host_port).collect();
-        // The multiport match holds fifteen.
-        let jumps = ports.chunks(15).map(|ports| jump(protocol, ports));
+        let jumps = (ports.chunks(MULTIPORT_LIMIT)).map(|ports| jump(protocol, ports));
         nat.own
             .extend(jumps.map(|jump| jump.commented(comment("dnat ", id))));
     }
@@ -305,11 +311,41 @@ pub(crate) fn accepts_for(address: IpAddr) -> [Rule; 2] {
     ]
 }
 
+/// Lets in the connections that DNAT has led to these ports of a container, and no others.
+fn admissions(address: IpAddr, ports: &BTreeSet<(IpAddr, Protocol, u16)>) -> Vec<Rule> {
+    let mut rules = Vec::new();
+    for (_, protocol) in Protocol::NAMES {
+        let numbers = ports.range((address, protocol, 0)..=(address, protocol, u16::MAX));
+        let numbers = Vec::from_iter(numbers.map(|&(_, _, port)| port));
+        rules.extend(numbers.chunks(MULTIPORT_LIMIT).map(|ports| {
+            Rule::new(FORWARD)
+                .when(Test::Destination(address.into()))
+                .when(Test::Protocol(protocol))
+                .when(Test::Ports(ports.into()))
+                .when(Test::Redirected)
+                .then(Target::Accept)
+        }));
+    }
+    rules
+}
+
+/// It takes no notice of the ports, which `nft` rewords when it saves a ruleset.
+pub(crate) fn is_an_admission(rule: &Rule) -> bool {
+    rule.target == Target::Accept && rule.tests().any(|test| *test == Test::Redirected)
+}
+
+/// Whether it is one of the rules that let the traffic of `address` pass.
+pub(crate) fn is_an_accept_for(rule: &Rule, address: IpAddr) -> bool {
+    accepts_for(address).contains(rule)
+        || (is_an_admission(rule) && rule.subject() == Some(address))
+}
+
 pub(crate) fn forward(
     family: Family,
     forwarding: &Forwarding,
     passage: &Passage,
     addresses: &[IpAddr],
+    admitted: &BTreeSet<(IpAddr, Protocol, u16)>,
 ) -> Share {
     let flavour = passage.flavour;
     let mut filter = Share::new(Tool { flavour, family }, "filter");
@@ -323,6 +359,9 @@ pub(crate) fn forward(
             (Place::First, to_admin.jump(admin)),
         ];
         filter.own = addresses.iter().copied().flat_map(accepts_for).collect();
+        for &address in addresses {
+            filter.own.extend(admissions(address, admitted));
+        }
         filter.addresses = addresses.into();
     }
     if let Some(bridge) = &forwarding.bridge {

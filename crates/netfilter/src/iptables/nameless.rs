@@ -22,8 +22,9 @@ impl Plan<'_> {
         for tool in Tool::all() {
             let table = self.iptables.get(tool, "filter");
             for &address in nameless_in(table)?.difference(kept) {
-                let (topics, accepts) = ([Topic::Address(address)], layout::accepts_for(address));
-                table.delete_about(FORWARD, &topics, |rule| accepts.contains(rule))?;
+                let topics = [Topic::Address(address)];
+                let is_an_accept = |rule: &Rule| layout::is_an_accept_for(rule, address);
+                table.delete_about(FORWARD, &topics, is_an_accept)?;
                 table.delete_about(OWNERS, &topics, |rule| rule.comment.is_empty())?;
             }
         }

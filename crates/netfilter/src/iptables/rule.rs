@@ -7,6 +7,8 @@ use kernel::Family;
 
 use crate::{HostPort, Protocol};
 
+pub(super) const MULTIPORT_LIMIT: usize = 15;
+
 /// What a rule can ask of a packet, in the order in which `iptables-save` prints it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Test {
@@ -16,10 +18,12 @@ pub(crate) enum Test {
     Output(String),
     Protocol(Protocol),
     Port(u16),
-    /// At most fifteen.
+    /// At most [`MULTIPORT_LIMIT`].
     Ports(Vec<u16>),
     /// The packet is of an established flow, or related to one.
     Established,
+    /// Its flow's destination has been changed by DNAT.
+    Redirected,
     FromHost,
     ToHost,
     /// The packet's mark has all of these bits.

@@ -136,6 +136,7 @@ impl SavedRule {
     pub fn states(&self) -> Option<Vec<&str>> {
         self.rule.tests().find_map(|test| match test {
             Test::Established => Some(vec!["RELATED", "ESTABLISHED"]),
+            Test::Redirected => Some(vec!["DNAT"]),
             Test::Other(words) => words.windows(3).find_map(|words| match words {
                 [before, option, states]
                     if before != "!" && ["--ctstate", "--state"].contains(&option.as_str()) =>

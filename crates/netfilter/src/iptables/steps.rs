@@ -9,14 +9,18 @@ use std::net::SocketAddr;
 use kernel::netlink::Attributes;
 use kernel::{Family, address_from, octets};
 
-use super::rule::Match;
+use super::rule::{MULTIPORT_LIMIT, Match};
 use super::{Rule, Target, Test};
 use crate::Protocol;
 use crate::nft::{self, Extension, Field, Step, Verdict};
 
 /// The bits of both in a flow's state.
 const ESTABLISHED_OR_RELATED: u16 = 0b110;
-const MULTIPORT_LIMIT: usize = 15;
+/// DNAT, as the extension has it among the states, and as the kernel has it in a flow's status.
+const STATE_DNAT: u16 = 1 << 7;
+const STATUS_DNAT: u32 = 1 << 5;
+/// Where the states are in `xt_conntrack_mtinfo3`.
+const STATES_AT: usize = 150;
 /// Where the addresses and the ports are in `nf_nat_range`.
 const NAT_ADDRESSES: [usize; 2] = [4, 20];
 const NAT_PORTS: [usize; 2] = [36, 38];
@@ -40,6 +44,12 @@ fn comment(text: &str) -> Extension {
     const LONGEST: usize = 255;
     let text: Vec<_> = text.bytes().take(LONGEST).collect();
     extension("comment", 0, LONGEST + 1, &[(0, &text)])
+}
+
+fn flow_in_states(states: u16) -> Extension {
+    const BY_STATE: u16 = 1;
+    let [flags, states] = [BY_STATE, states].map(u16::to_ne_bytes);
+    extension("conntrack", 3, 164, &[(146, &flags), (STATES_AT, &states)])
 }
 
 /// `None` for what only iptables can encode.
@@ -72,11 +82,8 @@ fn match_extension(one: &Match, protocol: Option<Protocol>) -> Option<Extension>
             let head = [DESTINATION, ports.len() as u8];
             extension("multiport", 1, 48, &[(0, &head), (2, &list)])
         }
-        (Test::Established, false) => {
-            const BY_STATE: u16 = 1;
-            let (flags, states) = (short(BY_STATE), short(ESTABLISHED_OR_RELATED));
-            extension("conntrack", 3, 164, &[(146, &flags), (150, &states)])
-        }
+        (Test::Established, false) => flow_in_states(ESTABLISHED_OR_RELATED),
+        (Test::Redirected, false) => flow_in_states(STATE_DNAT),
         (Test::FromHost, negated) => {
             let flags = u32::from(negated).to_ne_bytes();
             extension("addrtype", 1, 8, &[(0, &local), (4, &flags)])
@@ -139,6 +146,11 @@ fn read_native(native: &nft::Match) -> Option<(Test, bool)> {
         Field::FlowState if *native == nft::Match::has_any(Field::FlowState, &states) => {
             return Some((Test::Established, false));
         }
+        Field::FlowStatus
+            if *native == nft::Match::has_any(Field::FlowStatus, &STATUS_DNAT.to_ne_bytes()) =>
+        {
+            return Some((Test::Redirected, false));
+        }
         Field::Mark if native.mask == value => {
             Test::Mark(u32::from_ne_bytes(*value.first_chunk()?))
         }
@@ -175,6 +187,7 @@ fn read_match(actual: &Extension) -> Option<Match> {
             let ports = (0..usize::from(count)).map(|number| short(2 + 2 * number));
             Test::Ports(ports.collect::<Option<_>>()?)
         }
+        "conntrack" if short(STATES_AT)? == STATE_DNAT => Test::Redirected,
         "conntrack" => Test::Established,
         "addrtype" if short(0)? != 0 => Test::FromHost,
         "addrtype" => Test::ToHost,
@@ -297,6 +310,7 @@ mod tests {
                 Family::V4,
                 "-A X -i br ! -o br -m comment --comment \"a b\" -j Y",
             ),
+            (Family::V4, "-A X -m conntrack --ctstate DNAT -j ACCEPT"),
             (Family::V4, "-A X ! -d 224.0.0.0/4 -j MASQUERADE"),
             (
                 Family::V6,

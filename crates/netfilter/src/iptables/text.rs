@@ -77,6 +77,7 @@ fn test_in(words: &[&str]) -> Option<Test> {
                 .collect::<Option<_>>()?,
         ),
         ["-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED"] => Test::Established,
+        ["-m", "conntrack", "--ctstate", "DNAT"] => Test::Redirected,
         ["-m", "addrtype", "--src-type", "LOCAL"] => Test::FromHost,
         ["-m", "addrtype", "--dst-type", "LOCAL"] => Test::ToHost,
         ["-m", "mark", "--mark", bits] => Test::Mark(bits_in(bits)?),
@@ -140,6 +141,7 @@ impl Rule {
                 (Some("multiport"), "--dports", ports.join(","))
             }
             Test::Established => (Some("conntrack"), "--ctstate", "RELATED,ESTABLISHED".into()),
+            Test::Redirected => (Some("conntrack"), "--ctstate", "DNAT".into()),
             Test::FromHost => (Some("addrtype"), "--src-type", "LOCAL".into()),
             Test::ToHost => (Some("addrtype"), "--dst-type", "LOCAL".into()),
             Test::Mark(bits) => (Some("mark"), "--mark", format!("{bits:#x}/{bits:#x}")),

@@ -72,6 +72,7 @@ fn want_everything(plan: &mut Plan, attachment: &Attachment) {
         }],
         bridge: None,
         policy: IngressPolicy::Open,
+        admits_published: true,
     };
     let guard = Guard {
         backend,
@@ -85,8 +86,8 @@ fn want_everything(plan: &mut Plan, attachment: &Attachment) {
     );
     attachment.want(plan, &[]);
     for rules in [
-        Ruleset::masquerade(id, backend, &mappings.targets),
-        Ruleset::forward(&forwarding),
+        Ruleset::masquerade(id, backend, &mappings.targets, &[]),
+        Ruleset::forward(&forwarding, Some(&mappings)),
     ] {
         plan.want(owner, &rules, false).unwrap();
     }

@@ -6,17 +6,21 @@ use holdfast_netfilter::*;
 use crate::support::*;
 
 fn forwarding(owner: &Owner, flavour: Flavour) -> Ruleset {
-    Ruleset::forward(&Forwarding {
-        addresses: owner.addresses.clone(),
-        zone: None,
-        admin_chain: ChainName::try_from("CNI-ADMIN".to_owned()).unwrap(),
-        passages: vec![Passage {
-            flavour,
-            admin_accepts: Vec::new(),
-        }],
-        bridge: None,
-        policy: IngressPolicy::Open,
-    })
+    Ruleset::forward(
+        &Forwarding {
+            addresses: owner.addresses.clone(),
+            zone: None,
+            admin_chain: ChainName::try_from("CNI-ADMIN".to_owned()).unwrap(),
+            passages: vec![Passage {
+                flavour,
+                admin_accepts: Vec::new(),
+            }],
+            bridge: None,
+            policy: IngressPolicy::Open,
+            admits_published: false,
+        },
+        None,
+    )
 }
 
 fn release(plan: &mut Plan, owner: &Owner) {

@@ -7,6 +7,7 @@ mod ports;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use cni::digest;
 use ipnetwork::IpNetwork;
 use kernel::{Family, Mac, octets, subnet_of};
 use libc::NF_INET_POST_ROUTING;
@@ -91,20 +92,29 @@ pub(crate) fn localhost(family: Family) -> IpNetwork {
     )
 }
 
-pub(crate) fn masquerade(family: Family, addresses: &[IpNetwork]) -> Share {
+pub(crate) fn masquerade(family: Family, addresses: &[IpNetwork], excluded: &[IpNetwork]) -> Share {
     let (mut chains, mut elements) = (Vec::new(), Vec::new());
-    let keep_source = |comment, destinations| {
-        Rule::new(comment)
-            .when(Match::within(Field::Destination(family), destinations))
-            .verdict(Verdict::Return)
+    let keep_source = |comment, destinations: IpNetwork| {
+        let mut rule = Rule::new(comment);
+        if destinations.prefix() > 0 {
+            rule = rule.when(Match::within(Field::Destination(family), destinations));
+        }
+        rule.verdict(Verdict::Return)
     };
     for &address in addresses {
-        let name = name_for(MASQUERADE_PREFIX, subnet_of(address));
-        let rules = vec![
+        let mut name = name_for(MASQUERADE_PREFIX, subnet_of(address));
+        if !excluded.is_empty() {
+            // Containers of one subnet share a chain only if they exclude the same.
+            let list = Vec::from_iter(excluded.iter().map(IpNetwork::to_string));
+            name = format!("{name}_but_{}", digest(list.join(" "), 12));
+        }
+        let mut rules = vec![
             keep_source("keep the source within the subnet", address),
             keep_source("keep the source of multicast", multicast(family)),
-            Rule::new("masquerade the rest").then(Step::Masquerade),
         ];
+        let exclude = |&subnet| keep_source("keep the source towards an excluded subnet", subnet);
+        rules.extend(excluded.iter().map(exclude));
+        rules.push(Rule::new("masquerade the rest").then(Step::Masquerade));
         elements.push(Element {
             set: MASQUERADED,
             key: octets(address.ip()),
