@@ -83,7 +83,7 @@ test:
 # The decisions: plans, the diff, ports, reclaim, addresses and the migration. They need no namespace.
 test-unit:
 	$(CARGO) test --package holdfast-plugins --package holdfast-model --package holdfast-state \
-		--package holdfast-ipam --package holdfast-cni --package holdfast-engine
+		--package holdfast-ipam --package holdfast-cni --package holdfast-engine --package holdfast-settings
 
 # Without the real runtimes, the crash sweeps, the packages, the upgrade, the random hosts and the soak.
 test-quick:

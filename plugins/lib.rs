@@ -19,8 +19,10 @@ pub mod static_ipam;
 #[cfg(test)]
 mod testing;
 pub mod tuning;
+mod vocabulary;
 
 pub use program::serve;
+pub use vocabulary::{VOCABULARY, bad_values};
 
 /// Every plugin that `checkpoint` can run in its own process.
 pub const BUILTINS: engine::chain::Builtins = &[

@@ -13,7 +13,16 @@ pub fn serve(definition: &'static Definition) -> ExitCode {
 pub(crate) struct Program(pub &'static Definition);
 
 pub(crate) fn host() -> Result<Host> {
-    Ok(Host::open(Settings::from_environment())?)
+    Ok(Host::open(Settings::load(crate::VOCABULARY))?)
+}
+
+/// Runs an ADD, and logs its failure.
+pub(crate) fn add(
+    target: &Target,
+    add: impl FnOnce(&Host) -> Result<CniResult>,
+) -> Result<CniResult> {
+    let host = host()?;
+    add(&host).inspect_err(|error| engine::log_failed_add(&host, target, error))
 }
 
 impl Verbs for Program {
@@ -22,7 +31,9 @@ impl Verbs for Program {
     }
 
     fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
-        Ok(engine::add(&host()?, self.0, config, target)?)
+        add(target, |host| {
+            Ok(engine::add(host, self.0, config, target)?)
+        })
     }
 
     fn check(&self, config: &Config, target: &Target) -> Result<()> {
@@ -38,9 +49,11 @@ impl Verbs for Program {
             return Ok(());
         }
         let valid = config.valid_attachments()?;
-        let hints = (self.0.hints)(config);
+        let host = host()?;
+        let overridden = host.settings.overrides.apply(self.0.name, config);
+        let hints = (self.0.hints)(overridden.as_ref().unwrap_or(config));
         Ok(engine::collect_garbage(
-            &host()?,
+            &host,
             &config.network,
             valid.as_deref(),
             &hints,

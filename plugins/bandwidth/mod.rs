@@ -17,6 +17,8 @@ pub const DEFINITION: Definition = Definition {
     hints: Hints::of,
 };
 
+pub const KEYS: &[&str] = &["egressBurst", "egressRate", "ingressBurst", "ingressRate"];
+
 const INGRESS: [&str; 2] = ["ingressRate", "ingressBurst"];
 const EGRESS: [&str; 2] = ["egressRate", "egressBurst"];
 /// The kernel counts a burst's bytes in 32 bits.

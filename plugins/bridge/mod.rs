@@ -24,6 +24,33 @@ pub const DEFINITION: Definition = Definition {
     hints: config::hints,
 };
 
+pub const KEYS: &[&str] = &[
+    "bridge",
+    "disableContainerInterface",
+    "dns.domain",
+    "dns.nameservers",
+    "dns.options",
+    "dns.search",
+    "enabledad",
+    "forceAddress",
+    "hairpinMode",
+    "ipam",
+    "ipMasq",
+    "ipMasqBackend",
+    "ipMasqExclude",
+    "isDefaultGateway",
+    "isGateway",
+    "macspoofchk",
+    "mtu",
+    "portIsolation",
+    "preserveDefaultVlan",
+    "promiscMode",
+    "vlan",
+    "vlanTrunk.id",
+    "vlanTrunk.maxID",
+    "vlanTrunk.minID",
+];
+
 /// Nomad's built-in list, which has no plugin that changes a MAC.
 const NOMAD_NETWORK: &str = "nomad";
 /// The result lists the bridge, the host's end, and then the container's.

@@ -4,6 +4,7 @@
 mod config;
 
 use cni::{CniResult, Config, Result, Target, Verbs};
+use engine::Host;
 use engine::chain::{self, List};
 use model::{Definition, Edit, Facts, FinalResult, Hints, Part, Plugin};
 
@@ -16,6 +17,8 @@ pub const DEFINITION: Definition = Definition {
     read: |config, _| Ok(Box::new(Checkpoint::read(config)?)),
     hints: Hints::of,
 };
+
+pub const KEYS: &[&str] = &["plugins", "repair"];
 
 /// As the last of a list.
 const LAST: program::Program = program::Program(&DEFINITION);
@@ -51,44 +54,41 @@ impl Verbs for Program {
     }
 
     fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
-        let checkpoint = Checkpoint::read(config)?;
-        for capability in &checkpoint.starved {
-            cni::warn(format_args!(
-                "a plugin inside checkpoint has the capability {capability:?}, which the runtime \
-                 fills only if checkpoint has it too"
-            ));
-        }
-        if checkpoint.plugins.is_empty() {
-            return LAST.add(config, target);
-        }
-        Ok(chain::add(
-            &host()?,
-            &checkpoint.into(),
-            config.previous()?,
-            target,
-        )?)
+        program::add(target, |host| {
+            let overrides = &host.settings.overrides;
+            let checkpoint = overrides.read(self.name(), config, Checkpoint::read)?;
+            for capability in &checkpoint.starved {
+                cni::warn(format_args!(
+                    "a plugin inside checkpoint has the capability {capability:?}, which the \
+                     runtime fills only if checkpoint has it too"
+                ));
+            }
+            Ok(if checkpoint.plugins.is_empty() {
+                engine::add(host, &DEFINITION, config, target)?
+            } else {
+                chain::add(host, &checkpoint.into(), config.previous()?, target)?
+            })
+        })
     }
 
     fn check(&self, config: &Config, target: &Target) -> Result<()> {
-        let checkpoint = Checkpoint::read(config)?;
+        let host = &host()?;
+        let checkpoint = read_leniently(host, config)?;
         if checkpoint.plugins.is_empty() {
-            return LAST.check(config, target);
+            return Ok(engine::check(host, &DEFINITION, config, target)?);
         }
-        Ok(chain::check(
-            &host()?,
-            &checkpoint.into(),
-            &config.require_previous()?,
-            target,
-        )?)
+        let previous = config.require_previous()?;
+        Ok(chain::check(host, &checkpoint.into(), &previous, target)?)
     }
 
     /// The record says which form it had.
     fn del(&self, config: &Config, target: &Target) -> Result<()> {
+        let host = &host()?;
         // A list that ADD refused has made nothing.
-        let checkpoint = Checkpoint::read(config).unwrap_or_default();
+        let checkpoint = read_leniently(host, config).unwrap_or_default();
         let previous = Hints::of(config).previous;
         Ok(chain::delete(
-            &host()?,
+            host,
             &checkpoint.into(),
             previous.as_ref(),
             target,
@@ -97,15 +97,20 @@ impl Verbs for Program {
 
     fn gc(&self, config: &Config) -> Result<()> {
         config.valid_attachments()?;
-        let list = Checkpoint::read(config)?.into();
+        let list = read_leniently(&host()?, config)?.into();
         LAST.gc(config)
             .and(chain::collect_garbage(&list).map_err(Into::into))
     }
 
     fn status(&self, config: &Config) -> Result<()> {
-        LAST.status(config)?;
-        Ok(chain::status(&Checkpoint::read(config)?.into())?)
+        let host = &host()?;
+        engine::status(host, &DEFINITION, config)?;
+        Ok(chain::status(&read_leniently(host, config)?.into())?)
     }
+}
+
+fn read_leniently(host: &Host, config: &Config) -> Result<Checkpoint> {
+    (host.settings.overrides).read_leniently(DEFINITION.name, config, Checkpoint::read)
 }
 
 #[cfg(test)]

@@ -19,6 +19,14 @@ pub const DEFINITION: Definition = Definition {
     hints,
 };
 
+pub const KEYS: &[&str] = &[
+    "allowPublishedPorts",
+    "backend",
+    "firewalldZone",
+    "ingressPolicy",
+    "iptablesAdminChainName",
+];
+
 const NOMAD_ADMIN_CHAIN: &str = "NOMAD-ADMIN";
 
 fn hints(config: &Config) -> Hints {

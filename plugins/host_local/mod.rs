@@ -16,6 +16,27 @@ pub const DEFINITION: Definition = Definition {
     },
 };
 
+pub const KEYS: &[&str] = &[
+    "dataDir",
+    "gateway",
+    "rangeEnd",
+    "rangeStart",
+    "ranges.gateway",
+    "ranges.rangeEnd",
+    "ranges.rangeStart",
+    "ranges.subnet",
+    "resolvConf",
+    "routes.advmss",
+    "routes.dst",
+    "routes.gw",
+    "routes.mtu",
+    "routes.priority",
+    "routes.scope",
+    "routes.table",
+    "stickyBy",
+    "subnet",
+];
+
 pub(crate) fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
     let request = match args {
         Some(args) => Request::read(config, args)?,

@@ -19,6 +19,18 @@ pub const DEFINITION: Definition = Definition {
     hints: |config| interface::hints(config, Some(Wiring::Stacked(Driver::Ipvlan))),
 };
 
+pub const KEYS: &[&str] = &[
+    "dns.domain",
+    "dns.nameservers",
+    "dns.options",
+    "dns.search",
+    "ipam",
+    "linkInContainer",
+    "master",
+    "mode",
+    "mtu",
+];
+
 struct Ipvlan(StackedKeys);
 
 impl Ipvlan {

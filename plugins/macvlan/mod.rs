@@ -17,6 +17,20 @@ pub const DEFINITION: Definition = Definition {
     hints: |config| interface::hints(config, Some(Wiring::Stacked(Driver::Macvlan))),
 };
 
+pub const KEYS: &[&str] = &[
+    "bcqueuelen",
+    "dns.domain",
+    "dns.nameservers",
+    "dns.options",
+    "dns.search",
+    "ipam",
+    "linkInContainer",
+    "mac",
+    "master",
+    "mode",
+    "mtu",
+];
+
 struct Macvlan(StackedKeys);
 
 impl Macvlan {

@@ -21,6 +21,16 @@ pub const DEFINITION: Definition = Definition {
     hints: Hints::of,
 };
 
+pub const KEYS: &[&str] = &[
+    "backend",
+    "conditionsV4",
+    "conditionsV6",
+    "externalSetMarkChain",
+    "markMasqBit",
+    "masqAll",
+    "snat",
+];
+
 impl Plugin for Portmap {
     fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
         let targets = targets(facts.require_previous()?, &facts.target.id.ifname);

@@ -19,6 +19,18 @@ pub const DEFINITION: Definition = Definition {
     hints: |config| interface::hints(config, Some(Wiring::Routed)),
 };
 
+pub const KEYS: &[&str] = &[
+    "dns.domain",
+    "dns.nameservers",
+    "dns.options",
+    "dns.search",
+    "ipam",
+    "ipMasq",
+    "ipMasqBackend",
+    "ipMasqExclude",
+    "mtu",
+];
+
 /// The result lists the host's end, and then the container's.
 const CONTAINER_INDEX: usize = 1;
 

@@ -18,6 +18,8 @@ pub const DEFINITION: Definition = Definition {
     },
 };
 
+pub const KEYS: &[&str] = &["table"];
+
 const FIRST_TABLE: u32 = 100;
 /// What the kernel gives an IPv6 route that is added with none.
 const USUAL_IPV6_METRIC: u32 = 1024;

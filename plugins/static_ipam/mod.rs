@@ -9,8 +9,25 @@ use cni::json::{Field, parse_address, parse_cidr};
 use cni::{Args, CniResult, Code, Config, Dns, IpConfig, Result, Target, Verbs, Version};
 use ipnetwork::IpNetwork;
 use kernel::Family;
+use settings::Settings;
 
 pub const NAME: &str = "static";
+
+pub const KEYS: &[&str] = &[
+    "addresses.address",
+    "addresses.gateway",
+    "dns.domain",
+    "dns.nameservers",
+    "dns.options",
+    "dns.search",
+    "routes.advmss",
+    "routes.dst",
+    "routes.gw",
+    "routes.mtu",
+    "routes.priority",
+    "routes.scope",
+    "routes.table",
+];
 
 /// The program, for foreign interface plugins. Ours call [`read`].
 pub struct Static;
@@ -21,10 +38,20 @@ impl Verbs for Static {
     }
 
     fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
-        read(config, Some(&target.args))
+        let settings = Settings::load(crate::VOCABULARY);
+        (settings.problem_of(&config.network).cloned()).map_or(Ok(()), Err)?;
+        (settings.overrides).read(NAME, config, |config| read(config, Some(&target.args)))
     }
 
     fn check(&self, config: &Config, target: &Target) -> Result<()> {
+        // The file's addresses may have changed since ADD, so there is nothing to hold them to.
+        if Settings::load(crate::VOCABULARY)
+            .overrides
+            .apply(NAME, config)
+            .is_some()
+        {
+            return config.require_previous().map(drop);
+        }
         let wanted = read(config, Some(&target.args))?;
         let previous = config.require_previous()?;
         for ip in &wanted.ips {
@@ -50,7 +77,8 @@ impl Verbs for Static {
     }
 
     fn status(&self, config: &Config) -> Result<()> {
-        read(config, None).map(drop)
+        let overrides = Settings::load(crate::VOCABULARY).overrides;
+        overrides.read_leniently(NAME, config, |config| read(config, None).map(drop))
     }
 }
 

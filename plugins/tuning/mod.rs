@@ -23,6 +23,10 @@ pub const DEFINITION: Definition = Definition {
     },
 };
 
+pub const KEYS: &[&str] = &[
+    "allmulti", "dataDir", "mac", "mtu", "promisc", "sysctl", "txQLen",
+];
+
 struct Tuning {
     settings: Vec<LinkSetting>,
     sysctls: Sysctls,

@@ -2,6 +2,7 @@
 //! against: keys match in any case, the last duplicate wins, unknown keys are
 //! ignored, and `null` and `""` mean unset. Errors name the key and the value.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -26,11 +27,7 @@ pub fn parse(what: &str, bytes: &[u8]) -> Result<Value> {
             SIZE_LIMIT >> 20
         )));
     }
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(refuse(&"is UTF-16: save it as UTF-8"));
-    }
-    let text = String::from_utf8_lossy(bytes);
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+    match serde_json::from_str(&utf8(bytes).map_err(|why| refuse(&why))?) {
         Ok(LastWins(object @ Value::Object(_))) => Ok(object),
         Ok(LastWins(other)) => Err(refuse(&format_args!(
             "is {}: expected a JSON object",
@@ -38,6 +35,15 @@ pub fn parse(what: &str, bytes: &[u8]) -> Result<Value> {
         ))),
         Err(error) => Err(refuse(&format_args!("is not valid JSON: {error}"))),
     }
+}
+
+/// A file's text, without a byte-order mark. The error completes a sentence about the file.
+pub fn utf8(bytes: &[u8]) -> std::result::Result<Cow<'_, str>, &'static str> {
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        return Err("is UTF-16: save it as UTF-8");
+    }
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    Ok(String::from_utf8_lossy(bytes))
 }
 
 /// Sets `key` in an object, in place of any other spelling of it. `null` removes it.

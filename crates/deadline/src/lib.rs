@@ -1,23 +1,16 @@
 //! Bounded waits. A plugin that hangs stalls its runtime, so every wait ends.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{io, thread};
 
-/// Sets both limits, in seconds.
-pub const VARIABLE: &str = "HOLDFAST_TIMEOUT";
+/// In seconds. Zero leaves each kind of wait its own.
+static LIMIT: AtomicU64 = AtomicU64::new(0);
 
-/// The limit that [`VARIABLE`] sets, or its text if that is no valid limit.
-pub fn configured() -> Result<Option<Duration>, String> {
-    let text = env::var_os(VARIABLE).unwrap_or_default();
-    let text = text.to_string_lossy();
-    if text.is_empty() {
-        return Ok(None);
-    }
-    match text.parse::<u16>() {
-        Ok(seconds @ 1..) => Ok(Some(Duration::from_secs(seconds.into()))),
-        _ => Err(text.into_owned()),
-    }
+/// Sets both limits for the whole process, or with `None` returns to the usual ones.
+pub fn set_limit(limit: Option<Duration>) {
+    LIMIT.store(limit.unwrap_or_default().as_secs(), Ordering::Relaxed);
 }
 
 /// How long to wait for a lock.
@@ -30,10 +23,11 @@ pub fn for_programs() -> Duration {
     configured_or(60)
 }
 
-/// A bad value is reported once, with the other settings, and not at each wait.
-fn configured_or(seconds: u64) -> Duration {
-    let limit = configured().unwrap_or_default();
-    limit.unwrap_or(Duration::from_secs(seconds))
+fn configured_or(usual: u64) -> Duration {
+    Duration::from_secs(match LIMIT.load(Ordering::Relaxed) {
+        0 => usual,
+        seconds => seconds,
+    })
 }
 
 /// Runs a blocking call and gives up on it after `limit`, with

@@ -15,10 +15,11 @@ use crate::error::{Failures, despite_the_disk};
 use crate::facts::Lookup;
 use crate::reconcile::{self, Options, Report};
 use crate::request::Request;
-use crate::{Action, Error, Host, Result, events, leases, loopback, placement, tags};
+use crate::transaction::Intent;
+use crate::{Action, Error, Host, Result, events, leases, loopback, placement, readings, tags};
 
 pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Target) -> Result<()> {
-    let request = Request::read(definition, config, target)?;
+    let request = Request::read(host, definition, config, target, Intent::Repair)?;
     match request.part {
         Part::Loopback => {}
         Part::Leases | Part::Interface => drop(config.previous()?),
@@ -28,7 +29,7 @@ pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Tar
     let mut attachment = match request.part {
         Part::Loopback => Attachment::peek(host, &target.id),
         _ => {
-            host.settings.problem.iter().for_each(cni::warn);
+            (host.settings.problem_of(&target.id.network).iter()).for_each(cni::warn);
             Attachment::lock(host, &target.id)?.readable()?
         }
     };
@@ -51,7 +52,7 @@ pub(crate) fn mode_of(attachment: &Attachment, target: &Target) -> Mode {
 
 pub(crate) fn check_plugin(
     attachment: &mut Attachment,
-    request: &Request,
+    mut request: &Request,
     target: &Target,
     options: Options,
 ) -> Result<()> {
@@ -65,6 +66,7 @@ pub(crate) fn check_plugin(
     {
         failures.keep(check_recorded(attachment, request, target, options));
     } else {
+        request = readings::likelier(attachment, request, target, options);
         failures.keep(check_unrecorded(attachment, request, target, options));
     }
     if let Ipam::External(plugin) = request.plugin.ipam() {

@@ -12,7 +12,7 @@ use crate::{Host, Result, clock};
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     Add,
-    /// An ADD failed and was undone, or something could not be reclaimed.
+    /// An ADD was refused or undone, or something could not be reclaimed.
     Fail,
     Del,
     Repair,

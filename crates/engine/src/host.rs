@@ -17,7 +17,7 @@ use crate::{Result, Settings};
 ///
 /// Dropping it may wait for the kernel, so let it outlive every lock.
 pub struct Host {
-    pub(crate) settings: Settings,
+    pub settings: Settings,
     /// In the host's network namespace.
     pub socket: RouteSocket,
     /// This boot and this namespace.
@@ -34,6 +34,7 @@ pub struct Host {
 
 impl Host {
     pub fn open(settings: Settings) -> Result<Self> {
+        deadline::set_limit(settings.timeout);
         let socket = RouteSocket::current()?;
         Ok(Self {
             here: Origin {

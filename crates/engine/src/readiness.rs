@@ -12,9 +12,15 @@ use crate::leases::{self, Links};
 use crate::{Error, Host, Result, backend};
 
 pub fn status(host: &Host, definition: &Definition, config: &Config) -> Result<()> {
-    let plugin = (definition.read)(config, None)?;
+    let read = |config: &Config| Ok(((definition.read)(config, None)?, (definition.hints)(config)));
+    let overrides = &host.settings.overrides;
+    let (plugin, hints) = if host.settings.is_diagnosing {
+        overrides.read(definition.name, config, read)?
+    } else {
+        overrides.read_leniently(definition.name, config, read)?
+    };
     if host.settings.is_diagnosing && definition.part != Part::Loopback {
-        could_add(host, &*plugin, Links::of(&(definition.hints)(config))).map_err(unavailable)?;
+        could_add(host, &*plugin, Links::of(&hints)).map_err(unavailable)?;
     }
     match plugin.ipam() {
         Ipam::External(ipam) => status_of(ipam),
@@ -32,9 +38,8 @@ fn unavailable(error: impl std::fmt::Display) -> Error {
     Code::UNAVAILABLE.because(error).into()
 }
 
-/// Fails unless the settings are valid and a journal could be written.
+/// Fails unless a journal could be written.
 pub fn can_record(host: &Host) -> Result<()> {
-    host.settings.problem.clone().map_or(Ok(()), Err)?;
     Ok(Store::probe(host.store.root())?)
 }
 

@@ -4,7 +4,8 @@ use cni::{CniResult, Config, Target};
 use kernel::{Mac, Namespace};
 use model::{Definition, Edit, Hints, Ipam, Part, Plugin, Record};
 
-use crate::Result;
+use crate::transaction::Intent;
+use crate::{Host, Result};
 
 pub(crate) struct Request {
     pub name: &'static str,
@@ -13,17 +14,46 @@ pub(crate) struct Request {
     pub hints: Hints,
     /// The MAC that the interface had when its chain was last run.
     pub former_mac: Option<Mac>,
+    /// The same call without the settings file's keys, if there are any and it is no ADD.
+    pub as_listed: Option<Box<Self>>,
 }
 
 impl Request {
-    pub fn read(definition: &Definition, config: &Config, target: &Target) -> cni::Result<Self> {
-        Ok(Self {
-            name: definition.name,
-            part: definition.part,
-            plugin: (definition.read)(config, Some(&target.args))?,
-            hints: (definition.hints)(config),
-            former_mac: None,
-        })
+    /// With the settings file's keys. Only an ADD fails over those.
+    pub fn read(
+        host: &Host,
+        definition: &Definition,
+        config: &Config,
+        target: &Target,
+        intent: Intent,
+    ) -> cni::Result<Self> {
+        let read = |config: &Config| {
+            Ok(Self {
+                name: definition.name,
+                part: definition.part,
+                plugin: (definition.read)(config, Some(&target.args))?,
+                hints: (definition.hints)(config),
+                former_mac: None,
+                as_listed: None,
+            })
+        };
+        let overrides = &host.settings.overrides;
+        if intent == Intent::Add {
+            return overrides.read(definition.name, config, read);
+        }
+        let mut request = overrides.read_leniently(definition.name, config, read)?;
+        if overrides.apply(definition.name, config).is_some() {
+            request.as_listed = read(config).ok().map(Box::new);
+        }
+        Ok(request)
+    }
+
+    /// Puts it after the plugins that gave this result.
+    pub fn follow(&mut self, previous: Option<&CniResult>) {
+        self.hints.previous = previous.cloned();
+        if let Some(as_listed) = &mut self.as_listed {
+            as_listed.follow(previous);
+        }
     }
 
     /// The result of the plugins before it.

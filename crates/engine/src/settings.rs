@@ -1,16 +1,10 @@
-//! The `HOLDFAST_*` variables. They exist because Nomad's built-in list cannot be edited.
-//!
-//! A bad value fails ADD. To everything else it is unset, so that no running container pays for it.
+//! What a call takes from its surroundings: the operator's settings, and what a call of ours that it
+//! runs beneath has told it.
 
 use std::env;
-use std::path::{self, PathBuf};
-
-use cni::Code;
-use model::BackendKind;
+use std::ops::Deref;
 
 use crate::locks::Loan;
-
-pub(crate) const REPAIR: &str = "HOLDFAST_REPAIR";
 
 // Holdfast's own programs tell each other these. They are not for operators.
 
@@ -21,12 +15,7 @@ pub(crate) const REPAIRING: &str = "HOLDFAST_INTERNAL_REPAIRING";
 
 #[derive(Clone)]
 pub struct Settings {
-    pub(crate) state_directory: PathBuf,
-    /// Whether CHECK repairs, whoever calls it.
-    pub(crate) repair: Option<bool>,
-    pub(crate) backend: Option<BackendKind>,
-    /// What is wrong with the first bad value.
-    pub(crate) problem: Option<cni::Error>,
+    operators: settings::Settings,
     pub(crate) is_diagnosing: bool,
     /// The lock of a call of ours that this program runs beneath.
     pub(crate) loan: Option<Loan>,
@@ -35,17 +24,9 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn from_environment() -> Self {
-        let timeout = deadline::configured()
-            .map_err(|value| refuse(deadline::VARIABLE, &value, "whole seconds, from 1 to 65535"));
-        let repair = choice(REPAIR, &[("always", true), ("never", false)]);
-        let backend = choice("HOLDFAST_BACKEND", &BackendKind::NAMES);
-        let directory = env::var_os("HOLDFAST_STATE_DIR").and_then(|one| path::absolute(one).ok());
+    pub fn load(plugins: &'static [settings::Vocabulary]) -> Self {
         Self {
-            state_directory: directory.unwrap_or("/var/lib/cni/holdfast".into()),
-            repair: repair.clone().unwrap_or_default(),
-            backend: backend.clone().unwrap_or_default(),
-            problem: timeout.and(repair).and(backend).err(),
+            operators: settings::Settings::load(plugins),
             is_diagnosing: env::var_os(DIAGNOSE).is_some(),
             loan: env::var(LOCK).ok().as_deref().and_then(Loan::parse),
             is_repairing: env::var_os(REPAIRING).is_some(),
@@ -53,19 +34,10 @@ impl Settings {
     }
 }
 
-fn choice<T: Copy>(name: &str, choices: &[(&str, T)]) -> cni::Result<Option<T>> {
-    let value = env::var_os(name).unwrap_or_default();
-    let value = value.to_string_lossy().to_ascii_lowercase();
-    match choices.iter().find(|(word, _)| *word == value) {
-        Some(&(_, chosen)) => Ok(Some(chosen)),
-        None if value.is_empty() => Ok(None),
-        None => {
-            let words: Vec<_> = choices.iter().map(|&(word, _)| word).collect();
-            Err(refuse(name, &value, &words.join(" or ")))
-        }
-    }
-}
+impl Deref for Settings {
+    type Target = settings::Settings;
 
-fn refuse(name: &str, value: &str, expected: &str) -> cni::Error {
-    Code::INVALID_ENVIRONMENT.because(format_args!("{name} is {value:?}: expected {expected}"))
+    fn deref(&self) -> &settings::Settings {
+        &self.operators
+    }
 }

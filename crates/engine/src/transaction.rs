@@ -25,7 +25,12 @@ pub fn add(
     config: &Config,
     target: &Target,
 ) -> Result<CniResult> {
-    let request = Request::read(definition, config, target)?;
+    let intent = if host.settings.is_repairing {
+        Intent::Repair
+    } else {
+        Intent::Add
+    };
+    let request = Request::read(host, definition, config, target, intent)?;
     if !request.part.gives_addresses() {
         config.previous()?;
     }
@@ -40,11 +45,6 @@ pub fn add(
     }
     refuse_bad_settings(host, target)?;
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
-    let intent = if host.settings.is_repairing {
-        Intent::Repair
-    } else {
-        Intent::Add
-    };
     let transaction = Transaction::new(&mut attachment, target, namespace.as_ref(), intent);
     let result = transaction.run(vec![request], Sync::BeforeEffects)?.pop();
     sweep::after_add(attachment);
@@ -53,13 +53,25 @@ pub fn add(
 
 pub(crate) fn refuse_bad_settings(host: &Host, target: &Target) -> Result<()> {
     // An ADD around this one would have refused by now, so this is part of a repair.
-    let (Some(refusal), None) = (&host.settings.problem, &host.settings.loan) else {
+    if host.settings.loan.is_some() {
         return Ok(());
-    };
-    // On a new host, this may be the first event.
-    best_effort(notes::make_directory(host.store.root()));
-    events::log(host, Action::Fail, &target.id, &refusal.message);
-    Err(refusal.clone().into())
+    }
+    let unknown = host.settings.unknown_variables.iter();
+    unknown
+        .filter(|one| one.likely.is_some())
+        .for_each(cni::warn);
+    let problem = host.settings.problem_of(&target.id.network);
+    problem.map_or(Ok(()), |problem| Err(problem.clone().into()))
+}
+
+/// For a plugin's program, whatever its ADD has failed over.
+pub fn log_failed_add(host: &Host, target: &Target, error: &cni::Error) {
+    // A call of ours around this one logs what comes of it.
+    if host.settings.loan.is_none() {
+        // On a new host, this may be the first event.
+        best_effort(notes::make_directory(host.store.root()));
+        events::log(host, Action::Fail, &target.id, &error.message);
+    }
 }
 
 /// Adds what the plugins' keys could do about the differences that an ADD had to leave.
@@ -156,12 +168,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
                 summaries.for_each(|summary| events::log(host, Action::Add, id, &summary));
                 Ok(results)
             }
-            Err(error) if self.attachment.has_written => {
-                if sync == Sync::BeforeEffects {
-                    events::log(host, Action::Fail, id, &error.to_string());
-                }
-                Err(error.after_undoing(self.roll_back()))
-            }
+            Err(error) if self.attachment.has_written => Err(error.after_undoing(self.roll_back())),
             Err(error) => {
                 self.attachment.record = self.before;
                 Err(error)

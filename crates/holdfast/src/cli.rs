@@ -24,6 +24,7 @@ use crate::name::Selector;
   holdfast repair            Put back whatever is missing
 
 Environment:
+  HOLDFAST_CONFIG       The settings file [default: /etc/holdfast/config.toml]
   HOLDFAST_STATE_DIR    Where the journal is [default: /var/lib/cni/holdfast]
   DOCKER_HOST           Docker's socket [default: unix:///var/run/docker.sock]
   NO_COLOR              Turns colour off"
@@ -80,6 +81,14 @@ pub enum Command {
   holdfast log --follow --json")]
     Log(Log),
 
+    /// Print the settings in force, and where each comes from
+    ///
+    /// Exits 1 if one of them would fail an ADD.
+    #[command(after_help = "Examples:
+  holdfast config
+  HOLDFAST_CONFIG=draft.toml holdfast config")]
+    Config(Config),
+
     /// Print metrics in Prometheus' text format
     #[command(after_help = "Examples:
   holdfast metrics > holdfast.new && mv holdfast.new holdfast.prom")]
@@ -132,6 +141,13 @@ pub struct Ls {
 pub struct Show {
     #[arg(help = ID)]
     pub id: Selector,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Config {
     /// Print JSON
     #[arg(long)]
     pub json: bool,

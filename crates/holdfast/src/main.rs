@@ -2,6 +2,7 @@
 //! comparison with only the journal to go by, and says what came of it.
 
 mod cli;
+mod config;
 mod docker;
 mod doctor;
 mod gc;
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
 
 /// A [`Host`] remembers things that may change, so each look at the machine opens its own.
 fn open_host() -> engine::Result<Host> {
-    Host::open(Settings::from_environment())
+    Host::open(Settings::load(plugins::VOCABULARY))
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -47,6 +48,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor(options) => return doctor::run(&options),
         Command::Repair(options) => return repair::run(&options),
         Command::Gc(options) => return gc::run(&options),
+        Command::Config(options) => return config::run(&options),
         Command::Ls(options) => ls::run(&options),
         Command::Show(options) => show::run(&options),
         Command::Log(options) => log::run(&options),

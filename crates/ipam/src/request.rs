@@ -24,6 +24,7 @@ pub struct Request {
     pub asked: Vec<IpAddr>,
     /// Names the workload, so that it can inherit its dead predecessor's addresses.
     pub sticky: Option<String>,
+    sticky_keys: Vec<String>,
     /// The result, still without addresses.
     template: CniResult,
     resolv_conf: Option<PathBuf>,
@@ -51,9 +52,9 @@ impl Request {
                 .get("ranges")
                 .invalid("at least one range; no IP ranges specified"));
         }
-        let sticky_keys = config.get("ipam").get("stickyBy").texts()?;
-        args.refuse_unknown(&sticky_keys)?;
-        let values: Option<Vec<_>> = sticky_keys
+        args.refuse_unknown(&request.sticky_keys)?;
+        let values: Option<Vec<_>> = request
+            .sticky_keys
             .iter()
             .map(|key| Some(format!("{key}={}", args.get(key)?)))
             .collect();
@@ -72,6 +73,7 @@ impl Request {
             sets: read_sets(config)?,
             asked: Vec::new(),
             sticky: None,
+            sticky_keys: ipam.get("stickyBy").texts()?,
             template: CniResult {
                 routes: cni::read_routes(&ipam.get("routes"))?,
                 ..CniResult::default()

@@ -45,6 +45,8 @@ pub const CNI_PATH: &str = "/run/host/cni";
 pub const FOREIGN_IPAM: &str = "fixed";
 /// The head of the host's `PATH`.
 pub const BIN_DIR: &str = "/run/host/bin";
+/// Where `HOLDFAST_CONFIG` leads. There is no such file until a test writes it.
+pub const SETTINGS_FILE: &str = "/run/host/config.toml";
 /// Where the journal is, unless `HOLDFAST_STATE_DIR` moves it.
 pub const STATE_DIR: &str = "/var/lib/cni/holdfast";
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{BIN_DIR, CNI_PATH, FOREIGN_IPAM, Flavour, Host, HostOptions, Plugins};
+use super::{BIN_DIR, CNI_PATH, FOREIGN_IPAM, Flavour, Host, HostOptions, Plugins, SETTINGS_FILE};
 use crate::tools::{self, Release, Tool};
 use crate::{Missing, Node, product};
 
@@ -44,7 +44,9 @@ impl Programs {
     pub fn install(mut self, node: &Node, options: &HostOptions) {
         let dirs = [BIN_DIR.into()].into_iter().chain(tools::search_path());
         let path = env::join_paths(dirs).expect("a PATH that was split can be joined");
-        let environment = [("PATH".into(), path)]
+        // The real machine may have settings of its own.
+        let settings = ("HOLDFAST_CONFIG".into(), SETTINGS_FILE.into());
+        let environment = [("PATH".into(), path), settings]
             .into_iter()
             .chain(options.env.clone());
         node.environment.lock().unwrap().extend(environment);

@@ -49,7 +49,6 @@ pub fn add(
             Ok(result)
         }
         Err(error) => {
-            events::log(host, Action::Fail, &target.id, &error.to_string());
             let undone = if start == Start::Fresh {
                 abandon(&mut runner)
             } else {

@@ -152,8 +152,13 @@ fn undo_own(
     let mut removal = removal.clone();
     let mut parts = Vec::new();
     for call in calls {
-        if let Some(Definition { part, hints, .. }) = definition_of(&call.configured, builtins) {
-            removal.hints = removal.hints.or(hints(&call.configured.config()?));
+        if let Some(Definition {
+            name, part, hints, ..
+        }) = definition_of(&call.configured, builtins)
+        {
+            let listed = call.configured.config()?;
+            let overridden = attachment.host.settings.overrides.apply(name, &listed);
+            removal.hints = removal.hints.or(hints(&overridden.unwrap_or(listed)));
             parts.push(*part);
         }
     }

@@ -141,12 +141,21 @@ impl Runner<'_, '_> {
         let former = self.chain.former.as_ref();
         let former_mac = former.and_then(|one| one.inside(&self.target.id.ifname)?.ethernet());
         let mut requests = Vec::new();
-        for (call, definition) in self.chain.calls.iter_mut().skip(first).zip(definitions) {
-            let request = request_of(definition, &call.configured, self.target, previous.as_ref())?;
+        for (call, definition) in self.chain.calls.iter().skip(first).zip(definitions) {
+            let request =
+                self.request_of(definition, &call.configured, self.intent, previous.as_ref())?;
             requests.push(Request {
                 former_mac,
                 ..request
             });
+        }
+        for call in self
+            .chain
+            .calls
+            .iter_mut()
+            .skip(first)
+            .take(definitions.len())
+        {
             call.sent = Some(call.configured.clone());
             call.in_process = true;
         }
@@ -285,25 +294,33 @@ impl Runner<'_, '_> {
             .set_edits(name, vec![Edit::Finish(end)]);
         self.attachment.commit()
     }
-}
 
-/// A recorded call of one of our plugins, as its program would have read it.
-pub(super) fn request_of(
-    definition: &Definition,
-    plugin: &Invocation,
-    target: &Target,
-    previous: Option<&CniResult>,
-) -> Result<Request> {
-    let target = Target {
-        args: cni::Args(plugin.args.clone()),
-        ..target.clone()
-    };
-    let mut request = Request::read(definition, &plugin.config()?, &target).map_err(|error| {
-        error.code.because(format_args!(
-            "the plugin {:?} refuses its configuration: {error}",
-            plugin.plugin
-        ))
-    })?;
-    request.hints.previous = previous.cloned();
-    Ok(request)
+    /// A recorded call of one of our plugins, as its program would have read it.
+    pub fn request_of(
+        &self,
+        definition: &Definition,
+        plugin: &Invocation,
+        intent: Intent,
+        previous: Option<&CniResult>,
+    ) -> Result<Request> {
+        let target = Target {
+            args: cni::Args(plugin.args.clone()),
+            ..self.target.clone()
+        };
+        let request = Request::read(
+            self.attachment.host,
+            definition,
+            &plugin.config()?,
+            &target,
+            intent,
+        );
+        let mut request = request.map_err(|error| {
+            error.code.because(format_args!(
+                "the plugin {:?} refuses its configuration: {error}",
+                plugin.plugin
+            ))
+        })?;
+        request.follow(previous);
+        Ok(request)
+    }
 }

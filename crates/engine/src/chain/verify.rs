@@ -8,7 +8,7 @@ use kernel::Namespace;
 use model::{Chain, Difference, Edit, Mode, Part, Problem, Resource, Scope, moved_to};
 
 use super::delete::undo;
-use super::run::{OnFailure, Runner, request_of};
+use super::run::{OnFailure, Runner};
 use super::{Builtins, List, definition_of, recognise_own_calls, slot_of, take_over};
 use crate::attachment::Attachment;
 use crate::error::{Failures, best_effort};
@@ -16,7 +16,7 @@ use crate::notes::Flag;
 use crate::reconcile::{self, Options};
 use crate::teardown::Removal;
 use crate::transaction::Intent;
-use crate::{Error, Host, Repair, Result, check as plain, liveness, placement, settings};
+use crate::{Error, Host, Repair, Result, check as plain, liveness, placement};
 
 pub fn check(host: &Host, list: &List, previous: &CniResult, target: &Target) -> Result<()> {
     let namespace = target.namespace()?;
@@ -209,7 +209,8 @@ impl Runner<'_, '_> {
         let mut failures = Failures::default();
         for call in self.chain.calls.iter().filter(|call| call.in_process) {
             if let Some(definition) = definition_of(&call.configured, self.builtins) {
-                let request = request_of(definition, &call.configured, self.target, Some(&result))?;
+                let request =
+                    self.request_of(definition, &call.configured, Intent::Repair, Some(&result))?;
                 let options = Options::new(mode, Some(self.namespace));
                 failures.keep(plain::check_plugin(
                     self.attachment,
@@ -231,7 +232,7 @@ impl Runner<'_, '_> {
         let (target, result) = (self.target, moved_to(result, &self.target.sandbox));
         // A plugin of ours may run beneath a foreign one.
         let repair = [(
-            settings::REPAIR,
+            settings::REPAIR_VARIABLE,
             if mode == Mode::Repair {
                 "always"
             } else {

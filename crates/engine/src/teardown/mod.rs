@@ -75,13 +75,21 @@ pub fn delete(
         return loopback::delete(target);
     }
     let mut attachment = Attachment::lock(host, &target.id)?;
-    let removal = Removal {
-        hints: (definition.hints)(config),
-        is_exiting: true,
-        ..Removal::of(&target.sandbox)
-    };
+    let overridden = host.settings.overrides.apply(definition.name, config);
+    let mut readings = vec![overridden.as_ref().unwrap_or(config)];
+    // With no record, nothing says whether it was made with the settings file's keys.
+    if overridden.is_some() && !attachment.record.has(definition.part) {
+        readings.push(config);
+    }
     begin_deletion(&attachment);
-    delete_parts(&mut attachment, &[definition.part], &removal)
+    readings.into_iter().try_for_each(|config| {
+        let removal = Removal {
+            hints: (definition.hints)(config),
+            is_exiting: true,
+            ..Removal::of(&target.sandbox)
+        };
+        delete_parts(&mut attachment, &[definition.part], &removal)
+    })
 }
 
 /// DEL spans several processes. From its first step on, repair keeps away.
