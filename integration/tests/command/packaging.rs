@@ -117,7 +117,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
     make("uninstall", "DESTDIR", root);
     assert_eq!(
         files_under(root),
-        ["opt/cni/bin/portmap", "opt/cni/bin/ptp"]
+        ["opt/cni/bin/portmap", "opt/cni/bin/vlan"]
     );
 }
 
