@@ -89,7 +89,7 @@ test-unit:
 test-quick:
 	$(CARGO) test --workspace --exclude holdfast-integration
 	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
-		--test shared_host --test living --test plugins
+		--test shared_host --test living --test plugins --test settings
 	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
 # The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
