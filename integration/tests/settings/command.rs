@@ -66,3 +66,45 @@ fn config_names_every_mistake_and_fails_only_over_those_that_fail_an_add() {
         assert!(text.contains(words), "{text}");
     }
 }
+
+#[test]
+fn doctor_names_a_mistake_in_the_file_once_however_many_lists_it_fails() {
+    let host = need!(Host::new());
+    for name in ["one", "two"] {
+        let list = json!({"cniVersion": "1.0.0", "name": name, "plugins": [{"type": "bridge"}]});
+        host.write(format!("{SCRATCH}/{name}.conflist"), list.to_string());
+    }
+    host.write(SETTINGS_FILE, "networks.'*'.bridge.mtu = 'big'");
+
+    let errors = host.findings("error");
+
+    let kinds: Vec<_> = errors.iter().map(|error| &error["kind"]).collect();
+    assert_eq!(kinds, ["unavailable"], "{errors:#?}");
+    assert!(
+        errors[0].to_string().contains("config.toml:1"),
+        "{errors:#?}"
+    );
+}
+
+#[test]
+fn doctor_warns_of_a_misspelt_variable_and_of_a_misspelt_key_in_a_list() {
+    let options = Host::options().env("HOLDFAST_BACKEN", "iptables");
+    let host = need!(options.env("HOLDFAST_SERVICE_HOST", "10.96.0.7").start());
+    let bridge = json!({"type": "bridge", "isGatway": true, "owner": "team"});
+    let list = json!({"cniVersion": "1.0.0", "name": "net", "plugins": [bridge]});
+    host.write(format!("{SCRATCH}/net.conflist"), list.to_string());
+
+    let warnings = host.findings("warning");
+
+    let details: Vec<_> = warnings.iter().map(|one| &one["details"]).collect();
+    assert_eq!(
+        details,
+        [
+            &json!([
+                "HOLDFAST_BACKEN is no setting, and is ignored: did you mean HOLDFAST_BACKEND?"
+            ]),
+            &json!(["plugins[0].isGatway is no key: did you mean isGateway?"]),
+        ]
+    );
+    assert!(host.findings("error").is_empty());
+}

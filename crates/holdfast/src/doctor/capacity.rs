@@ -16,8 +16,8 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         kind: "unavailable",
         summary: "no ADD can succeed".into(),
         details: vec![error.to_string()],
-        cause: "the journal's disk is full or read-only, or a HOLDFAST_ variable is wrong",
-        fix: "free or remount the disk, or correct the variable".into(),
+        cause: "the journal's disk is full or read-only",
+        fix: "free or remount the disk".into(),
     }));
     findings.extend(
         engine::range_use(host, inventory.records())?

@@ -13,20 +13,25 @@ use engine::DIAGNOSE;
 use kernel::Release;
 use plugins::{BUILTINS, checkpoint};
 use serde_json::Value;
+use settings::Settings;
 
 use super::{Finding, Severity};
 use crate::cli::Doctor;
+use crate::config;
 
 /// containerd's and Nomad's.
 const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];
 const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
 
-pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
+pub(super) fn check(options: &Doctor, settings: &Settings) -> Result<Vec<Finding>> {
+    let bad_settings = config::errors(settings);
     let mut reader = Reader {
         search_path: &options.cni_path,
+        settings,
         is_ours: BTreeMap::new(),
         problems: Vec::new(),
         starved: Vec::new(),
+        misspelt: Vec::new(),
     };
     let mut findings = Vec::new();
     let mut paths = options.config.clone();
@@ -43,6 +48,9 @@ pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
             if let Err(error) = reader.read(&file) {
                 reader.problems.push(error.to_string());
             }
+            // A bad setting has a finding of its own, and is not the fault of each list that it fails.
+            (reader.problems)
+                .retain(|problem| !bad_settings.iter().any(|bad| problem.contains(bad)));
             findings.push(Finding {
                 severity: Severity::Error,
                 kind: "config",
@@ -58,6 +66,14 @@ pub(super) fn check(options: &Doctor) -> Result<Vec<Finding>> {
                 details: std::mem::take(&mut reader.starved),
                 cause: "a runtime fills in only the capabilities of the plugins that it runs itself",
                 fix: "add each to the \"capabilities\" of checkpoint".into(),
+            });
+            findings.push(Finding {
+                severity: Severity::Warning,
+                kind: "misspelt",
+                summary: format!("some keys in {} have no effect", file.display()),
+                details: std::mem::take(&mut reader.misspelt),
+                cause: "each is close to a key of its plugin, and is not the same",
+                fix: "correct the keys".into(),
             });
         }
     }
@@ -88,10 +104,12 @@ fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
 
 struct Reader<'a> {
     search_path: &'a str,
+    settings: &'a Settings,
     /// Of each program that has the name of one of our plugins.
     is_ours: BTreeMap<PathBuf, bool>,
     problems: Vec<String>,
     starved: Vec<String>,
+    misspelt: Vec<String>,
 }
 
 impl Reader<'_> {
@@ -159,6 +177,11 @@ impl Reader<'_> {
                 self.invocation(list, &ipam, Value::Null)?.locate()?;
             }
             return Ok(());
+        }
+        let entry = plugin.raw().unwrap_or(&Value::Null);
+        for mut one in self.settings.overrides.misspellings(&status.plugin, entry) {
+            one.key = plugin.get(&one.key).path().to_string();
+            self.misspelt.push(one.to_string());
         }
         Ok(status.call(Verb::Status, None, None, &[(DIAGNOSE, "1".into())])?)
     }

@@ -6,6 +6,7 @@ mod configs;
 mod firewall;
 mod leftovers;
 mod neighbours;
+mod settings;
 
 use std::process::ExitCode;
 
@@ -42,6 +43,7 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
     let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?;
     let checks = [
+        ("settings", Ok(settings::check(&host.settings))),
         ("attachments", attachments::check(&host, &inventory)),
         ("capacity", capacity::check(&host, &inventory)),
         ("firewall", firewall::check(&host, &inventory)),
@@ -50,7 +52,10 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
             neighbours::check(&host, &inventory),
         ),
         ("leftovers", leftovers::check(&host, &inventory)),
-        ("network configurations", configs::check(options)),
+        (
+            "network configurations",
+            configs::check(options, &host.settings),
+        ),
     ];
     let mut findings = Vec::new();
     for (subject, found) in checks {
