@@ -20,6 +20,7 @@ BUILT := $(CARGO_TARGET_DIR)/$(TRIPLE)/$(PROFILE:dev=debug)
 COMMAND := $(PREFIX)/bin/holdfast
 UNIT := $(PREFIX)/lib/systemd/system/holdfast-watch.service
 MAN := $(PREFIX)/share/man/man1/holdfast.1
+ALERTS := $(PREFIX)/share/holdfast/prometheus-alerts.yml
 BASH := $(PREFIX)/share/bash-completion/completions/holdfast
 FISH := $(PREFIX)/share/fish/vendor_completions.d/holdfast.fish
 ZSH := $(PREFIX)/share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_holdfast
@@ -45,6 +46,7 @@ install: $(if $(HAS_RUST),build)
 	@$(call put,755,$(COMMAND),cat $(BUILT)/holdfast)
 	@$(call put,644,$(UNIT),sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/holdfast-watch.service)
 	@$(call put,644,$(MAN),$(BUILT)/holdfast man)
+	@$(call put,644,$(ALERTS),cat packaging/prometheus-alerts.yml)
 	@$(call put,644,$(BASH),$(BUILT)/holdfast completions bash)
 	@$(call put,644,$(FISH),$(BUILT)/holdfast completions fish)
 	@$(call put,644,$(ZSH),$(BUILT)/holdfast completions zsh)
@@ -55,7 +57,7 @@ uninstall:
 		file="$(DESTDIR)$(CNIDIR)/$$plugin"; \
 		if grep -qsF +holdfast. "$$file"; then rm -v "$$file" || exit; fi; \
 	done
-	@rm -fv $(foreach file,$(COMMAND) $(UNIT) $(MAN) $(BASH) $(FISH) $(ZSH),"$(DESTDIR)$(file)")
+	@rm -fv $(foreach file,$(COMMAND) $(UNIT) $(MAN) $(ALERTS) $(BASH) $(FISH) $(ZSH),"$(DESTDIR)$(file)")
 
 dist: build
 	rm -rf $(STAGE)

@@ -108,6 +108,17 @@ fn only_add_syncs_and_no_more_than_it_must() {
     assert_eq!(counts, expected);
 }
 
+#[test]
+fn counting_an_add_is_one_write_for_the_whole_list() {
+    let life = life_of(&need!(warm_host()), "web");
+    let is_a_count = |call: &&str| call.contains("/run/holdfast/count-");
+    let writes = life.iter().flat_map(|trace| {
+        let writes = trace.calls_to(&["write", "pwrite64"]).filter(is_a_count);
+        writes.map(|_| &*trace.step)
+    });
+    assert_eq!(Vec::from_iter(writes), ["ADD bridge", "second ADD bridge"]);
+}
+
 /// Asserts that no plugin does more for any verb once `crowd` has filled the host.
 #[track_caller]
 fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {

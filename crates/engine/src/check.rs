@@ -286,7 +286,7 @@ pub(crate) fn log_repair(attachment: &Attachment, corrected: &[impl std::fmt::Di
         events::log(
             attachment.host,
             Action::Repair,
-            &attachment.record.id,
+            &attachment.record,
             &summarise(corrected, "; "),
         );
     }

@@ -1,12 +1,12 @@
 //! The event log: who got and lost what, and why.
 
-use cni::AttachmentId;
+use cni::{AttachmentId, Target};
 use journal::{Cursor, EventLog};
-use model::{Edit, Part, Record};
+use model::{Edit, Part, Placement, Record};
 use serde::{Deserialize, Serialize};
 
 use crate::error::best_effort;
-use crate::{Host, Result, clock};
+use crate::{Counter, Host, Result, clock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,7 +28,37 @@ pub struct Event {
     pub action: Action,
     #[serde(flatten)]
     pub id: AttachmentId,
+    /// The job or pod. The first release did not log it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload: Option<String>,
     pub detail: String,
+}
+
+/// Whom an event is about.
+pub(crate) struct Subject<'a> {
+    id: &'a AttachmentId,
+    workload: Option<String>,
+}
+
+impl<'a> From<&'a Record> for Subject<'a> {
+    fn from(record: &'a Record) -> Self {
+        Self {
+            id: &record.id,
+            workload: record.placement.workload_name(),
+        }
+    }
+}
+
+/// For an ADD, which may fail before there is a record.
+impl<'a> From<&'a Target> for Subject<'a> {
+    fn from(target: &'a Target) -> Self {
+        let mut placement = Placement::default();
+        placement.note_workload(&target.args);
+        Self {
+            id: &target.id,
+            workload: placement.workload_name(),
+        }
+    }
 }
 
 /// The events after `cursor`, oldest first.
@@ -36,17 +66,33 @@ pub fn events(host: &Host, cursor: &mut Cursor) -> Result<Vec<Event>> {
     Ok(EventLog::new(host.store.root()).read(cursor)?)
 }
 
-pub(crate) fn log(host: &Host, action: Action, id: &AttachmentId, detail: &str) {
+/// Logs an event, and counts it.
+pub(crate) fn log<'a>(host: &Host, action: Action, subject: impl Into<Subject<'a>>, detail: &str) {
     const LONGEST: usize = 1000;
+    let Subject { id, workload } = subject.into();
+    if let Some(counter) = counter_of(action) {
+        counter.increment(host);
+    }
     // A call that found no state must not create any.
     if host.store.root().is_dir() {
         let event = Event {
             unix_seconds: clock::unix_seconds(),
             action,
             id: id.clone(),
+            workload,
             detail: detail.chars().take(LONGEST).collect(),
         };
         best_effort(EventLog::new(host.store.root()).append(&event));
+    }
+}
+
+fn counter_of(action: Action) -> Option<Counter> {
+    match action {
+        Action::Fail => Some(Counter::Failures),
+        Action::Repair => Some(Counter::Repairs),
+        Action::Reclaim => Some(Counter::Reclaims),
+        // Each plugin of a list logs its own `Add`: see `counters::count_add`.
+        Action::Add | Action::Del | Action::Displace => None,
     }
 }
 

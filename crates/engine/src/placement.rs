@@ -6,7 +6,7 @@ use model::{Evidence, Origin, Part, Tag};
 
 use crate::attachment::Attachment;
 use crate::liveness::{self, DYING};
-use crate::{Error, Result, clock, tags, teardown};
+use crate::{Error, Result, clock, run_directory, tags, teardown};
 
 fn cookie_of(namespace: Option<&Namespace>) -> Result<Option<u64>> {
     namespace.map_or(Ok(None), |namespace| {
@@ -34,6 +34,7 @@ pub(crate) fn place_for_add(
 ) -> Result<()> {
     let before = attachment.record.placement.clone();
     place(attachment, target, namespace)?;
+    run_directory::note(attachment)?;
     let now = &attachment.record.placement;
     let is_the_same = before.origin.is_on_same_host(&now.origin) && before.cookie == now.cookie;
     let mut stale = Vec::from(Part::ADJUSTMENTS);

@@ -26,7 +26,7 @@ pub(crate) fn reclaim(attachment: &mut Attachment, hints: &Hints, reason: &str) 
             format!("could not remove all of it, as {reason}: {error}"),
         ),
     };
-    events::log(attachment.host, action, &attachment.record.id, &detail);
+    events::log(attachment.host, action, &attachment.record, &detail);
     outcome
 }
 

@@ -5,6 +5,7 @@ use kernel::Namespace;
 use model::{Definition, Edit, Ipam, Mode, Part, Record, Scope, Tag};
 
 use crate::attachment::Attachment;
+use crate::counters::{ListEntry, count_add};
 use crate::error::{best_effort, despite_the_disk};
 use crate::facts::Lookup;
 use crate::leases::{self, Former, Links};
@@ -47,6 +48,7 @@ pub fn add(
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
     let transaction = Transaction::new(&mut attachment, target, namespace.as_ref(), intent);
     let result = transaction.run(vec![request], Sync::BeforeEffects)?.pop();
+    count_add(&attachment, ListEntry::Plugin(definition.name));
     sweep::after_add(attachment);
     Ok(result.unwrap_or_default())
 }
@@ -70,7 +72,7 @@ pub fn log_failed_add(host: &Host, target: &Target, error: &cni::Error) {
     if host.settings.loan.is_none() {
         // On a new host, this may be the first event.
         best_effort(notes::make_directory(host.store.root()));
-        events::log(host, Action::Fail, &target.id, &error.message);
+        events::log(host, Action::Fail, target, &error.message);
     }
 }
 
@@ -157,7 +159,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
 
     /// Returns each plugin's result. The first comes with the result before it.
     pub fn run(mut self, mut requests: Vec<Request>, sync: Sync) -> Result<Vec<CniResult>> {
-        let (host, id) = (self.attachment.host, &self.target.id);
+        let (host, target) = (self.attachment.host, self.target);
         match self.try_run(&mut requests, sync) {
             Ok(results) if self.start.is_none() => Ok(results),
             Ok(results) => {
@@ -165,7 +167,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
                 let summaries = requests
                     .iter()
                     .filter_map(|one| events::summary(&self.attachment.record, one.part));
-                summaries.for_each(|summary| events::log(host, Action::Add, id, &summary));
+                summaries.for_each(|summary| events::log(host, Action::Add, target, &summary));
                 Ok(results)
             }
             Err(error) if self.attachment.has_written => Err(error.after_undoing(self.roll_back())),

@@ -1,12 +1,13 @@
 //! The command line. Its comments are the help text and the man page.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 use clap_complete::Shell;
 
 use crate::inventory::Standing;
+use crate::log::Since;
 use crate::name::Selector;
 
 /// See, diagnose and repair a host's container networking
@@ -43,9 +44,10 @@ pub enum Command {
   holdfast ls --state dead --json")]
     Ls(Ls),
 
-    /// Show what one container should have, what it has, and its history
+    /// Show what a container should have, what it has, and its history
     #[command(after_help = "Examples:
   holdfast show 3f9c
+  holdfast show kube-system/coredns-5d78c9869d-x7k2p
   holdfast show nomad/3f9c/eth0 --json")]
     Show(Show),
 
@@ -78,6 +80,7 @@ pub enum Command {
     /// Print who got and lost what, and why
     #[command(after_help = "Examples:
   holdfast log 3f9c
+  holdfast log web --since 2h
   holdfast log --follow --json")]
     Log(Log),
 
@@ -99,7 +102,8 @@ pub enum Command {
     /// Heals a firewall flush, and rebuilds a Nomad allocation's network when Docker restarts its
     /// pause container. The plugins do not need it, and it is safe to kill at any time.
     #[command(after_help = "Examples:
-  systemctl enable --now holdfast-watch")]
+  systemctl enable --now holdfast-watch
+  holdfast watch --metrics-listen 127.0.0.1:9810")]
     Watch(Watch),
 
     /// Print a shell's completion script
@@ -116,7 +120,8 @@ pub enum Command {
     Man,
 }
 
-const ID: &str = "A container ID or the start of one, or NETWORK/ID, or NETWORK/ID/INTERFACE";
+const ID: &str = "A container ID, the start of one, or a job or pod name; also NETWORK/ID or \
+                  NETWORK/ID/INTERFACE";
 
 #[derive(Args)]
 pub struct Ls {
@@ -185,7 +190,7 @@ pub struct Repair {
 pub struct Gc {
     #[arg(help = ID)]
     pub id: Option<Selector>,
-    /// Remove it even if it is live, which cuts the container off
+    /// Remove one container even if it is live, which cuts it off
     #[arg(long, requires = "id")]
     pub force: bool,
     /// Show what would be released, and change nothing
@@ -197,6 +202,10 @@ pub struct Gc {
 pub struct Log {
     #[arg(help = ID)]
     pub id: Option<Selector>,
+    /// Only events since then: an age such as 15m or 2d, or a time in UTC such as 2026-12-25 or
+    /// "2026-12-25 06:30"
+    #[arg(long, value_name = "WHEN")]
+    pub since: Option<Since>,
     /// Go on printing events as they happen
     #[arg(long, short)]
     pub follow: bool,
@@ -210,6 +219,12 @@ pub struct Watch {
     /// How often to look for damage that the kernel does not announce
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub interval: u32,
+    /// Keep the metrics in this file, for node_exporter's textfile collector
+    #[arg(long, value_name = "PATH")]
+    pub metrics_file: Option<PathBuf>,
+    /// Serve the metrics at /metrics on this address, to anyone who can reach it
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub metrics_listen: Option<SocketAddr>,
 }
 
 #[cfg(test)]

@@ -28,6 +28,10 @@ pub struct Trace<'a> {
 }
 
 impl Trace<'_> {
+    fn id(&self) -> Option<&cni::AttachmentId> {
+        self.leftover.id.as_ref()
+    }
+
     pub fn is_dead(&self) -> bool {
         self.leftover.liveness == Liveness::Dead
             && self
@@ -126,7 +130,13 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     let inventory = Inventory::take(&host)?.with_warnings();
     let mut doomed = traces(&host, &inventory)?;
     match &options.id {
-        Some(selector) => selector.narrow(&mut doomed, |trace| trace.leftover.id.as_ref())?,
+        Some(selector) if options.force => {
+            selector.narrow_to_one(&mut doomed, &inventory.names, Trace::id)?;
+        }
+        Some(selector) => {
+            selector.narrow(&mut doomed, &inventory.names, Trace::id)?;
+            crate::name::prefer_containers(&mut doomed, Trace::id, Trace::is_dead);
+        }
         None => doomed.retain(Trace::is_dead),
     }
     if let Some(live) = doomed

@@ -178,7 +178,7 @@ impl Inventory {
             attachments.extend(Attachment::judge(host, entry, &mut docker)?);
         }
         Ok(Self {
-            names: Names::new(attachments.iter().map(Attachment::id)),
+            names: Names::of(attachments.iter().map(|one| &one.record)),
             attachments,
             damage,
             docker_failure: docker.failure,
@@ -196,7 +196,7 @@ impl Inventory {
 
     pub fn narrowed(mut self, selector: Option<&Selector>) -> Result<Self> {
         if let Some(selector) = selector {
-            selector.narrow(&mut self.attachments, |one| Some(one.id()))?;
+            selector.narrow(&mut self.attachments, &self.names, |one| Some(one.id()))?;
         }
         Ok(self)
     }

@@ -1,13 +1,28 @@
 //! `holdfast ls`
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use crate::cli::Ls;
+use crate::fit::{self, Cell};
 use crate::inventory::Inventory;
-use crate::output::{self, plain, styled};
+use crate::output::{self, PLAIN, STRONG};
 use crate::summary::{Port, Summary, list, port_words};
 
-const PORTS_SHOWN: usize = 3;
+const TITLES: [&str; 7] = [
+    "NETWORK",
+    "CONTAINER",
+    "JOB/POD",
+    "ADDRESSES",
+    "PORTS",
+    "STATE",
+    "AGE",
+];
+/// The columns that give way in a narrow terminal, in order: ports, addresses, the job or pod.
+const GIVING_WAY: [usize; 3] = [4, 3, 2];
+const MAPPINGS_SHOWN: usize = 3;
+const NUMBERS_SHOWN: usize = 10;
 
 impl Ls {
     fn admits(&self, one: &Summary) -> bool {
@@ -33,29 +48,43 @@ pub fn run(options: &Ls) -> Result<()> {
         let summaries: Vec<_> = listed.map(|(summary, _)| summary).collect();
         return output::print(&output::json(&summaries)?).map(drop);
     }
-    let titles = [
-        "NETWORK",
-        "CONTAINER",
-        "JOB/POD",
-        "ADDRESSES",
-        "PORTS",
-        "STATE",
-        "AGE",
-    ];
-    let rows = listed.map(|(one, added)| {
-        let ports = port_words(one.ports.iter().filter(|port| options.asks_about(port)));
+    let row = |(one, added): (Summary, u64)| {
+        let ports = Vec::from_iter(one.ports.iter().filter(|port| options.asks_about(port)));
         [
-            plain(&one.network),
-            plain(inventory.names.short(&one.container)),
-            plain(one.workload.as_deref().unwrap_or("-")),
-            plain(list(&one.addresses)),
-            plain(list(&output::at_most(PORTS_SHOWN, &ports))),
-            styled(one.state.style(), one.state),
-            plain(output::age(added)),
+            Cell::fixed(PLAIN, &one.network),
+            Cell::fixed(PLAIN, inventory.names.short(&one.container)),
+            Cell::name(one.workload.as_deref().unwrap_or("-")),
+            Cell::forms(shorter_and_shorter(&one.addresses, usize::MAX)),
+            ports_cell(&ports),
+            Cell::fixed(one.state.style(), one.state),
+            Cell::fixed(PLAIN, output::age(added)),
         ]
-    });
-    output::print(&output::table(
-        [output::heading(titles)].into_iter().chain(rows),
-    )?)
-    .map(drop)
+    };
+    let heading = TITLES.map(|title| Cell::fixed(STRONG, title));
+    let rows = Vec::from_iter([heading].into_iter().chain(listed.map(row)));
+    let rows = fit::rows(&rows, output::columns(), &GIVING_WAY);
+    output::print(&output::table(rows)?).map(drop)
+}
+
+/// A few whole mappings, or where those have no room, the host's ports alone.
+fn ports_cell(ports: &[&Port]) -> Cell {
+    let mappings = port_words(ports.iter().copied());
+    // The displaced come first, so that they are the last to be left out.
+    let numbers = BTreeSet::from_iter(ports.iter().map(|port| (!port.displaced, port.host_port)));
+    let word = |(is_held, number): (bool, u16)| match is_held {
+        true => number.to_string(),
+        false => format!("{number} (displaced)"),
+    };
+    let numbers = Vec::from_iter(numbers.into_iter().map(word));
+    let whole = shorter_and_shorter(&mappings, MAPPINGS_SHOWN).take(1);
+    Cell::forms(whole.chain(shorter_and_shorter(&numbers, NUMBERS_SHOWN)))
+}
+
+/// Such as `a, b, c`, then `a, b +1` and `a +2`.
+fn shorter_and_shorter(items: &[impl ToString], limit: usize) -> impl Iterator<Item = String> {
+    let form = |count| match items.split_at_checked(count) {
+        Some((shown, rest @ [_, ..])) => format!("{} +{}", list(shown), rest.len()),
+        _ => list(items),
+    };
+    (1..=items.len().clamp(1, limit)).rev().map(form)
 }

@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod docker;
 mod doctor;
+mod fit;
 mod gc;
 mod inventory;
 mod log;

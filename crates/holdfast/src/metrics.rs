@@ -2,32 +2,50 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::fs;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
-use engine::{Action, Depth, Host};
-use journal::Cursor;
+use engine::{Action, Counter, Depth, Host};
+use journal::{Cursor, if_present};
 
+use crate::doctor::{self, Severity};
 use crate::inventory::{Inventory, Standing};
 use crate::summary::Summary;
 use crate::{log, output};
 
-/// All are gauges: the event log is capped, so even its counts can fall.
-struct Gauge {
+struct Metric {
     name: &'static str,
+    kind: &'static str,
     help: &'static str,
     samples: BTreeMap<String, u128>,
 }
 
 type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 
-impl Gauge {
-    fn new(name: &'static str, help: &'static str) -> Self {
+impl Metric {
+    fn gauge(name: &'static str, help: &'static str) -> Self {
         Self {
             name,
+            kind: "gauge",
             help,
             samples: BTreeMap::new(),
         }
+    }
+
+    fn counter(name: &'static str, help: &'static str) -> Self {
+        Self {
+            kind: "counter",
+            ..Self::gauge(name, help)
+        }
+    }
+
+    /// Gives it one sample without labels, if there is a value.
+    fn with(mut self, value: Option<u64>) -> Self {
+        if let Some(value) = value {
+            *self.at(&[]) = value.into();
+        }
+        self
     }
 
     /// A sample, which starts at zero.
@@ -50,8 +68,10 @@ impl Gauge {
     }
 
     fn text(&self) -> String {
-        let Self { name, help, .. } = self;
-        let mut text = format!("# HELP holdfast_{name} {help}\n# TYPE holdfast_{name} gauge\n");
+        let Self {
+            name, kind, help, ..
+        } = self;
+        let mut text = format!("# HELP holdfast_{name} {help}\n# TYPE holdfast_{name} {kind}\n");
         text.extend(
             self.samples
                 .iter()
@@ -63,24 +83,96 @@ impl Gauge {
 
 pub fn run() -> Result<()> {
     let host = crate::open_host()?;
-    let inventory = Inventory::take(&host)?;
-    let mut gauges = of_attachments(&host, &inventory);
-    gauges.extend(of_ranges(&host, &inventory)?);
-    gauges.extend(of_events(&host)?);
-    output::print(&gauges.iter().map(Gauge::text).collect::<String>()).map(drop)
+    output::print(&text(&host, engine::last_look(&host)?)?).map(drop)
 }
 
-fn of_attachments(host: &Host, inventory: &Inventory) -> Vec<Gauge> {
-    let mut states = Gauge::new("attachments", "Attachments in the journal.");
-    let mut drifted = Gauge::new(
+/// `last_look` is when `watch` last looked at every attachment, in Unix seconds.
+pub fn text(host: &Host, last_look: Option<u64>) -> Result<String> {
+    let inventory = Inventory::take(host)?;
+    let mut metrics = of_attachments(host, &inventory);
+    metrics.extend(of_ranges(host, &inventory)?);
+    metrics.extend(of_events(host)?);
+    metrics.extend(of_counters(host)?);
+    metrics.push(of_findings(host, &inventory));
+    metrics.extend(of_conntrack()?);
+    let looked = Metric::gauge(
+        "watch_last_look_timestamp_seconds",
+        "When holdfast watch last looked at every attachment.",
+    );
+    let mut build = Metric::gauge("build_info", "The version of the holdfast command.");
+    *build.at(&[("version", &env!("CARGO_PKG_VERSION"))]) = 1;
+    metrics.extend([looked.with(last_look), build]);
+    Ok(metrics.iter().map(Metric::text).collect())
+}
+
+fn of_counters(host: &Host) -> Result<Vec<Metric>> {
+    let counters = [
+        (
+            Counter::Adds,
+            "adds_total",
+            "ADDs since the boot, each counted once for its list of plugins.",
+        ),
+        (
+            Counter::Failures,
+            "failures_total",
+            "ADDs and reclaims that have failed since the boot.",
+        ),
+        (
+            Counter::Repairs,
+            "repairs_total",
+            "Repairs of attachments since the boot.",
+        ),
+        (
+            Counter::Reclaims,
+            "reclaims_total",
+            "Attachments removed without a DEL since the boot.",
+        ),
+    ];
+    let read = |(counter, name, help): (Counter, _, _)| {
+        Ok(Metric::counter(name, help).with(Some(counter.read(host)?)))
+    };
+    counters.into_iter().map(read).collect()
+}
+
+fn of_findings(host: &Host, inventory: &Inventory) -> Metric {
+    let mut findings = Metric::gauge(
+        "findings",
+        "What holdfast doctor finds, apart from mistakes in network configurations.",
+    );
+    for finding in doctor::findings(host, inventory) {
+        let severity = match finding.severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        };
+        *findings.at(&[("kind", &finding.kind), ("severity", &severity)]) += 1;
+    }
+    findings
+}
+
+/// They have no samples until the kernel has loaded conntrack.
+fn of_conntrack() -> Result<[Metric; 2]> {
+    let read = |name| -> Result<Option<u64>> {
+        let path = format!("/proc/sys/net/netfilter/nf_conntrack_{name}");
+        let parse = |text: String| text.trim().parse().map_err(std::io::Error::other);
+        if_present(fs::read_to_string(&path).and_then(parse))
+            .with_context(|| format!("cannot read {path}"))
+    };
+    let entries = Metric::gauge("conntrack_entries", "Connections that the host tracks.");
+    let limit = Metric::gauge("conntrack_entries_limit", "How many it can track.");
+    Ok([entries.with(read("count")?), limit.with(read("max")?)])
+}
+
+fn of_attachments(host: &Host, inventory: &Inventory) -> Vec<Metric> {
+    let mut states = Metric::gauge("attachments", "Attachments in the journal.");
+    let mut drifted = Metric::gauge(
         "drifted_attachments",
         "Attachments of running containers that differ from the journal.",
     );
-    let mut displaced = Gauge::new(
+    let mut displaced = Metric::gauge(
         "displaced_ports",
         "Port mappings of running containers that a newer one has taken.",
     );
-    let mut damaged = Gauge::new(
+    let mut damaged = Metric::gauge(
         "damaged_journals",
         "Journal files that are damaged or cannot be read.",
     );
@@ -110,12 +202,12 @@ fn of_attachments(host: &Host, inventory: &Inventory) -> Vec<Gauge> {
     vec![states, drifted, displaced, damaged]
 }
 
-fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Gauge; 2]> {
-    let mut size = Gauge::new(
+fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Metric; 2]> {
+    let mut size = Metric::gauge(
         "range_addresses",
         "Addresses that a range set can give out.",
     );
-    let mut leased = Gauge::new(
+    let mut leased = Metric::gauge(
         "range_leases",
         "Leases in a range set. An ADD can reclaim the dead ones.",
     );
@@ -130,12 +222,12 @@ fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Gauge; 2]> {
     Ok([size, leased])
 }
 
-fn of_events(host: &Host) -> Result<[Gauge; 2]> {
-    let mut logged = Gauge::new(
+fn of_events(host: &Host) -> Result<[Metric; 2]> {
+    let mut logged = Metric::gauge(
         "logged_events",
         "Events in the log, which drops its oldest half when it is full.",
     );
-    let mut latest = Gauge::new(
+    let mut latest = Metric::gauge(
         "last_event_timestamp_seconds",
         "When the latest such event in the log happened.",
     );
@@ -161,7 +253,7 @@ mod tests {
 
     #[test]
     fn a_label_cannot_end_its_quotes_or_its_line() {
-        let mut gauge = Gauge::new("x", "Help.");
+        let mut gauge = Metric::gauge("x", "Help.");
         *gauge.at(&[("network", &"a\"} 9\n\\")]) += 1;
         assert_eq!(
             gauge.text().lines().last(),

@@ -1,6 +1,7 @@
 //! Writing to a terminal or a pipe. Much of the text comes from the plugins'
 //! callers, so all of it passes through [`plain`] or [`json`].
 
+use std::env;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use tabwriter::TabWriter;
+use terminal_size::terminal_size_of;
 
 pub const PLAIN: Style = Style::new();
 pub const STRONG: Style = Style::new().bold();
@@ -58,6 +60,28 @@ pub fn print(text: &str) -> Result<bool> {
 
 pub fn warn(problem: impl Display) {
     cni::warn(plain(problem));
+}
+
+/// For a failure that may recur, and is told only when it is news.
+#[derive(Default)]
+pub struct Recurring(Option<String>);
+
+impl Recurring {
+    pub fn report<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        let words = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        if words != self.0 {
+            words.iter().for_each(warn);
+        }
+        self.0 = words;
+        outcome.ok()
+    }
+}
+
+/// `COLUMNS`, or else the width of the terminal, if the output goes to one.
+pub fn columns() -> Option<usize> {
+    let asked = env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
+    let of_terminal = || terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+    asked.filter(|&columns| columns > 0).or_else(of_terminal)
 }
 
 pub fn json(value: &impl Serialize) -> Result<String> {
@@ -113,10 +137,14 @@ pub fn timestamp(unix_seconds: u64) -> String {
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since_epoch).to_string()
 }
 
+pub fn unix_seconds() -> u64 {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.as_secs()
+}
+
 /// How long ago that was, in one unit.
 pub fn age(unix_seconds: u64) -> String {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let seconds = now.as_secs().saturating_sub(unix_seconds);
+    let seconds = self::unix_seconds().saturating_sub(unix_seconds);
     let units = [(86_400, 'd'), (3_600, 'h'), (60, 'm')];
     let unit = units.into_iter().find(|&(length, _)| seconds >= 2 * length);
     let (length, letter) = unit.unwrap_or((1, 's'));

@@ -54,16 +54,7 @@ impl Summary {
 
 /// `namespace/name`, or just the name in the default namespace.
 pub fn workload(record: &Record) -> Option<String> {
-    let labels = &record.placement.workload;
-    let keys = [
-        ("NOMAD_NAMESPACE", "NOMAD_JOB_ID"),
-        ("K8S_POD_NAMESPACE", "K8S_POD_NAME"),
-    ];
-    keys.into_iter().find_map(|(namespace, name)| {
-        let name = labels.get(name)?;
-        let namespace = labels.get(namespace).filter(|&one| one != "default");
-        Some(namespace.map_or(name.clone(), |namespace| format!("{namespace}/{name}")))
-    })
+    record.placement.workload_name()
 }
 
 fn ports(attachment: &Attachment) -> Vec<Port> {

@@ -22,7 +22,7 @@ pub struct Lock {
     number: u64,
 }
 
-fn range(kind: i32, number: u64) -> libc::flock {
+pub(crate) fn range(kind: i32, number: u64) -> libc::flock {
     libc::flock {
         l_type: kind as libc::c_short,
         l_whence: libc::SEEK_SET as libc::c_short,

@@ -22,6 +22,7 @@ mod source_routing;
 mod spec;
 mod time;
 mod words;
+mod workload;
 
 pub use chain::{Call, Chain, moved_to};
 pub use claims::{Claim, ClaimTimes, Claims, Displacement, Standing, Waits};
@@ -45,3 +46,4 @@ pub use source_routing::SourceRouting;
 pub use spec::Spec;
 pub use time::Stamp;
 pub use words::summarise;
+pub use workload::DEFAULT_NAMESPACE;

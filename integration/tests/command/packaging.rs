@@ -104,12 +104,16 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
             "lib/systemd/system/holdfast-watch.service",
             "share/bash-completion/completions/holdfast",
             "share/fish/vendor_completions.d/holdfast.fish",
+            "share/holdfast/prometheus-alerts.yml",
             "share/man/man1/holdfast.1",
             "share/zsh/site-functions/_holdfast",
         ]
     );
     let unit = fs::read_to_string(file_ending(root, ".service")).unwrap();
-    assert_mentions(&unit, &["\nExecStart=/usr/local/bin/holdfast watch\n"]);
+    assert_mentions(
+        &unit,
+        &["\nExecStart=/usr/local/bin/holdfast watch $WATCH_OPTIONS\n"],
+    );
     assert_runs_the_main_job(&plugins, &root.join("usr/local/bin/holdfast"));
 
     fs::remove_file(plugins.join("portmap")).unwrap();
@@ -145,7 +149,10 @@ fn the_tarball_and_the_deb_match_their_checksums_and_run_the_main_job() {
         .arg(file_ending(dist, ".deb"))
         .arg(from_deb));
     let unit = fs::read_to_string(file_ending(from_deb, ".service")).unwrap();
-    assert_mentions(&unit, &["\nExecStart=/usr/bin/holdfast watch\n"]);
+    assert_mentions(
+        &unit,
+        &["\nExecStart=/usr/bin/holdfast watch $WATCH_OPTIONS\n"],
+    );
     assert_runs_the_main_job(
         &from_deb.join("opt/cni/bin"),
         &from_deb.join("usr/bin/holdfast"),

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::process::{Child, Output};
+use std::process::{Child, Command, Output};
 
 use holdfast_integration::*;
 use serde_json::Value;
@@ -127,13 +127,16 @@ pub struct Background<'a> {
 
 impl<'a> Background<'a> {
     pub fn start(host: &'a Host, arguments: &[&str]) -> Self {
-        let log = format!("{SCRATCH}/{}.log", arguments[0]);
-        let file = host.enter(|| File::create(&log)).unwrap();
         let mut command = host.command(format!("{BIN_DIR}/holdfast"));
-        command
-            .args(arguments)
-            .stdout(file.try_clone().unwrap())
-            .stderr(file);
+        command.args(arguments);
+        Self::of(host, arguments[0], command)
+    }
+
+    /// For a `command` that becomes `holdfast`.
+    pub fn of(host: &'a Host, name: &str, mut command: Command) -> Self {
+        let log = format!("{SCRATCH}/{name}.log");
+        let file = host.enter(|| File::create(&log)).unwrap();
+        command.stdout(file.try_clone().unwrap()).stderr(file);
         let child = command.spawn().unwrap();
         Self { host, child, log }
     }
@@ -161,6 +164,22 @@ impl<'a> Background<'a> {
         wait_until("watch to sleep", || {
             self.proc_file("wchan").contains("poll")
         });
+    }
+
+    /// Until it exits with 1. Returns what it printed.
+    #[track_caller]
+    pub fn wait_to_fail(mut self) -> String {
+        let status = wait_for("holdfast to end", || self.child.try_wait().unwrap());
+        assert_eq!(status.code(), Some(1));
+        self.output()
+    }
+
+    /// A number in the process's `status` file.
+    pub fn status(&self, field: &str) -> u64 {
+        let status = self.proc_file("status");
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        let mut words = line.unwrap().split_whitespace();
+        words.next().unwrap().parse().unwrap()
     }
 
     pub fn proc_file(&self, name: &str) -> String {

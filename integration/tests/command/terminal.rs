@@ -1,8 +1,10 @@
 //! Output follows the terminal, and the command explains itself.
 
-use std::io::pipe;
+use std::fs::File;
+use std::io::{Read, pipe};
 
 use holdfast_integration::*;
+use nix::pty::{Winsize, openpty};
 
 use crate::support::*;
 
@@ -33,7 +35,13 @@ fn a_callers_text_cannot_steer_the_terminal() {
 
     // With colour on, nothing strips escape sequences on the way out.
     host.set_env("CLICOLOR_FORCE", "1");
-    for command in ["ls", "show web", "doctor --config /run/host", "ls --json"] {
+    for command in [
+        "ls",
+        "show web",
+        "doctor --config /run/host",
+        "ls --json",
+        "log",
+    ] {
         let printed = String::from_utf8(try_holdfast(&host, command).stdout).unwrap();
         assert!(printed.contains("[2J"), "{printed}");
         assert!(
@@ -42,6 +50,67 @@ fn a_callers_text_cannot_steer_the_terminal() {
         );
     }
     assert_eq!(listed(&host, "ls")[0]["workload"], job);
+}
+
+/// What `ls` prints on a terminal of this width.
+fn ls_in(host: &Host, ws_col: u16) -> String {
+    let size = Winsize {
+        ws_row: 24,
+        ws_col,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    let terminal = openpty(&size, None).unwrap();
+    let mut ls = host.command(format!("{BIN_DIR}/holdfast"));
+    ls.arg("ls").env("NO_COLOR", "1").stdout(terminal.slave);
+    assert!(ls.status().unwrap().success());
+    // Other tests' children may have inherited the terminal, so it need never close.
+    let (mut screen, mut master) = (String::new(), File::from(terminal.master));
+    let lines = holdfast(host, "ls").lines().count();
+    while screen.matches('\n').count() < lines {
+        let mut piece = [0; 4096];
+        let length = master.read(&mut piece).unwrap();
+        screen += &String::from_utf8_lossy(&piece[..length]);
+    }
+    screen
+}
+
+#[test]
+fn ls_fits_the_terminal_when_a_job_has_many_ports() {
+    let host = need!(Host::new());
+    let publish = |job: Attachment, port| job.port_on(HOST_V4, port, SERVED_PORT);
+    let _many = host.launch((24_001..=24_020).fold(Attachment::nomad("many"), publish));
+    let assert_fits = |columns: u16, parts: &[&str]| {
+        let screen = ls_in(&host, columns);
+        println!("{screen}");
+        assert!(screen.lines().all(|line| line.len() <= columns.into()));
+        assert_mentions(&screen, parts);
+    };
+    assert_fits(200, &["192.0.2.1:24003->80/tcp+udp +17"]);
+    assert_fits(
+        80,
+        &["web", "172.26.64.2", "24001, 24002, 24003 +17", "live"],
+    );
+
+    let network = Network::bridged("pods", &["10.1.0.0/24", "fd00:1::/64"]);
+    let name =
+        "IgnoreUnknown=1;K8S_POD_NAMESPACE=kube-system;K8S_POD_NAME=coredns-5d78c9869d-x7k2p";
+    let _pod = host.launch(
+        Attachment::new(&network, "dns")
+            .arg(name)
+            .port_on(HOST_V4, 24_020, 53),
+    );
+    assert_fits(
+        80,
+        &["kube-", "x7k2p", "10.1.0.2 +1", "24020 (displaced) +19"],
+    );
+    assert_eq!(
+        host.sh("COLUMNS=80 holdfast ls")
+            .lines()
+            .map(str::len)
+            .max(),
+        Some(80)
+    );
 }
 
 #[test]
@@ -95,7 +164,9 @@ fn a_usage_error_exits_with_2() {
         "ls --port 70000",
         "ls --ip x",
         "show",
-        "show a/b/c/d",
+        "show net/",
+        "log --since soon",
+        "watch --metrics-listen 9810",
         "gc --force",
         "watch --interval 0",
     ] {

@@ -183,16 +183,7 @@ fn on_a_quiet_host_it_sleeps_and_holds_little_memory_and_no_namespace() {
         .map(|n| launch(&host, &format!("c{n}"), 8000 + n))
         .collect();
     let watch = Background::watch(&host);
-    let status = |field: &str| -> u64 {
-        let status = watch.proc_file("status");
-        let line = status.lines().find_map(|line| line.strip_prefix(field));
-        line.unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
-    };
+    let status = |field| watch.status(field);
     // The links' last announcements may still wake it, but a poll would wake it in every window.
     wait_until("two seconds without a wake-up", || {
         let before = status("voluntary_ctxt_switches:");

@@ -8,6 +8,7 @@ use super::delete::undo;
 use super::run::{OnFailure, Runner};
 use super::{List, recognise_own_calls, slot_of, take_over};
 use crate::attachment::Attachment;
+use crate::counters::{ListEntry, count_add};
 use crate::error::{best_effort, despite_the_disk};
 use crate::notes::Flag;
 use crate::reconcile::{self, Options};
@@ -44,7 +45,8 @@ pub fn add(
     };
     match outcome {
         Ok(result) => {
-            events::log(host, Action::Add, &target.id, list.name);
+            events::log(host, Action::Add, target, list.name);
+            count_add(runner.attachment, ListEntry::Chain(runner.slot));
             sweep::after_add(attachment);
             Ok(result)
         }

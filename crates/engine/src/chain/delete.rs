@@ -51,7 +51,7 @@ pub fn delete(
         teardown::remove(&mut attachment, &[Part::FinalResult], &removal)?;
     }
     if let Some(summary) = summary {
-        crate::events::log(host, crate::Action::Del, &target.id, &summary);
+        crate::events::log(host, crate::Action::Del, &attachment.record, &summary);
     }
     Ok(())
 }

@@ -249,7 +249,7 @@ impl<'h> Contest<'h> {
                     .collect();
                 if !regained.is_empty() {
                     let detail = format!("took over its ports: {}", summarise(&regained, "; "));
-                    events::log(self.host, Action::Repair, &record.id, &detail);
+                    events::log(self.host, Action::Repair, &record, &detail);
                 }
                 waits_in(found)
             }
@@ -299,7 +299,7 @@ fn note_waits(attachment: &mut Attachment, waits: Waits) {
         events::log(
             attachment.host,
             Action::Displace,
-            &attachment.record.id,
+            &attachment.record,
             &words,
         );
     }

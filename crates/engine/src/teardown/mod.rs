@@ -120,7 +120,7 @@ pub(crate) fn delete_parts(
     }
     remove(attachment, &all, removal)?;
     for summary in &summaries {
-        events::log(host, Action::Del, &attachment.record.id, summary);
+        events::log(host, Action::Del, &attachment.record, summary);
     }
     if removal.is_exiting && !summaries.is_empty() {
         host.netfilter()?

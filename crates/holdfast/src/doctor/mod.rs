@@ -11,6 +11,7 @@ mod settings;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use engine::Host;
 use serde::Serialize;
 
 use crate::cli::Doctor;
@@ -22,45 +23,54 @@ const DETAILS_SHOWN: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Severity {
+pub enum Severity {
     /// A running container's network is broken, or an ADD could not succeed.
     Error,
     Warning,
 }
 
 #[derive(Serialize)]
-struct Finding {
-    severity: Severity,
+pub struct Finding {
+    pub severity: Severity,
     /// For scripts: unlike the other texts, it stays the same between releases.
-    kind: &'static str,
+    pub kind: &'static str,
     summary: String,
     details: Vec<String>,
     cause: &'static str,
     fix: String,
 }
 
+/// What is wrong with the host. The configuration files are not read.
+pub fn findings(host: &Host, inventory: &Inventory) -> Vec<Finding> {
+    let checks = [
+        ("settings", Ok(settings::check(&host.settings))),
+        ("attachments", attachments::check(host, inventory)),
+        ("capacity", capacity::check(host, inventory)),
+        ("firewall", firewall::check(host, inventory)),
+        (
+            "routes and NAT exemptions",
+            neighbours::check(host, inventory),
+        ),
+        ("leftovers", leftovers::check(host, inventory)),
+    ];
+    let outcomes = checks.into_iter();
+    outcomes
+        .flat_map(|(subject, found)| or_unchecked(subject, found))
+        .collect()
+}
+
+fn or_unchecked(subject: &str, found: Result<Vec<Finding>>) -> Vec<Finding> {
+    found.unwrap_or_else(|error| vec![unchecked(subject, &error)])
+}
+
 pub fn run(options: &Doctor) -> Result<ExitCode> {
     let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?;
-    let checks = [
-        ("settings", Ok(settings::check(&host.settings))),
-        ("attachments", attachments::check(&host, &inventory)),
-        ("capacity", capacity::check(&host, &inventory)),
-        ("firewall", firewall::check(&host, &inventory)),
-        (
-            "routes and NAT exemptions",
-            neighbours::check(&host, &inventory),
-        ),
-        ("leftovers", leftovers::check(&host, &inventory)),
-        (
-            "network configurations",
-            configs::check(options, &host.settings),
-        ),
-    ];
-    let mut findings = Vec::new();
-    for (subject, found) in checks {
-        findings.extend(found.unwrap_or_else(|error| vec![unchecked(subject, &error)]));
-    }
+    let mut findings = findings(&host, &inventory);
+    findings.extend(or_unchecked(
+        "network configurations",
+        configs::check(options, &host.settings),
+    ));
     findings.sort_by_key(|finding| finding.severity);
 
     let errors = findings

@@ -70,12 +70,16 @@ impl Healer {
     }
 
     /// Returns whether there was a newcomer, whose chain of plugins may not have ended yet.
-    pub fn look_at_everything(&mut self, host: &Host, suspicion: Suspicion) -> Result<bool> {
-        let inventory = Inventory::take(host)?;
+    pub fn look_at_everything(
+        &mut self,
+        host: &Host,
+        inventory: &Inventory,
+        suspicion: Suspicion,
+    ) -> Result<bool> {
         let present: BTreeSet<_> = inventory.attachments.iter().map(Attachment::id).collect();
         self.followups.retain(|id, _| present.contains(id));
         let stale_rules = engine::remove_stale_rules(host, None, inventory.records());
-        let unsound = self.heal(host, &inventory, suspicion)?;
+        let unsound = self.heal(host, inventory, suspicion)?;
         let sound = inventory
             .running()
             .filter(|one| !unsound.contains(one.id()));
@@ -89,13 +93,12 @@ impl Healer {
     }
 
     /// Looks at just those that are due for a visit.
-    pub fn follow_up(&mut self) -> Result<()> {
+    pub fn follow_up(&mut self, host: &Host) -> Result<()> {
         let now = Instant::now();
         let is_due = |one: &Followup| one.visit.is_some_and(|visit| visit <= now);
         if !self.followups.values().any(is_due) {
             return Ok(());
         }
-        let host = &crate::open_host()?;
         let mut docker = Docker::local();
         let mut entries = Vec::new();
         for (id, followup) in self.followups.iter_mut().filter(|(_, one)| is_due(one)) {
@@ -155,42 +158,39 @@ impl Healer {
         let outcomes = engine::repair(host, &orders, Depth::Own, BUILTINS)?;
         for (id, outcome) in orders.iter().map(|order| &order.id).zip(outcomes) {
             self.sentinels.forget_legacy();
-            if !self.note(id, outcome) {
+            if !note(self.followups.entry(id.clone()).or_default(), id, outcome) {
                 unsound.insert(id.clone());
             }
         }
         self.followups.retain(|_, one| one.matters(now));
         Ok(unsound)
     }
+}
 
-    /// Returns false if the repair failed.
-    fn note(&mut self, id: &AttachmentId, outcome: engine::Result<Repair>) -> bool {
-        let (now, followup) = (
-            Instant::now(),
-            self.followups.entry(id.clone()).or_default(),
-        );
-        let brief = |differences: &[String]| at_most(3, differences).join("; ");
-        let mut failure = None;
-        match outcome {
-            Err(Error::Contended(_)) => followup.was_busy(now),
-            Err(error) => failure = Some(error.to_string()),
-            Ok(repair) if !repair.remaining.is_empty() => failure = Some(brief(&repair.remaining)),
-            Ok(repair) if repair.repaired.is_empty() => followup.was_sound(),
-            Ok(repair) => {
-                output::warn(format_args!("repaired {id}: {}", brief(&repair.repaired)));
-                if let Some(hold) = followup.was_repaired(now) {
-                    let seconds = hold.as_secs();
-                    output::warn(format_args!(
-                        "something keeps undoing the repairs of {id}: leaving it for {seconds} s"
-                    ));
-                }
+/// Tells what came of a repair. Returns false if the repair failed.
+pub fn note(followup: &mut Followup, id: &AttachmentId, outcome: engine::Result<Repair>) -> bool {
+    let now = Instant::now();
+    let brief = |differences: &[String]| at_most(3, differences).join("; ");
+    let mut failure = None;
+    match outcome {
+        Err(Error::Contended(_)) => followup.was_busy(now),
+        Err(error) => failure = Some(error.to_string()),
+        Ok(repair) if !repair.remaining.is_empty() => failure = Some(brief(&repair.remaining)),
+        Ok(repair) if repair.repaired.is_empty() => followup.was_sound(),
+        Ok(repair) => {
+            output::warn(format_args!("repaired {id}: {}", brief(&repair.repaired)));
+            if let Some(hold) = followup.was_repaired(now) {
+                let seconds = hold.as_secs();
+                output::warn(format_args!(
+                    "something keeps undoing the repairs of {id}: leaving it for {seconds} s"
+                ));
             }
         }
-        if let Some(why) = failure.as_ref().filter(|why| followup.has_failed(now, why)) {
-            output::warn(format_args!("cannot repair {id}: {why}"));
-        }
-        failure.is_none()
     }
+    if let Some(why) = failure.as_ref().filter(|why| followup.has_failed(now, why)) {
+        output::warn(format_args!("cannot repair {id}: {why}"));
+    }
+    failure.is_none()
 }
 
 fn is_undisturbed(host: &Host, id: &AttachmentId) -> Result<bool> {

@@ -3,22 +3,32 @@
 //! Any container's ADD or DEL makes the kernel announce changes, and a look at
 //! every attachment costs as much as there are of them. So such looks are
 //! rationed, and only a flush may jump the queue: see [`sentinels`].
+//!
+//! What may take long, or hang, has a thread of its own: foreign plugins, and the metrics.
 
+mod delegates;
+mod exporter;
 mod followup;
 mod healer;
+mod http;
 mod program;
 mod sentinels;
+mod worker;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use cni::AttachmentId;
+use engine::{Host, Unshared};
 use kernel::netlink::{Changes, Events};
 
 use self::healer::{Healer, Suspicion};
 use self::program::Program;
+use self::worker::Worker;
 use crate::cli::Watch;
-use crate::output;
+use crate::inventory::Inventory;
+use crate::output::{self, Recurring};
 
 /// Lets a burst of changes end, so that one look serves them all.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -33,26 +43,29 @@ pub fn run(options: &Watch) -> Result<()> {
     let program = Program::running()?;
     // Before the first look, so that no change falls between the two.
     let events = Events::subscribe()?;
-    // Without the right to read the journal, there is no point in staying.
-    let known = engine::entries(&crate::open_host()?)?.len();
+    let known = {
+        let host = crate::open_host()?;
+        require_shared_locks(&host)?;
+        // Without the right to read the journal, there is no point in staying.
+        engine::entries(&host)?.len()
+    };
     output::warn(format_args!(
         "watching {}",
         output::count(known, "attachment")
     ));
 
-    let mut watcher = Watcher::new(Duration::from_secs(options.interval.into()));
-    let mut last_error = None;
+    let mut watcher = Watcher::start(options, &program)?;
+    let mut failure = Recurring::default();
     loop {
         program.restart_if_replaced()?;
-        let error = watcher.work().err().map(|error| format!("{error:#}"));
-        if let Some(error) = &error {
-            if last_error.as_ref() != Some(error) {
-                output::warn(error);
-            }
+        let outcome = watcher.work();
+        if outcome.as_ref().is_err_and(anyhow::Error::is::<Unshared>) {
+            return outcome;
+        }
+        if failure.report(outcome).is_none() {
             watcher.has_changed = true;
             thread::sleep(SHORTEST_REST);
         }
-        last_error = error;
 
         let changes = events.wait(
             watcher
@@ -67,8 +80,18 @@ pub fn run(options: &Watch) -> Result<()> {
     }
 }
 
+/// Without the plugins' locks, a DEL at work looks like damage, and would be undone.
+fn require_shared_locks(host: &Host) -> Result<()> {
+    engine::unshared_locks(host)?.map_or(Ok(()), |proof| Err(proof).context("cannot watch"))
+}
+
 struct Watcher {
     healer: Healer,
+    delegates: Worker<Vec<AttachmentId>>,
+    exporter: Option<Worker<u64>>,
+    /// When a look at everything last went through, in Unix seconds.
+    last_look: u64,
+    failure_to_note_look: Recurring,
     interval: Duration,
     /// When everything is looked at although nothing was announced.
     next_round: Instant,
@@ -83,17 +106,21 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn new(interval: Duration) -> Self {
+    fn start(options: &Watch, program: &Program) -> Result<Self> {
         let now = Instant::now();
-        Self {
+        Ok(Self {
             healer: Healer::default(),
-            interval,
+            delegates: delegates::start(program.clone())?,
+            exporter: exporter::start(options)?,
+            last_look: 0,
+            failure_to_note_look: Recurring::default(),
+            interval: Duration::from_secs(options.interval.into()),
             next_round: now,
             rested: now,
             has_changed: false,
             may_have_newcomers: false,
             rules_went: false,
-        }
+        })
     }
 
     fn note(&mut self, changes: Changes) {
@@ -121,21 +148,27 @@ impl Watcher {
 
     fn work(&mut self) -> Result<()> {
         let start = Instant::now();
+        let host = crate::open_host()?;
+        // On a new host, the proof comes only with the first ADD.
+        require_shared_locks(&host)?;
         let mut suspicion = Suspicion::None;
         if self.healer.sentinels.legacy_has_changed()? | std::mem::take(&mut self.rules_went) {
             self.has_changed = true;
-            suspicion = self.healer.suspicion(&crate::open_host()?)?;
+            suspicion = self.healer.suspicion(&host)?;
         }
         let is_urgent = suspicion == Suspicion::Flush
             || (suspicion == Suspicion::Unknown && self.may_have_newcomers);
         let is_round = start >= self.next_round;
         let is_due = start >= self.rested && (is_round || self.has_changed);
         if !is_urgent && !is_due {
-            return self.healer.follow_up();
+            return self.healer.follow_up(&host);
         }
 
-        let host = crate::open_host()?;
-        self.may_have_newcomers = self.healer.look_at_everything(&host, suspicion)?;
+        let looked = self.look_at_everything(&host, suspicion);
+        if let Some(exporter) = &self.exporter {
+            exporter.send(self.last_look);
+        }
+        looked?;
         self.has_changed = self.may_have_newcomers;
         self.rested =
             Instant::now() + (start.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
@@ -143,6 +176,17 @@ impl Watcher {
             self.next_round = Instant::now() + self.interval;
             engine::sweep(&host)?;
         }
+        Ok(())
+    }
+
+    fn look_at_everything(&mut self, host: &Host, suspicion: Suspicion) -> Result<()> {
+        let inventory = Inventory::take(host)?;
+        let has_newcomer = self.healer.look_at_everything(host, &inventory, suspicion);
+        self.delegates.send(delegates::users_in(&inventory));
+        self.may_have_newcomers = has_newcomer?;
+        self.last_look = output::unix_seconds();
+        let noted = engine::note_look(host, self.last_look);
+        self.failure_to_note_look.report(noted.map_err(Into::into));
         Ok(())
     }
 }

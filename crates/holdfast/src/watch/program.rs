@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::output;
 
+#[derive(Clone)]
 pub struct Program {
     path: PathBuf,
     identity: (u64, u64),
@@ -30,9 +31,13 @@ impl Program {
         find().context("cannot find this program's own file")
     }
 
+    pub fn is_replaced(&self) -> bool {
+        identity(&self.path).is_ok_and(|present| present != self.identity)
+    }
+
     /// Becomes the file that is now in its place, if there is another.
     pub fn restart_if_replaced(&self) -> Result<()> {
-        if !identity(&self.path).is_ok_and(|present| present != self.identity) {
+        if !self.is_replaced() {
             return Ok(());
         }
         output::warn(format_args!(
