@@ -91,7 +91,7 @@ test-unit:
 test-quick:
 	$(CARGO) test --workspace --exclude holdfast-integration
 	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
-		--test shared_host --test living --test plugins --test settings
+		--test shared_host --test living --test plugins --test settings --test handover --test why
 	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
 # The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.

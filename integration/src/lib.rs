@@ -23,6 +23,7 @@
 mod breakage;
 mod cni;
 pub mod daemons;
+mod handover;
 mod host;
 mod leftovers;
 mod namespace;
@@ -38,6 +39,7 @@ mod workload;
 
 pub use breakage::Breakage;
 pub use cni::{Attachment, Call, CniError, CniResult, Launcher, Network, Verb};
+pub use handover::CACHE_DIR;
 pub use host::*;
 pub use leftovers::Leftovers;
 pub use namespace::is_real_root;

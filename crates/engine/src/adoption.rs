@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use cni::{CniResult, Target};
 use ipam::LeaseDirectory;
 use kernel::{Link, Namespace};
-use model::{ClaimTimes, Difference, Edit, Hints, Ipam, Part, Problem, Resource, Wiring};
+use model::{ClaimTimes, Difference, Edit, Hints, Ipam, Part, Problem, Resource, Stamp, Wiring};
 use netfilter::Purpose;
 
 use crate::attachment::Attachment;
@@ -15,7 +15,7 @@ use crate::request::Request;
 use crate::{Error, Host, Result, clock, leases, rules, tags};
 
 /// Says that some edits are presumed, so that the reference plugins' ways count as ours.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Adoption {
     /// The host's end of the container's veth, where that has no tag yet.
     pub host_end: Option<Link>,
@@ -136,13 +136,15 @@ pub(crate) fn tag_reference_link(
     Ok(())
 }
 
-/// For CHECK: gives the record, in memory, the edits that the plugin would have made.
+/// Gives the record, in memory, the edits that the plugin would have made. `adoption` gets the link
+/// that it would have made, which the later plugins of its list build on.
 pub(crate) fn presume(
     attachment: &mut Attachment,
     request: &Request,
     target: &Target,
     namespace: Option<&Namespace>,
-) -> Result<Adoption> {
+    adoption: &mut Adoption,
+) -> Result<()> {
     let (ifname, previous) = (&target.id.ifname, request.previous());
     if request.part == Part::Interface && previous.is_none() {
         return Err(unknown(target, Resource::Tag));
@@ -150,7 +152,6 @@ pub(crate) fn presume(
     if let (Ipam::Leases(asked), None) = (request.plugin.ipam(), attachment.record.leases()) {
         presume_leases(attachment, request, asked, target)?;
     }
-    let mut adoption = Adoption::default();
     if request.part == Part::Interface && attachment.link()?.is_none() {
         let mut leased = Vec::new();
         if leases::holds_a_lease(attachment)? {
@@ -172,7 +173,7 @@ pub(crate) fn presume(
         request,
         target,
         namespace,
-        adoption: Some(&adoption),
+        adoption: Some(adoption),
     };
     let planned = lookup.plan(granted.as_ref())?;
     let mut edits = match request.plugin.ipam() {
@@ -185,7 +186,10 @@ pub(crate) fn presume(
     if request.part == Part::Ports && attachment.record.ports().is_some() {
         attachment.record.claimed = Some(presumed_claim(attachment)?);
     }
-    Ok(adoption)
+    if let (Part::Interface, Some(previous)) = (request.part, previous) {
+        attachment.record.defer_to(previous);
+    }
+    Ok(())
 }
 
 fn unknown(target: &Target, resource: Resource) -> Error {
@@ -227,20 +231,34 @@ fn presume_leases(
     Ok(())
 }
 
-/// Nothing says when it asked for its ports. If it has them in fact, it keeps them. Otherwise it
-/// waits behind every recorded claim.
+/// Nothing says when it asked for its ports. If it alone has them in fact, it keeps them. Otherwise it
+/// waits behind every claim that an ADD has made, and among the rest the one that gets the packets wins.
 fn presumed_claim(attachment: &Attachment) -> Result<ClaimTimes> {
     let owner = rules::owner(&attachment.record);
     let mut plan = attachment.host.netfilter()?.plan()?;
     let ports = attachment.record.host_ports().collect();
-    if plan.backend_holding(&owner, Purpose::Ports)?.is_none()
-        || !plan.port_conflicts(&owner, &ports, false)?.is_empty()
-    {
-        return Ok(ClaimTimes::default());
-    }
+    let conflicts = plan.port_conflicts(&owner, &ports, false)?;
     let now = clock::now(attachment.host)?;
-    Ok(ClaimTimes {
-        first: now,
-        latest: now,
-    })
+    if conflicts.is_empty() && plan.backend_holding(&owner, Purpose::Ports)?.is_some() {
+        return Ok(ClaimTimes {
+            first: now,
+            latest: now,
+        });
+    }
+    let mut comes_first = !conflicts.is_empty();
+    for conflict in &conflicts {
+        let target = plan.first_target_of(conflict.port)?;
+        comes_first &= target.is_some_and(|target| owner.addresses.contains(&target));
+    }
+    // Between one container's attachments, the first to have asked wins.
+    let (first, uptime_ms) = if comes_first {
+        (Stamp::default(), 1)
+    } else {
+        (now, 0)
+    };
+    let latest = Stamp {
+        uptime_ms,
+        ..Stamp::default()
+    };
+    Ok(ClaimTimes { first, latest })
 }

@@ -9,7 +9,7 @@ use model::{
 };
 use netfilter::Purpose;
 
-use crate::adoption::{self};
+use crate::adoption::{self, Adoption};
 use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::facts::Lookup;
@@ -112,21 +112,19 @@ fn check_unrecorded(
 ) -> Result<()> {
     let before = attachment.record.clone();
     attachment.has_written = false;
-    let outcome =
-        adoption::presume(attachment, request, target, options.namespace).and_then(|adoption| {
-            if let (Part::Interface, Some(previous)) = (request.part, request.previous()) {
-                attachment.record.defer_to(previous);
-            }
-            verify(
-                attachment,
-                request,
-                target,
-                Options {
-                    adoption: Some(&adoption),
-                    ..options
-                },
-            )
-        });
+    let mut adoption = Adoption::default();
+    let presumed = adoption::presume(
+        attachment,
+        request,
+        target,
+        options.namespace,
+        &mut adoption,
+    );
+    let options = Options {
+        adoption: Some(&adoption),
+        ..options
+    };
+    let outcome = presumed.and_then(|()| verify(attachment, request, target, options));
     // Only a repair makes what was presumed part of the record.
     if !attachment.has_written {
         attachment.record = before;
@@ -191,12 +189,8 @@ fn verify(
         && (is_journal_stale || !differences.is_empty())
         && may_repair(attachment, request.part, options)?
     {
-        let repaired = tag_adopted_link(attachment, options)
-            .and_then(|()| prepare_repair(attachment, target, options.namespace))
-            .and_then(|()| reconcile::converge(attachment, &scope, options));
-        match repaired {
+        match record_and_repair(attachment, &scope, target, options) {
             Ok(report) => {
-                log_repair(attachment, &report.corrected);
                 differences = look_again(attachment, &scope, options, &report)?;
                 errors = report.errors;
             }
@@ -210,6 +204,20 @@ fn verify(
     }
     errors.push(Error::Differences(differences));
     Failures(errors).into_result()
+}
+
+/// Writes the record, with anything that was presumed, and makes the host agree with it.
+pub(crate) fn record_and_repair(
+    attachment: &mut Attachment,
+    scope: &Scope,
+    target: &Target,
+    options: Options,
+) -> Result<Report> {
+    tag_adopted_link(attachment, options)?;
+    prepare_repair(attachment, target, options.namespace)?;
+    let report = reconcile::converge(attachment, scope, options)?;
+    log_repair(attachment, &report.corrected);
+    Ok(report)
 }
 
 /// Nothing in a record proves a stacked link, so without its tag the container would count as dead.

@@ -20,6 +20,10 @@ pub enum Action {
     Displace,
     /// It was removed without a DEL.
     Reclaim,
+    /// It was running without a journal, and has been given one.
+    Adopt,
+    /// It was left to the reference plugins.
+    HandBack,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -92,7 +96,7 @@ fn counter_of(action: Action) -> Option<Counter> {
         Action::Repair => Some(Counter::Repairs),
         Action::Reclaim => Some(Counter::Reclaims),
         // Each plugin of a list logs its own `Add`: see `counters::count_add`.
-        Action::Add | Action::Del | Action::Displace => None,
+        Action::Add | Action::Del | Action::Displace | Action::Adopt | Action::HandBack => None,
     }
 }
 

@@ -87,6 +87,8 @@ pub(crate) enum Flag {
     Deleted,
     /// Its UDP ports have changed, and their flows have not been cleared yet.
     StaleFlows,
+    /// Its adoption has begun, so its journal may be there before its tags and owner markers.
+    Adopting,
 }
 
 impl Flag {
@@ -94,6 +96,7 @@ impl Flag {
         match self {
             Self::Deleted => "deleted-",
             Self::StaleFlows => "flows-",
+            Self::Adopting => "adopting-",
         }
     }
 
@@ -116,7 +119,7 @@ impl Flag {
     /// Every flag that is set.
     pub fn all() -> Result<Vec<(Self, Key)>> {
         let parse = |name: &String| {
-            let mut flags = [Self::Deleted, Self::StaleFlows].into_iter();
+            let mut flags = [Self::Deleted, Self::StaleFlows, Self::Adopting].into_iter();
             flags.find_map(|flag| Some((flag, Key::parse(name.strip_prefix(flag.prefix())?)?)))
         };
         Ok(list(Path::new(RUN_DIRECTORY))?

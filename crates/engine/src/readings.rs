@@ -50,7 +50,8 @@ fn distance(
     target: &Target,
     options: Options,
 ) -> Result<Distance> {
-    let adoption = adoption::presume(attachment, reading, target, options.namespace)?;
+    let mut adoption = options.adoption.cloned().unwrap_or_default();
+    adoption::presume(attachment, reading, target, options.namespace, &mut adoption)?;
     let scope = Scope::of(reading.edits_in(&attachment.record));
     let options = Options {
         adoption: Some(&adoption),

@@ -185,11 +185,9 @@ fn names_to_add(
     wanted.extend((addresses.iter()).map(|&address| address_name(&id.network, address)));
     wanted.sort_unstable();
     wanted.dedup();
-    let mut stale = link.alternative_names.clone();
-    stale.retain(|name| name.starts_with(PREFIX) && !wanted.contains(name));
-    if !stale.is_empty() {
-        socket.remove_names(link, &stale)?;
-    }
+    remove_names(socket, link, |name| {
+        name.starts_with(PREFIX) && !wanted.iter().any(|one| one == name)
+    })?;
     wanted.retain(|name| !link.alternative_names.contains(name));
     Ok(wanted)
 }
@@ -215,23 +213,51 @@ pub(crate) fn tag_inside(
     };
     let (socket, name) = (namespace.route_socket(), inner_name(key));
     // Several attachments may name one interface, so others' tags stay unless their journals are gone.
-    let is_stale = |name: &String| {
+    let is_stale = |name: &str| {
         let key = name.strip_prefix(INNER_PREFIX).and_then(Key::parse);
         key.is_some_and(|key| {
             journals::open(host, &key).is_ok_and(|(file, _)| !file.journal.exists())
         })
     };
-    let mut stale = link.alternative_names.clone();
-    stale.retain(|other| *other != name && is_stale(other));
-    if !stale.is_empty() {
-        socket.remove_names(link, &stale)?;
-    }
+    remove_names(socket, link, |other| other != name && is_stale(other))?;
     let is_tagged = link.alternative_names.contains(&name) || socket.add_names(link, &[name])?;
     Ok(if is_tagged {
         Tag::InNamespace(id)
     } else {
         Tag::Nowhere
     })
+}
+
+/// Takes an attachment's tags off a link on the host or in a container, and leaves those of others.
+pub(crate) fn untag(socket: &RouteSocket, link: &Link, id: &AttachmentId) -> Result<()> {
+    let key = id.key();
+    let (own, addresses) = (
+        [attachment_name(&key), inner_name(&key)],
+        address_prefix(&id.network),
+    );
+    remove_names(socket, link, |name| {
+        own.iter().any(|one| one == name) || name.starts_with(&addresses)
+    })
+}
+
+/// Takes every attachment's tags off a link on the host.
+pub(crate) fn remove_all(host: &Host, link: &Link) -> Result<()> {
+    remove_names(&host.socket, link, |name| {
+        name.starts_with(PREFIX) || name.starts_with(INNER_PREFIX)
+    })
+}
+
+pub(crate) fn remove_names(
+    socket: &RouteSocket,
+    link: &Link,
+    is_doomed: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let mut names = link.alternative_names.clone();
+    names.retain(|name| is_doomed(name));
+    if !names.is_empty() {
+        socket.remove_names(link, &names)?;
+    }
+    Ok(())
 }
 
 /// Names the attachment behind a link, for an error.

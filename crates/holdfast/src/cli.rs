@@ -77,6 +77,25 @@ pub enum Command {
   holdfast gc --force 3f9c")]
     Gc(Gc),
 
+    /// Give the reference plugins' running containers their journals
+    ///
+    /// Goes by the calls that runtimes cache. Traffic goes on, and no container is changed. Exits 1
+    /// if a running container could not be adopted.
+    #[command(after_help = "Examples:
+  holdfast adopt --dry-run
+  holdfast adopt")]
+    Adopt(Handover),
+
+    /// Leave running containers to the reference plugins
+    ///
+    /// Put the reference's files back first. This rewrites the containers' rules as the reference's,
+    /// and removes Holdfast's tables, link tags and journals. Traffic goes on. Exits 1 if anything
+    /// is left.
+    #[command(after_help = "Examples:
+  holdfast hand-back --dry-run
+  holdfast hand-back")]
+    HandBack(Handover),
+
     /// Print who got and lost what, and why
     #[command(after_help = "Examples:
   holdfast log 3f9c
@@ -120,6 +139,8 @@ pub enum Command {
     Man,
 }
 
+pub const CNI_PATH: &str = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni";
+pub const CACHE: &str = "/var/lib/cni/results";
 const ID: &str = "A container ID, the start of one, or a job or pod name; also NETWORK/ID or \
                   NETWORK/ID/INTERFACE";
 
@@ -165,12 +186,7 @@ pub struct Doctor {
     #[arg(long, value_name = "PATH")]
     pub config: Vec<PathBuf>,
     /// Where the runtime looks for plugins
-    #[arg(
-        long,
-        value_name = "DIRS",
-        env = "CNI_PATH",
-        default_value = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni"
-    )]
+    #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
     pub cni_path: String,
     /// Print JSON
     #[arg(long)]
@@ -194,6 +210,19 @@ pub struct Gc {
     #[arg(long, requires = "id")]
     pub force: bool,
     /// Show what would be released, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Handover {
+    /// Where the runtime looks for plugins
+    #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
+    pub cni_path: String,
+    /// Where the runtime caches its calls
+    #[arg(long, value_name = "DIR", default_value = CACHE)]
+    pub cache: PathBuf,
+    /// Show what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
 }

@@ -50,13 +50,15 @@ pub fn word(action: Action) -> &'static str {
         Action::Repair => "repair",
         Action::Displace => "displace",
         Action::Reclaim => "reclaim",
+        Action::Adopt => "adopt",
+        Action::HandBack => "hand_back",
     }
 }
 
 impl Line {
     pub fn styled_action(&self) -> String {
         let style = match self.action {
-            Action::Add | Action::Del => PLAIN,
+            Action::Add | Action::Del | Action::Adopt | Action::HandBack => PLAIN,
             Action::Repair | Action::Displace | Action::Reclaim => DOUBTFUL,
             Action::Fail => BAD,
         };

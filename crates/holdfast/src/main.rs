@@ -1,12 +1,14 @@
 //! The operator's command. It has no engine of its own: it runs the plugins'
 //! comparison with only the journal to go by, and says what came of it.
 
+mod adopt;
 mod cli;
 mod config;
 mod docker;
 mod doctor;
 mod fit;
 mod gc;
+mod hand_back;
 mod inventory;
 mod log;
 mod ls;
@@ -50,6 +52,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Repair(options) => return repair::run(&options),
         Command::Gc(options) => return gc::run(&options),
         Command::Config(options) => return config::run(&options),
+        Command::Adopt(options) => return adopt::run(&options),
+        Command::HandBack(options) => return hand_back::run(&options),
         Command::Ls(options) => ls::run(&options),
         Command::Show(options) => show::run(&options),
         Command::Log(options) => log::run(&options),

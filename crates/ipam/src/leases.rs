@@ -152,6 +152,16 @@ impl LeaseDirectory {
         String::from_utf8(xattr::get(self.file(address), NOTE).ok()??).ok()
     }
 
+    /// Makes a lease look like another program's.
+    pub fn remove_note(&self, address: IpAddr) -> Result<()> {
+        if self.note(address).is_none() {
+            return Ok(());
+        }
+        attempt("remove the note on", &self.file(address), |path| {
+            xattr::remove(path, NOTE)
+        })
+    }
+
     pub fn written_at(&self, address: IpAddr) -> Option<SystemTime> {
         self.file(address)
             .metadata()

@@ -12,7 +12,7 @@ use crate::iptables::layout::{PORTS, PORTS_PREFIX, chain_named, own_chain};
 use crate::iptables::{Rule, Target, Tool, Topic, markers_about};
 use crate::nft::layout::{Scope, port_at};
 use crate::nft::{ListedRule, Table};
-use crate::{Flavour, HostPort, Owner, Plan, Purpose, Result, reference};
+use crate::{Backend, Flavour, HostPort, Owner, Plan, Purpose, Result, reference};
 
 /// Another's rule for a host port.
 #[derive(Clone, Debug)]
@@ -35,6 +35,15 @@ enum Site {
 }
 
 impl PortConflict {
+    /// Where the rule is, if the reference plugins could have written it there.
+    pub fn reference_backend(&self) -> Option<Backend> {
+        match self.site {
+            Site::Element => None,
+            Site::Chain(tool, _) => Some(Backend::Iptables(tool.flavour)),
+            Site::ReferenceRule(..) => Some(Backend::Nftables),
+        }
+    }
+
     pub(crate) fn is_in(&self, tool: Tool) -> bool {
         matches!(self.site, Site::Chain(home, _) if home == tool)
     }
@@ -314,7 +323,7 @@ impl Plan<'_> {
 }
 
 /// The host port of a DNAT rule, and the address that it leads to.
-fn route_of(rule: &Rule, family: Family) -> Option<(HostPort, IpAddr)> {
+pub(crate) fn route_of(rule: &Rule, family: Family) -> Option<(HostPort, IpAddr)> {
     match rule.target {
         Target::Dnat(to) => Some((rule.host_port(family)?, to.ip())),
         _ => None,

@@ -6,7 +6,7 @@
 //! addresses.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use cni::Key;
 use kernel::Family;
@@ -181,6 +181,21 @@ impl Plan<'_> {
                 .append(&iptables_rule(&guard.link).commented(comment_for(guard.owner.as_ref())))?;
         }
         Ok(has_rule && missing.is_empty() && strays.is_empty())
+    }
+
+    /// Plans to remove the guards in iptables, and returns the links that any back end guarded.
+    /// Those in nftables go with our table.
+    pub(crate) fn release_all_guards(&mut self) -> Result<BTreeSet<String>> {
+        let rules = self.nft.rules(TABLE, NFT_LINKS)?.iter();
+        let mut links: BTreeSet<_> = rules.filter_map(|one| nft_link(&one.rule)).collect();
+        for flavour in Flavour::BOTH {
+            let table = self.iptables.get(tool(flavour), "raw");
+            if table.may_mention(IPTABLES_LINKS)? {
+                links.extend(table.rules(IPTABLES_LINKS)?.filter_map(iptables_link));
+                table.delete_chain(IPTABLES_LINKS, "PREROUTING")?;
+            }
+        }
+        Ok(links)
     }
 
     /// Plans to remove the guard of an attachment's veth from every back end.

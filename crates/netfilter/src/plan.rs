@@ -5,14 +5,13 @@ use std::path::Path;
 use cni::Key;
 use kernel::Family;
 
-use crate::bypass;
 use crate::firewalld::Source;
 use crate::guard::GuardedLinks;
 use crate::iptables::{self, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
     Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
-    WideGuard,
+    WideGuard, bypass, reference_rules,
 };
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -48,6 +47,8 @@ pub struct Plan<'a> {
     pub(crate) spared: HashSet<IpAddr>,
     new_sources: Vec<Source>,
     old_sources: Vec<Source>,
+    /// Commands for `nft` that write rules in the reference plugins' tables.
+    pub(crate) reference_script: Vec<String>,
     /// What is missing or wrong. Mere untidiness is repaired silently.
     pub faults: Vec<Fault>,
     /// The host ports that will lead elsewhere afterwards.
@@ -87,6 +88,7 @@ impl<'a> Plan<'a> {
             spared: HashSet::new(),
             new_sources: Vec::new(),
             old_sources: Vec::new(),
+            reference_script: Vec::new(),
             faults: Vec::new(),
             rerouted: HashSet::new(),
             unguarded: Vec::new(),
@@ -154,6 +156,31 @@ impl<'a> Plan<'a> {
         recorded: Option<&Ruleset>,
         kept: Option<&Ruleset>,
     ) -> Result<()> {
+        self.release_shares(owner, purpose, recorded, kept)?;
+        for source in sources(recorded) {
+            if !sources(kept)
+                .any(|kept| (&kept.zone, kept.address) == (&source.zone, source.address))
+                && source.exists()?
+            {
+                self.old_sources.push(source);
+            }
+        }
+        self.release_reference(owner, purpose)?;
+        // A bypass outlasts a flush of our table.
+        let recorded_ports = recorded.iter().flat_map(|rules| &rules.ports);
+        self.moved
+            .extend(recorded_ports.filter(|port| bypass::concerns_our_table(port)));
+        self.correct_bypasses().map(drop)
+    }
+
+    /// The part of [`Plan::release`] that is in our own tables and in iptables.
+    pub(crate) fn release_shares(
+        &mut self,
+        owner: &Owner,
+        purpose: Purpose,
+        recorded: Option<&Ruleset>,
+        kept: Option<&Ruleset>,
+    ) -> Result<()> {
         for table in nft::layout::tables(purpose) {
             let [recorded, kept] =
                 [recorded, kept].map(|rules| rules?.nft.iter().find(|share| share.table == table));
@@ -171,20 +198,7 @@ impl<'a> Plan<'a> {
                 self.release_rules(tool, owner, purpose)?;
             }
         }
-        for source in sources(recorded) {
-            if !sources(kept)
-                .any(|kept| (&kept.zone, kept.address) == (&source.zone, source.address))
-                && source.exists()?
-            {
-                self.old_sources.push(source);
-            }
-        }
-        self.release_reference(owner, purpose)?;
-        // A bypass outlasts a flush of our table.
-        let recorded_ports = recorded.iter().flat_map(|rules| &rules.ports);
-        self.moved
-            .extend(recorded_ports.filter(|port| bypass::concerns_our_table(port)));
-        self.correct_bypasses().map(drop)
+        Ok(())
     }
 
     /// Keeps the forwarding rules of these addresses through the releases that follow in this plan.
@@ -226,12 +240,14 @@ impl<'a> Plan<'a> {
             && !self.iptables.have_edits()
             && self.new_sources.is_empty()
             && self.old_sources.is_empty()
+            && self.reference_script.is_empty()
     }
 
     /// Makes the changes: one nftables batch, which also has those of iptables-nft, and one run of
     /// `iptables-restore` for each table of iptables-legacy. It goes on past a failure, and returns
     /// the first.
     pub fn apply(mut self) -> Result<()> {
+        reference_rules::load(&self.reference_script)?;
         let outcome = iptables::commit_with_nftables(&mut self.iptables, self.nft, self.index)
             .and(iptables::commit_to_legacy(&self.iptables));
         outcome

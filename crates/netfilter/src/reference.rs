@@ -1,5 +1,5 @@
-//! The rules of the reference plugins' nftables back end. We never write these;
-//! we recognise them, so that its containers can be checked and removed.
+//! The rules of the reference plugins' nftables back end. We recognise them, so that its
+//! containers can be checked and removed. [`crate::ReferenceRules`] writes them.
 
 use cni::{AttachmentId, digest};
 use kernel::{Family, address_from};
@@ -7,8 +7,8 @@ use kernel::{Family, address_from};
 use crate::nft::{Field, ListedRule, Rule, Table};
 use crate::{HostPort, Owner, Plan, Protocol, Purpose, Result, Ruleset};
 
-const MASQUERADE: Table = Table::Inet("cni_plugins_masquerade");
-const SPOOF_CHECK: Table = Table::Bridge("nat");
+pub(crate) const MASQUERADE: Table = Table::Inet("cni_plugins_masquerade");
+pub(crate) const SPOOF_CHECK: Table = Table::Bridge("nat");
 pub(crate) const PORT_CHAINS: [&str; 2] = ["hostports", "hostip_hostports"];
 
 pub(crate) fn port_table(family: Family) -> Table {
@@ -27,12 +27,18 @@ pub(crate) fn host_port(family: Family, rule: &Rule) -> Option<HostPort> {
     })
 }
 
-fn spoof_chain(id: &AttachmentId) -> String {
+/// What the comments of an attachment's masquerade rules start with.
+pub(crate) fn masquerade_hashes(id: &AttachmentId) -> String {
+    let instance = format!("{}:{}", id.ifname, id.container);
+    format!("{}-{}", digest(&id.network, 16), digest(instance, 16))
+}
+
+pub(crate) fn spoof_chain(id: &AttachmentId) -> String {
     format!("cni-br-iface-{}-{}", id.container, id.ifname)
 }
 
 impl Plan<'_> {
-    fn reference_rules(
+    pub(crate) fn reference_rules(
         &mut self,
         owner: &Owner,
         purpose: Purpose,
@@ -70,11 +76,7 @@ impl Plan<'_> {
                 }
             }
             Purpose::Masquerade => {
-                let hashes = format!(
-                    "{}-{}",
-                    digest(&id.network, 16),
-                    digest(format!("{}:{}", id.ifname, id.container), 16)
-                );
+                let hashes = masquerade_hashes(id);
                 gather(MASQUERADE, "masq_checks", &|rule| {
                     rule.comment.starts_with(&hashes)
                 })?;

@@ -7,6 +7,7 @@ mod disk;
 mod fixtures;
 mod kill;
 mod kill_adjusted;
+mod kill_handover;
 mod limits;
 mod model;
 mod power_cut;

@@ -5,15 +5,16 @@ use std::mem::take;
 
 use cni::Key;
 use kernel::Link;
-use model::{Difference, Mode, Problem, Record, Resource, Spec};
+use model::{Difference, LeaseState, Mode, Problem, Record, Resource, Spec};
 use netfilter::{Expected, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset};
 
 use super::contest::Contest;
 use super::localnet::{self, Localnet};
 use super::{StaleFlows, Subject, owner, ports};
+use crate::error::despite_the_disk;
 use crate::notes::Flag;
 use crate::reconcile::Options;
-use crate::{Host, Result, journals, tags};
+use crate::{Host, Result, journals, leases, liveness, tags};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -158,6 +159,9 @@ impl<'a, 'h> Batch<'a, 'h> {
                     if let Some(id) = &owner.id {
                         self.spare_successors(key, &id.network)?;
                     }
+                    if let Some(record) = leaver.record {
+                        self.spare_unrecorded_successors(record)?;
+                    }
                     leaver.forwarding.map(|one| Ruleset::forward(one, None))
                 }
                 _ => (recorded.as_ref())
@@ -189,6 +193,18 @@ impl<'a, 'h> Batch<'a, 'h> {
                 .filter(|holder| holder != key)
                 .and_then(|holder| journals::read(self.host, &holder));
             if record.is_some_and(|record| record.forwarding().is_some()) {
+                self.plan.spare_forwarding([address]);
+            }
+        }
+        Ok(())
+    }
+
+    /// Likewise for an address that the reference plugins have since leased to a container of theirs.
+    fn spare_unrecorded_successors(&mut self, record: &Record) -> Result<()> {
+        for (address, lease) in despite_the_disk(leases::observe(record))? {
+            if matches!(lease, LeaseState::HeldBy(_))
+                && liveness::unmanaged_link_may_have(self.host, address)?
+            {
                 self.plan.spare_forwarding([address]);
             }
         }
@@ -258,7 +274,7 @@ impl<'a, 'h> Batch<'a, 'h> {
 }
 
 /// An attachment's rules of one purpose, as if it held all its ports.
-fn ruleset(
+pub(super) fn ruleset(
     record: &Record,
     spec: &Spec,
     purpose: Purpose,

@@ -24,11 +24,13 @@ const BACKENDS: [Backend; 3] = [
 /// An address that only a default route leads to.
 const ELSEWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1));
 
+const MARKER_PREFIX: &str = "holdfast_guard_";
+
 /// No two links may have one name, so it ends in the link's index.
 fn marker(link: &Link, backend: Backend) -> String {
     match backend {
-        Backend::Nftables => format!("holdfast_guard_nftables_{}", link.index),
-        Backend::Iptables(flavour) => format!("holdfast_guard_{flavour}_{}", link.index),
+        Backend::Nftables => format!("{MARKER_PREFIX}nftables_{}", link.index),
+        Backend::Iptables(flavour) => format!("{MARKER_PREFIX}{flavour}_{}", link.index),
     }
 }
 
@@ -116,6 +118,21 @@ fn mark(host: &Host, link: &Link, guard: &Guard) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether the reference plugins' containers may need the setting on a link that we have guarded.
+/// Their next ADD turns it on again for an empty bridge.
+pub(super) fn serves_containers(host: &Host, link: &Link, all: &[Link]) -> Result<bool> {
+    if link.is_bridge() {
+        let mut ports = all.iter().filter(|port| port.master == Some(link.index));
+        return Ok(ports.any(is_a_containers));
+    }
+    let is_marked = guards_of(link).next().is_some();
+    Ok(is_marked || (link.is_veth() && host.socket.way_to(ELSEWHERE)? != Some(link.index)))
+}
+
+pub(super) fn remove_markers(host: &Host, link: &Link) -> Result<()> {
+    tags::remove_names(&host.socket, link, |name| name.starts_with(MARKER_PREFIX))
 }
 
 /// Marks the links on which the first release set `route_localnet`, and returns their guards.

@@ -3,6 +3,7 @@
 mod batch;
 mod contest;
 mod flows;
+pub(crate) mod handover;
 mod index;
 mod localnet;
 mod ports;

@@ -19,14 +19,19 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn of<'a>(records: impl IntoIterator<Item = &'a Record>) -> Self {
+    pub fn of<'a>(records: impl IntoIterator<Item = &'a Record> + Clone) -> Self {
+        let workload =
+            |one: &Record| Some((one.id.container.clone(), one.placement.workload_name()?));
+        Self {
+            workloads: records.clone().into_iter().filter_map(workload).collect(),
+            ..Self::of_ids(records.into_iter().map(|record| &record.id))
+        }
+    }
+
+    pub fn of_ids<'a>(ids: impl IntoIterator<Item = &'a AttachmentId>) -> Self {
         let mut names = Self::default();
-        for record in records {
-            let container = &record.id.container;
-            *names.containers.entry(container.clone()).or_default() += 1;
-            if let Some(workload) = record.placement.workload_name() {
-                names.workloads.insert(container.clone(), workload);
-            }
+        for id in ids {
+            *names.containers.entry(id.container.clone()).or_default() += 1;
         }
         names
     }

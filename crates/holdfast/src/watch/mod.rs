@@ -43,12 +43,10 @@ pub fn run(options: &Watch) -> Result<()> {
     let program = Program::running()?;
     // Before the first look, so that no change falls between the two.
     let events = Events::subscribe()?;
-    let known = {
-        let host = crate::open_host()?;
-        require_shared_locks(&host)?;
-        // Without the right to read the journal, there is no point in staying.
-        engine::entries(&host)?.len()
-    };
+    require_shared_locks(&crate::open_host()?)?;
+    crate::adopt::quietly();
+    // Without the right to read the journal, there is no point in staying.
+    let known = engine::entries(&crate::open_host()?)?.len();
     output::warn(format_args!(
         "watching {}",
         output::count(known, "attachment")

@@ -57,6 +57,13 @@ impl Batch {
         self.declare_table(table, Some(TableFlags::empty()));
     }
 
+    /// Deletes a table with all that is in it.
+    pub fn delete_table(&mut self, table: Table) {
+        let attributes = vec![TableAttribute::Name(table.name().into())];
+        let message = NfTablesMessage::DeleteTable(TableMessage { attributes });
+        self.push(table, 0, message);
+    }
+
     fn declare_table(&mut self, table: Table, flags: Option<TableFlags>) {
         let mut attributes = vec![TableAttribute::Name(table.name().into())];
         attributes.extend(flags.map(TableAttribute::Flags));

@@ -1,0 +1,174 @@
+//! Adopting a running container from the call that its runtime has cached.
+//!
+//! It is a repairing CHECK of the whole list at once, with two differences. The cache may be stale, so
+//! the container has to be proven first. And nobody has asked for a repair, so a container that is not
+//! as its list says is left as it is.
+
+mod proof;
+
+use cni::{CniResult, Invocation, Target};
+use kernel::Release;
+use model::{Definition, Difference, Mode, Part, Resource, Scope};
+
+pub(crate) use self::proof::namespace_of;
+use crate::adoption::{self, Adoption};
+use crate::attachment::Attachment;
+use crate::chain::Builtins;
+use crate::notes::Flag;
+use crate::reconcile::{self, Options};
+use crate::request::Request;
+use crate::transaction::Intent;
+use crate::{Action, Error, Host, Result, check, events, liveness, readiness, readings};
+
+/// An ADD that once succeeded.
+pub struct CachedCall {
+    pub target: Target,
+    /// Each with the input that it was given.
+    pub plugins: Vec<Invocation>,
+    pub result: CniResult,
+    /// When it was cached.
+    pub unix_seconds: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Run {
+    /// Changes nothing, and takes no attachment's lock.
+    Dry,
+    Real,
+}
+
+impl Run {
+    pub(crate) fn open<'h>(self, host: &'h Host, id: &cni::AttachmentId) -> Result<Attachment<'h>> {
+        match self {
+            Self::Dry => Attachment::peek(host, id).readable(),
+            Self::Real => Attachment::lock(host, id)?.readable(),
+        }
+    }
+}
+
+pub enum Adopted {
+    /// With the rules that it had lost, and has been given back.
+    Now(Vec<Difference>),
+    Before,
+    /// The container has gone, or its DEL has begun.
+    Gone,
+    /// No installed plugin of ours has made anything for it.
+    Foreign,
+}
+
+pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Result<Adopted> {
+    let id = &call.target.id;
+    // Most are our own, and their calls must not wait for this one.
+    if is_complete(&Attachment::peek(host, id).readable()?)? {
+        return Ok(Adopted::Before);
+    }
+    let own = installed_definitions(call, builtins)?;
+    if own.is_empty() {
+        return Ok(Adopted::Foreign);
+    }
+    let mut attachment = run.open(host, id)?;
+    if is_complete(&attachment)? {
+        return Ok(Adopted::Before);
+    }
+    let (Some(namespace), false) = (namespace_of(host, call)?, attachment.is_deleted()) else {
+        return Ok(Adopted::Gone);
+    };
+    if !attachment.record.is_empty() && has_died(&attachment)? {
+        // It is of an earlier container with this ID.
+        attachment.record = model::Record::new(id.clone());
+        attachment.record.is_partial = true;
+    }
+
+    let before = attachment.record.clone();
+    let mut adoption = Adoption::default();
+    for (definition, plugin) in own {
+        if before.edits_of(definition.name).is_empty() {
+            let (target, namespace) = (&call.target, Some(&namespace));
+            let config = plugin.config()?;
+            let mut request = Request::read(host, definition, &config, target, Intent::Repair)?;
+            request.follow(Some(&call.result));
+            let options = Options {
+                adoption: Some(&adoption),
+                ..Options::new(Mode::Repair, namespace)
+            };
+            let reading = readings::likelier(&mut attachment, &request, target, options);
+            adoption::presume(&mut attachment, reading, target, namespace, &mut adoption)?;
+        }
+    }
+    if attachment.record.is_empty() {
+        return Ok(Adopted::Foreign);
+    }
+    if attachment.record == before && !Flag::Adopting.is_set(&attachment.key) {
+        return Ok(Adopted::Before);
+    }
+    if let (None, Some(claim)) = (before.claimed, &mut attachment.record.claimed) {
+        // Of the claims that nothing else tells apart, the newest wins.
+        claim.latest.unix_seconds = call.unix_seconds;
+    }
+
+    let scope = Scope::of(attachment.record.edits());
+    let options = Options {
+        adoption: Some(&adoption),
+        ..Options::new(Mode::Repair, Some(&namespace))
+    };
+    let lost = lost_rules(&mut attachment, &scope, options)?;
+    if run == Run::Real {
+        readiness::can_record(host)?;
+        Flag::Adopting.set(&attachment.key);
+        let report = check::record_and_repair(&mut attachment, &scope, &call.target, options)?;
+        // A CHECK goes on without its journal, which is the whole point here.
+        attachment.commit_changes()?;
+        report.into_result()?;
+        let addresses = events::address_words(&attachment.record);
+        events::log(host, Action::Adopt, &attachment.record, &format!("running{addresses}"));
+        Flag::Adopting.clear(&attachment.key);
+    }
+    Ok(Adopted::Now(lost))
+}
+
+/// Whether an ADD of ours has recorded this very container.
+fn is_complete(attachment: &Attachment) -> Result<bool> {
+    Ok(!attachment.record.is_partial && !has_died(attachment)?)
+}
+
+fn has_died(attachment: &Attachment) -> Result<bool> {
+    liveness::is_gone(attachment.host, &attachment.key, &attachment.record)
+}
+
+/// The plugins of the list whose files are this release's. No other's DEL would remove a journal.
+fn installed_definitions(
+    call: &CachedCall,
+    builtins: Builtins,
+) -> Result<Vec<(&'static Definition, &Invocation)>> {
+    let mut own = Vec::new();
+    for plugin in &call.plugins {
+        let definition = builtins.iter().find(|one| one.name == plugin.plugin);
+        if let (Some(&definition), Ok(file)) = (definition, plugin.locate())
+            && definition.part != Part::Loopback
+            && Release::of(&file)? == Release::This
+        {
+            own.push((definition, plugin));
+        }
+    }
+    Ok(own)
+}
+
+/// Fails if anything else differs.
+fn lost_rules(
+    attachment: &mut Attachment,
+    scope: &Scope,
+    options: Options,
+) -> Result<Vec<Difference>> {
+    let mut found = reconcile::compare(attachment, scope, options)?;
+    found.retain(|one| !one.is_a_waiting_claim());
+    // Rules are also missing in the middle of a DEL. Only that of our own interface would then
+    // remove them again.
+    let may_restore = attachment.record.makes_interface();
+    let is_restorable =
+        |one: &Difference| may_restore && matches!(one.resource, Resource::Rules(_));
+    if found.iter().all(is_restorable) {
+        return Ok(found);
+    }
+    found.retain(|one| !is_restorable(one));
+    Err(Error::Differences(found))
+}
