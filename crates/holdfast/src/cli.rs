@@ -9,6 +9,7 @@ use clap_complete::Shell;
 use crate::inventory::Standing;
 use crate::log::Since;
 use crate::name::Selector;
+use crate::why::{Destination, Target};
 
 /// See, diagnose and repair a host's container networking
 ///
@@ -21,6 +22,7 @@ use crate::name::Selector;
     version,
     after_help = "Examples:
   holdfast ls --port 8080    Who holds this port?
+  holdfast why 8080          Why does it not answer?
   holdfast doctor            What is wrong, and what would mend it?
   holdfast repair            Put back whatever is missing
 
@@ -59,6 +61,16 @@ pub enum Command {
   holdfast doctor
   holdfast doctor --config /etc/nomad.d/cni --cni-path /usr/libexec/cni")]
     Doctor(Doctor),
+
+    /// Follow a connection there and back, and name the step that fails
+    ///
+    /// Has the kernel trace a probe that no application sees, and leaves nothing behind. Exits 0
+    /// if the way is clear, and 1 if not.
+    #[command(after_help = "Examples:
+  holdfast why 8080
+  holdfast why 192.0.2.1:53/udp --wait
+  holdfast why 3f9c --outbound 192.0.2.9:5432")]
+    Why(Why),
 
     /// Put back what running containers have lost
     ///
@@ -188,6 +200,28 @@ pub struct Doctor {
     /// Where the runtime looks for plugins
     #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
     pub cni_path: String,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Why {
+    /// A host port, as in 8080, 53/udp or 192.0.2.1:443, or a container, job or pod
+    pub target: Target,
+    /// Trace the next real client instead of a probe [default: 60 seconds]
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "60",
+        value_parser = value_parser!(u32).range(1..)
+    )]
+    pub wait: Option<u32>,
+    /// Follow the container's way out to ADDRESS[:PORT][/udp], as far as the host's edge
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "wait")]
+    pub outbound: Option<Destination>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -20,6 +20,7 @@ mod repair;
 mod show;
 mod summary;
 mod watch;
+mod why;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -49,6 +50,7 @@ fn open_host() -> engine::Result<Host> {
 fn run(command: Command) -> Result<ExitCode> {
     let done = match command {
         Command::Doctor(options) => return doctor::run(&options),
+        Command::Why(options) => return why::run(&options),
         Command::Repair(options) => return repair::run(&options),
         Command::Gc(options) => return gc::run(&options),
         Command::Config(options) => return config::run(&options),

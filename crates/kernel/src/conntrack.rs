@@ -1,6 +1,7 @@
-//! Tracked UDP flows. A flow keeps the destination that its first packet was
+//! Tracked flows. A UDP flow keeps the destination that its first packet was
 //! given, and a steady sender never lets it expire.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
@@ -8,7 +9,8 @@ use netlink_packet_netfilter::conntrack::{ConntrackMessage, IPTuple, ProtoTuple,
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 
 use crate::netlink::{Attributes, Request, Socket};
-use crate::{During, Family, Result, address_from};
+use crate::sysctl::{Procfs, Reading};
+use crate::{During, Family, Result, Transport, address_from};
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const IPCTNL_MSG_CT_GET: u8 = 1;
@@ -154,4 +156,68 @@ pub fn forget_all(socket: &Socket, end: End, port: u16) -> Result<bool> {
         .unless(&[libc::EINVAL, libc::EOPNOTSUPP])
         .during(|| format!("clear the tracked flows to UDP port {port}"))?;
     Ok(outcome.is_some())
+}
+
+/// What a kernel answers that lacks nf_conntrack_netlink, or all of netfilter.
+const UNSUPPORTED: &[i32] = &[libc::EINVAL, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT];
+
+/// Clears the one flow that has a packet with these ends, in the namespace that this thread is in.
+pub fn forget_one(transport: Transport, from: SocketAddr, to: SocketAddr) -> Result<()> {
+    let tuple = [
+        Tuple::Ip(vec![
+            IPTuple::SourceAddress(from.ip()),
+            IPTuple::DestinationAddress(to.ip()),
+        ]),
+        Tuple::Proto(vec![
+            ProtoTuple::Protocol(transport.number().into()),
+            ProtoTuple::SourcePort(from.port()),
+            ProtoTuple::DestinationPort(to.port()),
+        ]),
+    ];
+    let attributes = vec![nested(CTA_TUPLE_ORIG, &tuple.as_slice())];
+    let deletion = request(Family::of(to.ip()), IPCTNL_MSG_CT_DELETE, attributes);
+    (Socket::netfilter().and_then(|socket| socket.execute(&deletion)))
+        .or_done(&[libc::ENOENT])
+        .or_done(UNSUPPORTED)
+        .during(|| format!("clear the tracked flow from {from} to {to}"))
+}
+
+/// Those of `candidates` that are an end of some flow. This walks the kernel's whole table.
+pub(crate) fn addresses_among(family: Family, candidates: &HashSet<IpAddr>) -> Result<Vec<IpAddr>> {
+    let read = |payload: &[u8]| {
+        let ends = [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY]
+            .into_iter()
+            .flat_map(|kind| {
+                let tuple = Attributes::after(4, payload).nested(kind);
+                [0, 1].map(|end| endpoint(tuple, family, end))
+            });
+        ends.flatten()
+            .map(|end| end.ip())
+            .find(|address| candidates.contains(address))
+    };
+    let listing = request(family, IPCTNL_MSG_CT_GET, Vec::new());
+    let found = Socket::netfilter().and_then(|socket| socket.dump(&listing, read));
+    let found =
+        (found.unless(UNSUPPORTED)).during(|| format!("list the tracked {family} flows"))?;
+    Ok(found.unwrap_or_default())
+}
+
+/// How many flows a namespace tracks, and how many it may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Occupancy {
+    pub flows: u64,
+    /// Zero for no limit.
+    pub limit: u64,
+}
+
+/// For the namespace that this thread is in. `None` if the kernel tracks no flows.
+pub fn occupancy() -> Result<Option<Occupancy>> {
+    let read = |name| {
+        Ok::<_, crate::Error>(match Procfs::Shared.read(name)? {
+            Reading::Value(text) => text.parse().ok(),
+            Reading::Unreadable | Reading::Absent => None,
+        })
+    };
+    let both = read("netfilter/nf_conntrack_count")?.zip(read("netfilter/nf_conntrack_max")?);
+    Ok(both.map(|(flows, limit)| Occupancy { flows, limit }))
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use crate::netlink::{Attributes, Request, Socket};
@@ -114,6 +114,32 @@ impl Namespace {
             .unless(ABSENT)
             .during(|| format!("open the network namespace {path:?}"));
         Ok(opened?.flatten())
+    }
+
+    /// Makes an empty one, which only this value holds.
+    pub(crate) fn create() -> Result<Self> {
+        let create = || {
+            let home = File::open(CURRENT)?;
+            let (file, route_socket) = visit(&home, &home, || {
+                unshare(CloneFlags::CLONE_NEWNET)?;
+                Ok((File::open(CURRENT)?, RouteSocket::current()?))
+            })?;
+            Ok::<_, crate::Error>(Self {
+                file,
+                home,
+                route_socket,
+                procfs: OnceCell::new(),
+            })
+        };
+        create().during(|| "make a network namespace".into())
+    }
+
+    /// Runs `work` with this thread inside. Sockets that it opens stay there.
+    pub fn enter<T, E: From<crate::Error>>(
+        &self,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        visit(&self.file, &self.home, || Ok(work()))?
     }
 
     /// Whether `path` leads to the namespace that this thread is in.

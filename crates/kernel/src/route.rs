@@ -13,14 +13,20 @@ use crate::netlink::{Attributes, Request, number_at};
 use crate::{During, Family, Link, Result, RouteSocket, address_from, subnet_of};
 
 pub const MAIN_TABLE: u32 = 254;
-const ROUTE_HEADER_LENGTH: usize = 12;
+pub(crate) const ROUTE_HEADER_LENGTH: usize = 12;
 const TABLE_AT: usize = 4;
 const PROTOCOL_AT: usize = 5;
 const SCOPE_AT: usize = 6;
-const TYPE_AT: usize = 7;
-const RTA_VIA: u16 = 18;
+pub(crate) const TYPE_AT: usize = 7;
+pub(crate) const RTA_VIA: u16 = 18;
 const RTAX_MTU: u16 = 2;
 const RTAX_ADVMSS: u16 = 8;
+pub(crate) const NO_ROUTE: &[i32] = &[
+    libc::ENETUNREACH,
+    libc::EHOSTUNREACH,
+    libc::EINVAL,
+    libc::EACCES,
+];
 
 /// Where a new route goes among those with the same destination and metric.
 #[derive(Clone, Copy)]
@@ -147,7 +153,7 @@ impl fmt::Display for Route {
     }
 }
 
-fn destination_in(payload: &[u8], family: Family) -> Option<IpNetwork> {
+pub(crate) fn destination_in(payload: &[u8], family: Family) -> Option<IpNetwork> {
     let attributes = Attributes::after(ROUTE_HEADER_LENGTH, payload);
     let address = attributes.bytes(libc::RTA_DST).and_then(address_from);
     let network = IpNetwork::new(
@@ -157,7 +163,7 @@ fn destination_in(payload: &[u8], family: Family) -> Option<IpNetwork> {
     network.ok().filter(|network| family.has(network.ip()))
 }
 
-fn message_for(destination: IpNetwork) -> RouteMessage {
+pub(crate) fn message_for(destination: IpNetwork) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = Family::of(destination.ip()).on_wire();
     message.header.destination_prefix_length = destination.prefix();
@@ -338,12 +344,6 @@ impl RouteSocket {
     }
 
     fn resolve(&self, address: IpAddr) -> Result<Option<Vec<u8>>> {
-        const NO_ROUTE: &[i32] = &[
-            libc::ENETUNREACH,
-            libc::EHOSTUNREACH,
-            libc::EINVAL,
-            libc::EACCES,
-        ];
         self.socket
             .get(&Request::new(
                 libc::RTM_GETROUTE,

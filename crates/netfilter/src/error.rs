@@ -9,6 +9,8 @@ pub enum Error {
          HOLDFAST_BACKEND=iptables"
     )]
     Unsupported(kernel::Error),
+    #[error("tracing needs Linux 5.12 with nf_tables: {0}")]
+    NoTracing(kernel::Error),
     #[error("this kernel has no nf_tables, which {0} needs")]
     NoNftables(&'static str),
     #[error(

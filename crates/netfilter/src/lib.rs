@@ -20,6 +20,7 @@ mod program;
 mod reference;
 mod reference_rules;
 mod ruleset;
+pub mod trace;
 mod upgrade;
 mod wanted;
 

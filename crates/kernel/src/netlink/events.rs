@@ -54,8 +54,8 @@ impl Events {
         let mut changes = Changes::default();
         drain(&self.links, |_| changes.links = true)?;
         if let Some(socket) = &self.rules {
-            drain(socket, |kind| {
-                match kind.map(|kind| i32::from(kind & 0xff)) {
+            drain(socket, |message| {
+                match message.map(|(kind, _)| i32::from(kind & 0xff)) {
                     None
                     | Some(
                         libc::NFT_MSG_DELTABLE
@@ -71,7 +71,7 @@ impl Events {
     }
 }
 
-fn listen(protocol: isize, groups: &[u32]) -> Result<netlink_sys::Socket> {
+pub(super) fn listen(protocol: isize, groups: &[u32]) -> Result<netlink_sys::Socket> {
     let subscribe = || {
         let mut socket = netlink_sys::Socket::new(protocol)?;
         socket.bind_auto()?;
@@ -83,8 +83,11 @@ fn listen(protocol: isize, groups: &[u32]) -> Result<netlink_sys::Socket> {
     subscribe().during(|| "subscribe to netlink events".into())
 }
 
-/// Passes on the kind of each queued message, and `None` where some were lost.
-fn drain(socket: &netlink_sys::Socket, mut visit: impl FnMut(Option<u16>)) -> Result<()> {
+/// Passes on the kind and the payload of each queued message, and `None` where some were lost.
+pub(super) fn drain(
+    socket: &netlink_sys::Socket,
+    mut visit: impl FnMut(Option<(u16, &[u8])>),
+) -> Result<()> {
     let mut datagram = Vec::with_capacity(16 * 1024);
     loop {
         datagram.clear();
@@ -99,7 +102,7 @@ fn drain(socket: &netlink_sys::Socket, mut visit: impl FnMut(Option<u16>)) -> Re
         }
         let mut rest = datagram.as_slice();
         while let Ok(message) = NetlinkBuffer::new_checked(rest) {
-            visit(Some(message.message_type()));
+            visit(Some((message.message_type(), message.payload())));
             rest = rest
                 .get((message.length() as usize).next_multiple_of(4)..)
                 .unwrap_or_default();

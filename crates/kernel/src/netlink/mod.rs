@@ -4,8 +4,10 @@
 mod attributes;
 mod events;
 mod socket;
+mod subscription;
 
 pub use attributes::Attributes;
 pub(crate) use attributes::number_at;
 pub use events::{Changes, Events};
 pub use socket::{Request, Socket};
+pub use subscription::Subscription;

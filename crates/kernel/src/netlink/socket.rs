@@ -44,6 +44,15 @@ impl Request {
         request
     }
 
+    /// For a request that is one C structure.
+    pub(crate) fn raw(kind: u16, payload: Vec<u8>) -> Self {
+        Self {
+            kind,
+            flags: 0,
+            payload,
+        }
+    }
+
     pub fn netfilter(flags: u16, message: &NetfilterMessage) -> Self {
         Self::new(message.message_type(), flags, message)
     }
@@ -94,6 +103,10 @@ impl Socket {
 
     pub fn netfilter() -> Result<Self> {
         Self::open(netlink_sys::protocols::NETLINK_NETFILTER)
+    }
+
+    pub(crate) fn diagnostics() -> Result<Self> {
+        Self::open(netlink_sys::protocols::NETLINK_SOCK_DIAG)
     }
 
     fn open(protocol: isize) -> Result<Self> {

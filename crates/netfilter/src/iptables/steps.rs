@@ -288,6 +288,8 @@ impl Rule {
                 Step::Lookup { .. }
                 | Step::Dispatch { .. }
                 | Step::Dnat { .. }
+                | Step::Limit(_)
+                | Step::Trace
                 | Step::LabelFlow(_) => rule.when(unknown("native")),
             };
         }

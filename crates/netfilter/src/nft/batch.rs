@@ -64,6 +64,12 @@ impl Batch {
         self.push(table, 0, message);
     }
 
+    /// Makes a table that only the committing socket can change, and that goes when it is closed.
+    pub fn add_owned_table(&mut self, table: Table) {
+        const NFT_TABLE_F_OWNER: u32 = 2;
+        self.declare_table(table, Some(TableFlags::from_bits_retain(NFT_TABLE_F_OWNER)));
+    }
+
     fn declare_table(&mut self, table: Table, flags: Option<TableFlags>) {
         let mut attributes = vec![TableAttribute::Name(table.name().into())];
         attributes.extend(flags.map(TableAttribute::Flags));

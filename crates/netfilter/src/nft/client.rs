@@ -301,6 +301,26 @@ impl Client<'_> {
         Ok(found)
     }
 
+    /// The same as [`Client::rules`], for a table that is known only by the kernel's report of it.
+    pub fn rules_anywhere(self, family: u8, table: &str, chain: &str) -> Result<Vec<ListedRule>> {
+        let Some(socket) = self.0 else {
+            return Ok(Vec::new());
+        };
+        let attributes = vec![
+            RuleAttribute::Table(table.into()),
+            RuleAttribute::Chain(chain.into()),
+        ];
+        let message = NetfilterMessage::new(
+            NetfilterHeader::new(family.into(), 0, 0),
+            NfTablesMessage::GetRule(RuleMessage { attributes }),
+        );
+        let read = |payload: &[u8]| decode::rule(body(payload), None);
+        let listed = socket.dump(&Request::netfilter(0, &message), read);
+        let listed = (listed.unless(&[libc::ENOENT]))
+            .during(|| format!("list the nftables table {table:?}"))?;
+        Ok(listed.unwrap_or_default())
+    }
+
     pub fn rule(self, table: Table, chain: &str, handle: u64) -> Result<Option<ListedRule>> {
         let mut message = rules_of(table, chain);
         message.attributes.push(RuleAttribute::Handle(handle));

@@ -82,6 +82,20 @@ impl Encoder {
                 let key = number(wire::META_KEY, libc::NFT_META_MARK);
                 self.push("meta", [key, number(wire::META_SREG, FIRST)]);
             }
+            Step::Limit(rate) => {
+                let wide = |kind, value: u64| DefaultNla::new(kind, value.to_be_bytes().into());
+                let attributes = [
+                    wide(wire::LIMIT_RATE, (*rate).into()),
+                    wide(wire::LIMIT_UNIT, 1),
+                    number(wire::LIMIT_BURST, rate.cast_signed()),
+                ];
+                self.push("limit", attributes);
+            }
+            Step::Trace => {
+                self.constant(FIRST, &[1]);
+                let key = number(wire::META_KEY, libc::NFT_META_NFTRACE);
+                self.push("meta", [key, number(wire::META_SREG, FIRST)]);
+            }
             Step::ExtensionMatch(extension) => self.extension("match", extension),
             Step::ExtensionTarget(extension) => self.extension("target", extension),
             Step::Count => self.push("counter", []),

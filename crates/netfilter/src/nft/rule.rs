@@ -15,11 +15,17 @@ pub(crate) enum Field {
     Destination(Family),
     Protocol,
     DestinationPort,
+    /// Any bytes from the transport header on. A rule that is read back never has this.
+    Transport {
+        offset: u8,
+        length: u8,
+    },
     SourceMac,
     InputIndex,
     InputType,
     InputName,
     OutputName,
+    OutputIndex,
     Mark,
     /// Local, unicast and so on, by the routing table.
     SourceType,
@@ -36,9 +42,11 @@ impl Field {
             Self::Source(family) | Self::Destination(family) => family.pick(4, 16),
             Self::Protocol => 1,
             Self::DestinationPort | Self::InputType => 2,
+            Self::Transport { length, .. } => length.into(),
             Self::SourceMac => 6,
             Self::InputName | Self::OutputName | Self::FlowLabels => 16,
             Self::InputIndex
+            | Self::OutputIndex
             | Self::Mark
             | Self::SourceType
             | Self::DestinationType
@@ -154,6 +162,10 @@ pub(crate) enum Step {
     LabelFlow(Vec<u8>),
     /// Sets these bits of the packet's mark.
     SetMark(u32),
+    /// Lets this many packets a second go on to the next step.
+    Limit(u32),
+    /// Has the kernel report each rule that the packet meets from here on.
+    Trace,
     ExtensionMatch(Extension),
     ExtensionTarget(Extension),
     /// It changes nothing, and is left out of a rule that is read back.

@@ -39,6 +39,9 @@ pub const LOOKUP_SET: u16 = 1;
 pub const LOOKUP_SREG: u16 = 2;
 pub const LOOKUP_DREG: u16 = 3;
 pub const LOOKUP_FLAGS: u16 = 5;
+pub const LIMIT_RATE: u16 = 1;
+pub const LIMIT_UNIT: u16 = 2;
+pub const LIMIT_BURST: u16 = 3;
 pub const NAT_TYPE: u16 = 1;
 pub const NAT_FAMILY: u16 = 2;
 pub const NAT_REG_ADDR_MIN: u16 = 3;
@@ -79,12 +82,16 @@ pub fn reader_of(field: Field) -> (&'static str, Vec<(u16, i32)>) {
         Field::Source(family) => network(family.pick(12, 8)),
         Field::Destination(family) => network(family.pick(16, 24)),
         Field::DestinationPort => payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2),
+        Field::Transport { offset, .. } => {
+            payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset.into())
+        }
         Field::SourceMac => payload(libc::NFT_PAYLOAD_LL_HEADER, 6),
         Field::Protocol => meta(libc::NFT_META_L4PROTO),
         Field::InputIndex => meta(libc::NFT_META_IIF),
         Field::InputType => meta(libc::NFT_META_IIFTYPE),
         Field::InputName => meta(libc::NFT_META_IIFNAME),
         Field::OutputName => meta(libc::NFT_META_OIFNAME),
+        Field::OutputIndex => meta(libc::NFT_META_OIF),
         Field::Mark => meta(libc::NFT_META_MARK),
         Field::FlowState => flow(libc::NFT_CT_STATE),
         Field::FlowStatus => flow(libc::NFT_CT_STATUS),
