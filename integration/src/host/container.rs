@@ -11,6 +11,8 @@ use super::boot::reset_inherited_sysctls;
 use crate::namespace::bind;
 use crate::{Node, wait_until};
 
+const WITNESS: &str = "witness";
+
 /// A namespace mounted at `/run/netns/<name>`. It is also a [`Node`].
 ///
 /// Dropping it stops its servers and leaves the namespace mounted.
@@ -50,12 +52,19 @@ impl Container {
         format!("/var/run/netns/{}", self.name())
     }
 
-    /// Ends the namespace with no DEL, and waits until the kernel has removed its veths.
+    /// Ends the namespace with no DEL, and waits until the kernel has removed its links.
     pub fn destroy(self) {
-        let veths = self.ip("link show type veth");
-        let peers = veths.iter().filter_map(|veth| veth["link_index"].as_u64());
+        let links = self.ip("link show");
+        let of_kind =
+            |kind| (links.iter()).filter(move |link| link["linkinfo"]["info_kind"] == kind);
+        let peers = of_kind("veth").filter_map(|veth| veth["link_index"].as_u64());
         let peers: Vec<u64> = peers.collect();
+        let is_stacked = of_kind("macvlan").chain(of_kind("ipvlan")).next().is_some();
+        let witness = is_stacked.then(|| self.witness());
         let host = self.unmount();
+        if let Some(witness) = witness {
+            wait_until("the namespace to end", || witness.link(WITNESS).is_none());
+        }
         wait_until("a dead namespace's veths to go", || {
             host.enter(|| {
                 let links = if_nameindex().expect("listing links");
@@ -78,6 +87,18 @@ impl Container {
         let host = Node::new("host", host.namespaces.clone(), host.environment.clone());
         self.destroy();
         Self::create(&host, &name)
+    }
+
+    /// Nothing on the host shows when a stacked link has gone. This node's veth goes with it.
+    fn witness(&self) -> Node {
+        let namespaces = self.host.namespaces.with_new_network();
+        let namespaces = namespaces.expect("a new network namespace");
+        let witness = Node::new(WITNESS, namespaces, self.host.environment.clone());
+        witness.sh(&format!(
+            "exec ip link add {WITNESS} type veth peer name {WITNESS} netns {}",
+            self.path()
+        ));
+        witness
     }
 
     fn unmount(self) -> Node {
