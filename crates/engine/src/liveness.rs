@@ -22,7 +22,9 @@ pub(crate) fn is_gone(host: &Host, key: &Key, record: &Record) -> Result<bool> {
 
 fn has_ended(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Result<bool> {
     let lives = match origin.evidence(&host.here) {
-        Evidence::None => true,
+        Evidence::None => {
+            !record.map_or(Ok(false), |record| has_lost_foreign_veth(host, record))?
+        }
         Evidence::TagIn(namespace) => {
             let link = host.socket.link_in(namespace, &tags::inner_name(key))?;
             link.is_some()
@@ -30,6 +32,17 @@ fn has_ended(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -
         Evidence::Died => false,
     };
     Ok(!lives && tags::link_of(host, key, record)?.is_none())
+}
+
+/// The kernel does not give a link's index out again. But the plugin that made the veth may have made
+/// another without our knowing, so the namespace has to be gone from its path too.
+fn has_lost_foreign_veth(host: &Host, record: &Record) -> Result<bool> {
+    let placement = &record.placement;
+    let can_tell = placement.cookie.is_some() && placement.origin.is_on_same_host(&host.here);
+    let Some(index) = placement.foreign_veth.filter(|_| can_tell) else {
+        return Ok(false);
+    };
+    Ok(host.socket.link_at(index)?.is_none() && namespace_of(host, record)?.is_none())
 }
 
 pub(crate) fn of_record(host: &Host, key: &Key, record: &Record) -> Result<Liveness> {

@@ -66,6 +66,12 @@ pub(crate) fn place(
         },
     };
     let cookie = cookie_of(namespace)?;
+    let foreign_veth = match namespace {
+        Some(namespace) if tag == Tag::Nowhere && !attachment.record.makes_interface() => {
+            liveness::outer_end(host, namespace, &target.id.ifname)?.map(|link| link.index)
+        }
+        _ => None,
+    };
     let is_beneath_a_call = attachment.is_beneath_a_call();
 
     let record = &mut attachment.record;
@@ -87,6 +93,7 @@ pub(crate) fn place(
         tag,
         ..host.here.clone()
     };
+    placement.foreign_veth = foreign_veth;
     placement.note_workload(&target.args);
     record.dead_since = None;
     Ok(())

@@ -8,7 +8,9 @@ use anyhow::Result;
 use clap::ValueEnum;
 use cni::AttachmentId;
 use engine::{Depth, Entry, Host, Order};
-use model::{Difference, LinkId, Liveness, NOMAD_ALLOCATION, Problem, Record, Resource, Waits};
+use model::{
+    Difference, LinkId, Liveness, NOMAD_ALLOCATION, Part, Problem, Record, Resource, Waits,
+};
 use serde::Serialize;
 
 use crate::docker::Docker;
@@ -106,8 +108,12 @@ impl Attachment {
     /// After a reboot, Nomad itself attaches the ones that it keeps.
     pub fn lost_allocation(&self, host: &Host) -> Option<&str> {
         let placement = &self.record.placement;
-        let is_lost =
-            self.standing == Standing::Dead && placement.origin.boot_id == host.here.boot_id;
+        let can_be_rebuilt = self.record.makes_interface()
+            || self.record.has(Part::FinalResult)
+            || self.record.ran_a_chain();
+        let is_lost = self.standing == Standing::Dead
+            && placement.origin.boot_id == host.here.boot_id
+            && can_be_rebuilt;
         is_lost
             .then(|| placement.workload.get(NOMAD_ALLOCATION))?
             .map(String::as_str)

@@ -51,6 +51,8 @@ pub struct Placement {
     pub sandbox: String,
     /// The namespace's cookie, which no other has in that boot.
     pub cookie: Option<u64>,
+    /// The index of the host's end of its veth, if another plugin made that and it has no tag.
+    pub foreign_veth: Option<u32>,
     /// The job or pod.
     pub workload: BTreeMap<String, String>,
 }

@@ -99,6 +99,8 @@ disk_struct!(Placement = model::Placement {
     added: Stamp,
     sandbox: String,
     cookie: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    foreign_veth: Option<u32>,
     workload: BTreeMap<String, String>,
 });
 
@@ -297,7 +299,7 @@ disk_struct!(Forwarding = netfilter::Forwarding {
     passages: Vec<Passage>,
     bridge: Option<LinkName>,
     policy: IngressPolicy,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     admits_published: bool,
 });
 

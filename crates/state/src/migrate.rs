@@ -79,6 +79,7 @@ fn placement(old: old::Placement) -> Placement {
         added: old.added.convert(),
         sandbox: old.sandbox,
         cookie: old.cookie,
+        foreign_veth: None,
         workload: old.workload,
     }
 }

@@ -1,5 +1,4 @@
-//! A link with no end on the host, made by a foreign plugin inside `checkpoint`, lives and dies
-//! with its namespace.
+//! A link that a foreign plugin has made lives and dies with its namespace.
 
 use holdfast_integration::*;
 use serde_json::json;
@@ -136,4 +135,22 @@ fn a_repair_that_cannot_bring_a_link_back_leaves_its_attachment_dead() {
 
     kill(&host, web);
     host.launch(Attachment::new(&network, "successor"));
+}
+
+#[test]
+fn a_foreign_veth_outside_checkpoint_is_dead_only_once_it_and_its_namespace_have_gone() {
+    let host = need!(Host::new());
+    need!(host.install_reference(&["ptp"]));
+    let network = Network::routed("net", &[json!([{"subnet": "10.1.0.0/24"}])]);
+    let [remade, unmounted] = [("remade", 8080), ("unmounted", 8081)]
+        .map(|(id, port)| host.launch(Attachment::new(&network, id).port(port, SERVED_PORT)));
+    let gc = || host.sh("exec holdfast gc");
+
+    remade.container.sh("exec ip link delete eth0");
+    host.sh("exec umount --lazy /run/netns/unmounted");
+    assert_eq!(gc(), "released 0 attachments\n");
+
+    remade.kill();
+    assert!(gc().starts_with("released net/remade/eth0"));
+    host.assert_works(&unmounted);
 }

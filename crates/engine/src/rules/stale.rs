@@ -88,6 +88,11 @@ fn remove_marked(
                 batch.spare_successors(&marker.key, network)?;
             }
         }
+        // The reference plugins may have given the address to a container of theirs, with the same rules.
+        if stale.iter().any(|one| one.purpose == Purpose::Forward) {
+            let in_use = liveness::unmanaged_addresses(host)?.unwrap_or_default();
+            batch.plan.spare_forwarding(in_use.into_keys());
+        }
         batch.release_markers(&stale)
     });
     changed.and(flows.clear(host))
