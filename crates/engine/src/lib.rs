@@ -58,7 +58,7 @@ pub use leases::{Links, RangeUse, range_use};
 pub use leftovers::{Leftover, leftovers};
 pub use liveness::{namespace_of, unmanaged_addresses};
 pub use obstacles::{Obstacle, obstacles};
-pub use readiness::{bridge_has_room, can_record, status};
+pub use readiness::{bridge_has_room, can_record, full_range, status};
 pub use reclaim::{collect_garbage, release};
 pub use repair::{Order, Repair, repair};
 pub use replay::{Adopted, CachedCall, Run, adopt};

@@ -2,7 +2,7 @@
 //! runtime it judges only the list, and only for `doctor` the state of the host.
 
 use cni::{Code, Config, Invocation, Verb};
-use ipam::LeaseDirectory;
+use ipam::{LeaseDirectory, RangeSet};
 use journal::Store;
 use kernel::BRIDGE_PORT_LIMIT;
 use model::{Definition, Ipam, Need, Part, Plugin};
@@ -43,6 +43,12 @@ pub fn can_record(host: &Host) -> Result<()> {
     Ok(Store::probe(host.store.root())?)
 }
 
+pub fn full_range(set: &RangeSet) -> Error {
+    Error::Refused(format!(
+        "no IP addresses available in range set {set}: live containers hold them all"
+    ))
+}
+
 fn could_add(host: &Host, plugin: &dyn Plugin, links: Links) -> Result<()> {
     can_record(host)?;
     if let Ipam::Leases(request) = plugin.ipam() {
@@ -50,10 +56,8 @@ fn could_add(host: &Host, plugin: &dyn Plugin, links: Links) -> Result<()> {
         request.dns()?;
         let directory = LeaseDirectory::new(&request.directory);
         for set in &request.sets {
-            if !leases::has_room(host, &directory, set, links)? {
-                return Err(Error::Refused(format!(
-                    "no IP addresses available in range set {set}: live containers hold them all"
-                )));
+            if !set.is_for_one_container() && !leases::has_room(host, &directory, set, links)? {
+                return Err(full_range(set));
             }
         }
     }

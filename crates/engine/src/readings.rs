@@ -51,7 +51,13 @@ fn distance(
     options: Options,
 ) -> Result<Distance> {
     let mut adoption = options.adoption.cloned().unwrap_or_default();
-    adoption::presume(attachment, reading, target, options.namespace, &mut adoption)?;
+    adoption::presume(
+        attachment,
+        reading,
+        target,
+        options.namespace,
+        &mut adoption,
+    )?;
     let scope = Scope::of(reading.edits_in(&attachment.record));
     let options = Options {
         adoption: Some(&adoption),

@@ -55,7 +55,7 @@ pub enum Command {
 
     /// Find what is wrong, and name the command that mends it
     ///
-    /// Changes nothing. Exits 1 if a running container's network is broken or an ADD could not
+    /// Leaves nothing changed. Exits 1 if a running container's network is broken or an ADD could not
     /// succeed, and 0 if there are only warnings.
     #[command(after_help = "Examples:
   holdfast doctor

@@ -19,6 +19,7 @@ mod output;
 mod repair;
 mod show;
 mod summary;
+mod unwrapped;
 mod watch;
 mod why;
 

@@ -137,7 +137,7 @@ fn of_counters(host: &Host) -> Result<Vec<Metric>> {
 fn of_findings(host: &Host, inventory: &Inventory) -> Metric {
     let mut findings = Metric::gauge(
         "findings",
-        "What holdfast doctor finds, apart from mistakes in network configurations.",
+        "What holdfast doctor finds, without reading configurations or sending a probe.",
     );
     for finding in doctor::findings(host, inventory) {
         let severity = match finding.severity {

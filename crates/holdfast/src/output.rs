@@ -13,6 +13,9 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 use terminal_size::terminal_size_of;
 
+/// Of a paragraph.
+pub const WIDTH: usize = 80;
+
 pub const PLAIN: Style = Style::new();
 pub const STRONG: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
@@ -82,6 +85,27 @@ pub fn columns() -> Option<usize> {
     let asked = env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
     let of_terminal = || terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
     asked.filter(|&columns| columns > 0).or_else(of_terminal)
+}
+
+/// Words after a label, in lines that hang from it.
+pub fn labelled(label: &str, style: Style, words: &str) -> String {
+    let indent = anstream::adapter::strip_str(label).to_string().len();
+    let lines = wrap(&plain(words), WIDTH.saturating_sub(indent));
+    let lines = Vec::from_iter(lines.iter().map(|line| styled(style, line)));
+    format!("{label}{}\n", lines.join(&format!("\n{:indent$}", "")))
+}
+
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.chars().count() + word.chars().count() < width => {
+                *line += &format!(" {word}");
+            }
+            _ => lines.push(word.into()),
+        }
+    }
+    lines
 }
 
 pub fn json(value: &impl Serialize) -> Result<String> {

@@ -8,8 +8,9 @@ use engine::{Depth, Error, Host};
 use plugins::BUILTINS;
 
 use crate::cli::Repair;
-use crate::inventory::{Attachment, Inventory};
+use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
+use crate::unwrapped;
 
 /// What was repaired, or would be, and what stays wrong.
 #[derive(Default)]
@@ -50,6 +51,11 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
     };
 
     for (attachment, outcome) in running.iter().zip(&mut outcomes) {
+        if attachment.standing == Standing::CutOff && !outcome.repaired.is_empty() {
+            outcome
+                .failures
+                .extend(unwrapped::lost_work(&attachment.record));
+        }
         match engine::obstacles(host, &attachment.record) {
             Ok(obstacles) => outcome
                 .failures

@@ -101,6 +101,11 @@ impl fmt::Display for Range {
 pub struct RangeSet(pub Vec<Range>);
 
 impl RangeSet {
+    /// Such a set is a way to fix an address, and is meant to be full.
+    pub fn is_for_one_container(&self) -> bool {
+        self.capacity() == 1
+    }
+
     /// How a container is to use `address`; `None` if this set does not give it out.
     pub fn grant(&self, address: IpAddr) -> Option<IpConfig> {
         let range = self

@@ -1,6 +1,7 @@
 //! The machine as a whole: its boot, its clock and its processors.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
@@ -22,6 +23,12 @@ pub fn uptime() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)
         .during(|| "read the uptime".into())?
         .into())
+}
+
+/// Whether this process is in the machine's first PID namespace, whose number the kernel fixes.
+pub fn sees_every_process() -> bool {
+    const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == PROC_PID_INIT_INO)
 }
 
 /// Returns once every processor has finished with the packet that it is working on.

@@ -43,7 +43,9 @@ impl RouteSocket {
             return Ok(None);
         };
         // That answer is about the one address. This one is the entry that it came from.
-        question.header.flags = RouteFlags::FibMatch;
+        // IPv4 names its table only if asked, and IPv6 refuses the question.
+        let with_table = family.pick(RouteFlags::LookupTable, RouteFlags::empty());
+        question.header.flags = RouteFlags::FibMatch | with_table;
         let Some(entry) = ask(&question)? else {
             return Ok(None);
         };

@@ -6,7 +6,7 @@ pub enum Error {
     Kernel(#[from] kernel::Error),
     #[error(
         "{0}; the kernel may lack a netfilter module: see the requirements, or set \
-         HOLDFAST_BACKEND=iptables"
+         backend = \"iptables\" in /etc/holdfast/config.toml"
     )]
     Unsupported(kernel::Error),
     #[error("tracing needs Linux 5.12 with nf_tables: {0}")]

@@ -138,7 +138,9 @@ fn release_idle_admissions(filter: &mut iptables::Table) -> Result<()> {
     if !filter.may_mention(FORWARD)? {
         return Ok(());
     }
-    let others = filter.rules(FORWARD)?.filter(|rule| !layout::is_an_admission(rule));
+    let others = filter
+        .rules(FORWARD)?
+        .filter(|rule| !layout::is_an_admission(rule));
     let in_use: HashSet<_> = others.filter_map(Rule::subject).collect();
     filter.delete(FORWARD, |rule| {
         layout::is_an_admission(rule) && rule.subject().is_some_and(|one| !in_use.contains(&one))

@@ -32,13 +32,14 @@ fn a_finding_has_its_differences_its_cause_and_its_fix() {
 #[test]
 fn a_displaced_port_is_a_warning() {
     let host = need!(Host::new());
-    let (_old, new) = (launch(&host, "old", 8080), launch(&host, "new", 8080));
+    let (old, new) = (launch(&host, "old", 8080), launch(&host, "new", 8080));
     let diagnosis = Diagnosis::of(&host);
     assert_mentions(
         &diagnosis.only("warning displaced").to_string(),
         &["net/old/eth0", "8080", "net/new/eth0"],
     );
-    diagnosis.follow(&host, "warning displaced");
+    assert!(!format!("{diagnosis:?}").contains("--force"));
+    host.del(&old.attachment).unwrap();
     assert_healthy(&host);
     host.assert_works(&new);
 }
@@ -57,16 +58,26 @@ fn the_dead_and_the_half_deleted_are_warnings() {
 }
 
 #[test]
-fn a_namespace_with_no_process_is_a_warning() {
+fn a_namespace_with_no_process_is_a_warning_only_where_processes_can_be_seen() {
     let host = need!(Host::new());
-    let web = launch(&host, "web", 8080);
-    let report = || holdfast(&host, &format!("doctor --config {CONFIG_DIR}"));
-    assert_mentions(&report(), &["warning: net/web/eth0 has no process"]);
+    let [_idle, busy] = ["idle", "busy"].map(|id| {
+        let container = host.container(id);
+        host.attach(Attachment::new(&ipv4(), id));
+        container
+    });
+    let _listening = launch(&host, "web", 8080);
+    let doctor = format!("holdfast doctor --config {CONFIG_DIR}");
 
-    let mut task = web.container.command("sleep").arg("600").spawn().unwrap();
-    let with_a_task = report();
+    let mut task = busy.command("sleep").arg("600").spawn().unwrap();
+    let on_host = host.try_sh(&doctor).stdout;
+    let in_a_pod = host
+        .try_sh(&format!("unshare --pid --fork --mount-proc {doctor}"))
+        .stdout;
     task.kill().and_then(|()| task.wait()).unwrap();
-    assert_mentions(&with_a_task, &["no problems"]);
+
+    let [on_host, in_a_pod] = [on_host, in_a_pod].map(|text| String::from_utf8(text).unwrap());
+    assert_mentions(&on_host, &["net/idle/eth0 has no process", "1 warning"]);
+    assert_mentions(&in_a_pod, &["no problems"]);
 }
 
 #[test]
@@ -166,7 +177,7 @@ fn an_exemption_from_masquerade_is_a_warning_only_where_it_is_not_heeded() {
     let finding = Diagnosis::of(&host)
         .only("warning nat-exemption")
         .to_string();
-    assert_mentions(&finding, &["-s 10.1.0.0/24", "HOLDFAST_BACKEND=iptables"]);
+    assert_mentions(&finding, &["-s 10.1.0.0/24", "backend = "]);
 
     let host = need!(Host::options().backend(Backend::IptablesNft).start());
     let _web = launch(&host, "web", 8080);

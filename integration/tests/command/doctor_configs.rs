@@ -1,7 +1,7 @@
 //! `doctor` on the network configurations that a runtime would read.
 
 use holdfast_integration::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -103,4 +103,87 @@ fn a_path_that_is_not_there_does_not_pass_for_sound() {
         &refusal(&host, "doctor --config /run/misspelt"),
         &["cannot check", "/run/misspelt"],
     );
+}
+
+#[test]
+fn plugins_in_the_folder_beside_a_list_are_part_of_it() {
+    let host = need!(Host::new());
+    let mut list = json!({"cniVersion": "1.1.0", "name": "net"});
+    save(&host, &list);
+    let plugin =
+        |name, text: &Value| host.write(format!("{CONFIG_DIR}/net/{name}"), text.to_string());
+    plugin("10-bridge.conf", &ipv4().plugins()[0]);
+    plugin("notes.json", &json!({"type": "absent"}));
+    assert_healthy(&host);
+
+    plugin("20-tuning.conf", &json!({"type": "tuning", "mtu": "large"}));
+    assert_mentions(
+        &Diagnosis::of(&host).only("error config").to_string(),
+        &["large"],
+    );
+    list["loadOnlyInlinedPlugins"] = true.into();
+    list["plugins"] = json!([{"type": "loopback"}]);
+    save(&host, &list);
+    assert_healthy(&host);
+}
+
+#[test]
+fn a_list_that_would_work_badly_is_a_warning() {
+    let host = need!(Host::new());
+    let on_the_lan = || Network::bridged("net", &["192.0.2.128/25"]);
+    for (network, kind, words) in [
+        (
+            ipv4().set("portmap", "capabilities", json!({})),
+            "capability",
+            "portMappings",
+        ),
+        (on_the_lan(), "overlap", "192.0.2.0/24 on eth0"),
+        (
+            Network::routed("net", &[json!([{"subnet": "192.0.0.0/16"}])]),
+            "overlap",
+            "eth0",
+        ),
+    ] {
+        save(&host, network.0);
+        let finding = Diagnosis::of(&host)
+            .only(&format!("warning {kind}"))
+            .to_string();
+        assert_mentions(&finding, &[words]);
+    }
+
+    let bridged_only = on_the_lan().set("bridge", "isGateway", false);
+    save(
+        &host,
+        bridged_only.set("bridge", "isDefaultGateway", false).0,
+    );
+    assert_healthy(&host);
+    let _web = launch(&host, "web", 8080);
+    save(&host, ipv4().0);
+    assert_healthy(&host);
+}
+
+#[test]
+fn plugins_that_podman_finds_before_ours_are_named() {
+    let host = need!(Host::new());
+    let reference = need!(tools::reference_plugins());
+    host.sh(&format!(
+        "mount -t tmpfs tmpfs /usr/local; mkdir /usr/local/libexec
+         ln -s {} /usr/local/libexec/cni",
+        reference.display()
+    ));
+    save(&host, ipv4().set("bridge", "bridge", "cni-podman0").0);
+    let settings = format!("{SCRATCH}/podman/containers.conf");
+    host.set_env("CONTAINERS_CONF", &settings);
+    let report = || holdfast(&host, &format!("doctor --config {CONFIG_DIR}"));
+
+    assert_mentions(
+        &report(),
+        &["/usr/local/libexec/cni/bridge", "cni_plugin_dirs"],
+    );
+
+    host.write(
+        &settings,
+        format!("[network]\ncni_plugin_dirs = ['{CNI_PATH}']"),
+    );
+    assert_mentions(&report(), &["no problems"]);
 }

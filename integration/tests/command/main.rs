@@ -2,6 +2,7 @@
 
 mod docker;
 mod doctor;
+mod doctor_causes;
 mod doctor_configs;
 mod gc;
 mod listing;

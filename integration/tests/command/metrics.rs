@@ -299,7 +299,7 @@ fn promtool_accepts_the_metrics_and_they_are_those_of_the_rules_and_the_docs() {
     let samples = metrics.lines().filter(|line| !line.starts_with('#'));
     let printed = names_in(&Vec::from_iter(samples).join("\n"));
     assert!(!named_by(RULES).is_empty());
-    assert_eq!(&named_by(RULES) - &printed, BTreeSet::new());
+    assert_eq!(&named_by(RULES) - &printed, BTreeSet::new(), "{metrics}");
     assert_eq!(named_by("docs/monitoring.md"), printed);
     assert_mentions(
         &metrics,

@@ -120,7 +120,12 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
         attachment.commit_changes()?;
         report.into_result()?;
         let addresses = events::address_words(&attachment.record);
-        events::log(host, Action::Adopt, &attachment.record, &format!("running{addresses}"));
+        events::log(
+            host,
+            Action::Adopt,
+            &attachment.record,
+            &format!("running{addresses}"),
+        );
         Flag::Adopting.clear(&attachment.key);
     }
     Ok(Adopted::Now(lost))

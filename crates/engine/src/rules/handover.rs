@@ -125,7 +125,9 @@ fn translate(
     let (networks, excluded) = (spec.container_networks(), &spec.unmasqueraded);
     all.extend(spec.masquerade.map(|backend| match backend {
         Backend::Nftables => Theirs::Nftables(ReferenceRules::masquerade(id, &networks, excluded)),
-        Backend::Iptables(_) => Theirs::Iptables(Ruleset::masquerade(id, backend, &networks, excluded)),
+        Backend::Iptables(_) => {
+            Theirs::Iptables(Ruleset::masquerade(id, backend, &networks, excluded))
+        }
     }));
     let Rivalry { contested, omitted } = rivalry;
     all.extend(spec.ports.as_ref().map(|ports| match ports.backend {

@@ -49,6 +49,16 @@ impl Cache {
     }
 }
 
+/// `None` unless its call is cached, and can be read.
+pub fn call_of(directory: &Path, id: &AttachmentId, search_path: &str) -> Option<CachedCall> {
+    let (_, call) = read_file(&directory.join(file_name(id)), search_path).ok()?;
+    Some(call)
+}
+
+fn file_name(id: &AttachmentId) -> String {
+    format!("{}-{}-{}", id.network, id.container, id.ifname)
+}
+
 fn read_file(path: &Path, search_path: &str) -> Result<(SystemTime, CachedCall)> {
     // Opening a pipe would block.
     let metadata = fs::metadata(path)?;
@@ -58,8 +68,7 @@ fn read_file(path: &Path, search_path: &str) -> Result<(SystemTime, CachedCall)>
     let since_epoch = written.duration_since(SystemTime::UNIX_EPOCH);
     let unix_seconds = since_epoch.unwrap_or_default().as_secs();
     let call = parse(&fs::read(path)?, search_path, unix_seconds)?;
-    let id = &call.target.id;
-    let name = format!("{}-{}-{}", id.network, id.container, id.ifname);
+    let name = file_name(&call.target.id);
     // No DEL would remove a copy.
     ensure!(path.ends_with(name), "it is not named after its attachment");
     Ok((written, call))

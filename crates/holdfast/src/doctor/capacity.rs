@@ -48,7 +48,14 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
 /// The dead do not count, since an ADD takes their addresses when it needs them.
 fn crowded(used: &RangeUse) -> Option<Finding> {
     let (live, capacity) = (u128::from(used.live), used.set.capacity());
-    let (severity, how) = if live >= capacity {
+    let mut details = vec![format!(
+        "{live} of its {capacity} addresses are held, in {}",
+        used.directory.display()
+    )];
+    let (severity, how) = if used.set.is_for_one_container() {
+        return None;
+    } else if live >= capacity {
+        details.push(engine::full_range(&used.set).to_string());
         (Severity::Error, "full")
     } else if live * 100 >= capacity.saturating_mul(NEARLY_FULL_PERCENT) {
         (Severity::Warning, "nearly full")
@@ -62,10 +69,7 @@ fn crowded(used: &RangeUse) -> Option<Finding> {
             "the range {} of the network {} is {how}",
             used.set, used.network
         ),
-        details: vec![format!(
-            "{live} of its {capacity} addresses are held, in {}",
-            used.directory.display()
-        )],
+        details,
         cause: "live containers hold them, or namespaces that were left mounted",
         fix: format!(
             "widen the range, or look for strays with `holdfast ls --network {}`",

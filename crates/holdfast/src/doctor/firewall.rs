@@ -184,7 +184,8 @@ impl Filter {
                 .flat_map(|forwarding| &forwarding.passages);
             // firewalld has rules of its own, and a recorded accept that is missing is a
             // difference.
-            if forwarding.is_some_and(|forwarding| forwarding.zone.is_some())
+            if forwarding
+                .is_some_and(|forwarding| forwarding.zone.is_some() || forwarding.admits_published)
                 || passages
                     .filter(|one| one.flavour == self.flavour)
                     .any(|one| !one.admin_accepts.is_empty())
@@ -212,7 +213,7 @@ impl Filter {
             .collect();
         (!fixes.is_empty()).then(|| Finding {
             severity: Severity::Warning,
-            kind: "forward-drop",
+            kind: super::drops::KIND,
             summary: format!("{program} drops connections from other hosts to published ports"),
             details: fixes.iter().map(|(subnet, _)| format!("no rule accepts new connections to {subnet}")).collect(),
             cause: "FORWARD drops by default, as Docker makes it, and the firewall plugin admits only outbound traffic and replies",

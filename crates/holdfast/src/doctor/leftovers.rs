@@ -36,7 +36,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
             summary: format!("{} with no journal, which cannot be repaired", count(unjournaled.len(), "attachment")),
             details: unjournaled,
             cause: "the reference plugins made them, or their journals were lost",
-            fix: "restart those that run; release each of the others with `holdfast gc --force ID`".into(),
+            fix: "holdfast adopt; release any that the runtime no longer lists with `holdfast gc --force ID`".into(),
         },
         Finding {
             severity: Severity::Warning,

@@ -1,8 +1,10 @@
-//! `holdfast doctor`. Nothing under here changes anything.
+//! `holdfast doctor`. Nothing under here makes a change that lasts.
 
 mod attachments;
+mod broken;
 mod capacity;
 mod configs;
+mod drops;
 mod firewall;
 mod leftovers;
 mod neighbours;
@@ -16,7 +18,9 @@ use serde::Serialize;
 
 use crate::cli::Doctor;
 use crate::inventory::Inventory;
-use crate::output::{self, BAD, DOUBTFUL, FAINT, GOOD, STRONG, count, plain, styled};
+use crate::output::{
+    self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, count, labelled, plain, styled,
+};
 
 /// The JSON has them all.
 const DETAILS_SHOWN: usize = 20;
@@ -40,10 +44,11 @@ pub struct Finding {
     fix: String,
 }
 
-/// What is wrong with the host. The configuration files are not read.
+/// What is wrong with the host. The configuration files are not read, and no probe is sent.
 pub fn findings(host: &Host, inventory: &Inventory) -> Vec<Finding> {
     let checks = [
         ("settings", Ok(settings::check(&host.settings))),
+        ("containers", Ok(broken::check(host, inventory))),
         ("attachments", attachments::check(host, inventory)),
         ("capacity", capacity::check(host, inventory)),
         ("firewall", firewall::check(host, inventory)),
@@ -67,10 +72,12 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
     let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?;
     let mut findings = findings(&host, &inventory);
-    findings.extend(or_unchecked(
-        "network configurations",
-        configs::check(options, &host.settings),
-    ));
+    let of_configs = configs::check(&host, options, &findings);
+    // A probe would only meet what has been found already.
+    if !(findings.iter()).any(|one| [broken::KIND, drops::KIND].contains(&one.kind)) {
+        findings.extend(or_unchecked("firewall", drops::check(&host, &inventory)));
+    }
+    findings.extend(or_unchecked("network configurations", of_configs));
     findings.sort_by_key(|finding| finding.severity);
 
     let errors = findings
@@ -95,10 +102,10 @@ fn report(findings: &[Finding], errors: usize, attachments: usize) -> String {
     text += &format!("{} checked: {tally}\n", count(attachments, "attachment"));
     let broken = findings
         .iter()
-        .filter(|one| one.kind == attachments::BROKEN)
+        .filter(|one| one.kind == broken::KIND)
         .count();
     if broken > 1 {
-        text += &format!("`holdfast repair` mends all {broken} broken attachments at once\n");
+        text += "`holdfast repair` mends every broken attachment at once\n";
     }
     text
 }
@@ -121,13 +128,16 @@ impl Finding {
             Severity::Error => styled(BAD.bold(), "error:"),
             Severity::Warning => styled(DOUBTFUL.bold(), "warning:"),
         };
-        let mut text = format!("{label} {}\n", styled(STRONG, &self.summary));
+        let mut text = labelled(&(label + " "), STRONG, &self.summary);
         for detail in output::at_most(DETAILS_SHOWN, &self.details) {
-            text += &format!("  - {}\n", plain(detail));
+            text += &labelled("  - ", PLAIN, &detail);
         }
-        for (title, words) in [("cause:", self.cause), ("fix:  ", &self.fix)] {
-            text += &format!("  {} {}\n", styled(FAINT, title), plain(words));
-        }
-        text + "\n"
+        text += &labelled(
+            &format!("  {} ", styled(FAINT, "cause:")),
+            PLAIN,
+            self.cause,
+        );
+        // It may be a command, which has to stay on one line to be pasted.
+        text + &format!("  {}   {}\n\n", styled(FAINT, "fix:"), plain(&self.fix))
     }
 }

@@ -91,7 +91,7 @@ fn unheeded_exemptions(host: &Host, records: &[&Record], nat: Nat) -> Result<Opt
         cause: "their NAT is in nftables, where the exemption does not reach: it came after \
                 their ADD, or that back end was asked for",
         fix: "restart the containers; if the exemption comes and goes, first set \
-              HOLDFAST_BACKEND=iptables for the runtime"
+              backend = \"iptables\" in the settings file"
             .into(),
     }))
 }

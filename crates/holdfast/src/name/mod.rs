@@ -73,6 +73,12 @@ impl Names {
         }
     }
 
+    /// With its job or pod.
+    pub fn full_title(&self, id: &AttachmentId) -> String {
+        let job = self.workload(id).map(|name| format!(" ({name})"));
+        self.title(id) + &job.unwrap_or_default()
+    }
+
     pub fn title(&self, id: &AttachmentId) -> String {
         format!("{}/{}/{}", id.network, self.short(&id.container), id.ifname)
     }

@@ -145,8 +145,11 @@ mod tests {
 
     use super::*;
 
-    /// Container, interface, and the job's namespace and name.
-    const HOST: [(&str, &str, Option<(&str, &str)>); 10] = [
+    /// Its namespace and name.
+    type Job = (&'static str, &'static str);
+
+    /// Container, interface and job.
+    const HOST: [(&str, &str, Option<Job>); 10] = [
         ("web", "eth0", None),
         ("web", "eth1", None),
         ("web2", "eth0", Some(("default", "web"))),

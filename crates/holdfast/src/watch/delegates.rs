@@ -17,8 +17,8 @@ use crate::docker::Docker;
 use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::Recurring;
 
-const FIRST_WAIT: Duration = Duration::from_mins(1);
-const LONGEST_WAIT: Duration = Duration::from_hours(1);
+/// Before each further attempt at a repair that did not help.
+const WAITS: [Duration; 2] = [Duration::from_mins(1), Duration::from_mins(10)];
 
 /// The live attachments that have such plugins.
 pub fn users_in(inventory: &Inventory) -> Vec<AttachmentId> {
@@ -108,12 +108,12 @@ impl Case {
 }
 
 /// A repair that did not help. Some plugins fail every CHECK, and running one again may break
-/// connections, so it is tried ever more rarely.
+/// connections, so it is soon given up.
 struct Stalemate {
     /// The fewest plugins that have complained since.
     complaints: usize,
     since: Instant,
-    wait: Duration,
+    retries: usize,
 }
 
 impl Stalemate {
@@ -121,14 +121,15 @@ impl Stalemate {
         Self {
             complaints,
             since: now,
-            wait: before.map_or(FIRST_WAIT, |before| LONGEST_WAIT.min(before.wait * 2)),
+            retries: before.map_or(0, |before| before.retries + 1),
         }
     }
 
     /// A further plugin's complaint is new damage, and ends it.
     fn lasts(&mut self, now: Instant, complaints: usize) -> bool {
         self.complaints = self.complaints.min(complaints);
-        complaints == self.complaints && now < self.since + self.wait
+        let wait = WAITS.get(self.retries);
+        complaints == self.complaints && wait.is_none_or(|&wait| now < self.since + wait)
     }
 }
 
@@ -137,15 +138,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_repair_that_does_not_help_is_tried_ever_more_rarely() {
+    fn a_repair_that_does_not_help_is_tried_twice_more() {
         let (mut stalemate, now) = (None, Instant::now());
-        for minutes in [1, 2, 4, 8, 16, 32, 60, 60] {
+        for minutes in [1, 10] {
             let mut next = Stalemate::after(stalemate, now, 1);
             let end = now + Duration::from_mins(minutes);
             assert!(next.lasts(end - Duration::from_secs(1), 1));
             assert!(!next.lasts(end, 1));
             stalemate = Some(next);
         }
+        assert!(Stalemate::after(stalemate, now, 1).lasts(now + Duration::from_hours(99), 1));
     }
 
     #[test]

@@ -15,6 +15,7 @@ use super::sentinels::Sentinels;
 use crate::docker::Docker;
 use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::{self, at_most};
+use crate::unwrapped;
 
 /// What the sentinels make of the news that rules were deleted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -155,9 +156,16 @@ impl Healer {
                 },
             }
         }
+        let cut_off = (inventory.running()).filter(|one| one.standing == Standing::CutOff);
+        let cut_off = BTreeMap::from_iter(cut_off.map(|one| (one.id(), &one.record)));
         let outcomes = engine::repair(host, &orders, Depth::Own, BUILTINS)?;
         for (id, outcome) in orders.iter().map(|order| &order.id).zip(outcomes) {
             self.sentinels.forget_legacy();
+            let is_mended = (outcome.as_ref()).is_ok_and(|repair| !repair.repaired.is_empty());
+            let lost = is_mended.then(|| cut_off.get(id)).flatten();
+            if let Some(words) = lost.and_then(|record| unwrapped::lost_work(record)) {
+                output::warn(format_args!("{id}: {words}"));
+            }
             if !note(self.followups.entry(id.clone()).or_default(), id, outcome) {
                 unsound.insert(id.clone());
             }

@@ -107,8 +107,9 @@ impl<'a> Prober<'a> {
         })
     }
 
-    /// The probe leaves the host only for the container, and only by the container's own link.
-    pub fn inbound(&mut self, way: &Way, container: &Container) -> Result<Journey> {
+    /// The probe leaves the host only for the container, and only by the container's own link. With no
+    /// container, it ends at the host's edge.
+    pub fn inbound(&mut self, way: &Way, container: Option<&Container>) -> Result<Journey> {
         let transport = transport_of(way.protocol()).context("only TCP and UDP can be probed")?;
         let dialled = way
             .dialled
@@ -116,7 +117,7 @@ impl<'a> Prober<'a> {
         let (host, family, server) = (self.host, way.family(), way.claim.server);
         let token = Token::random(transport);
         // Where it cannot be stopped in the container, it does not go there.
-        let far_side = container.namespace.as_ref().zip(container.facts.host_link);
+        let far_side = container.and_then(|one| one.namespace.as_ref().zip(one.facts.host_link));
         let mut fence = Fence {
             exit: far_side.map(|(_, link)| (server, link)),
             ..Fence::default()

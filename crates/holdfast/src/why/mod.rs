@@ -2,6 +2,7 @@
 //!
 //! `survey` and `follow` ask the kernel. `ways`, `journey` and `judge` decide, and are pure.
 
+mod drops;
 mod facts;
 mod follow;
 mod journey;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use engine::Host;
 use kernel::{Family, Transport};
 
+pub use self::drops::drops;
 use self::facts::HostFacts;
 use self::follow::Prober;
 use self::judge::{Inbound, Outbound, Sender};
@@ -161,7 +163,7 @@ impl Inquiry<'_> {
                 trail.walk(|trail| inbound.before(trail, Sender::Probe));
                 if trail.is_clear() {
                     let journey =
-                        unless_unseen(prober.inbound(way, &subject.container), &mut trail);
+                        unless_unseen(prober.inbound(way, Some(&subject.container)), &mut trail);
                     trail.walk(|trail| inbound.after(trail, Sender::Probe, journey.as_ref()));
                 }
                 trails.push(trail);

@@ -4,9 +4,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::output::{self, BAD, DOUBTFUL, FAINT, GOOD, STRONG, count, plain, styled};
+use crate::output::{
+    self, BAD, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, WIDTH, count, labelled, plain, styled, wrap,
+};
 
-const WIDTH: usize = 80;
 /// With more ways than this, each clear one gets a single line.
 const WAYS_IN_FULL: usize = 4;
 const DETAILS_SHOWN: usize = 10;
@@ -142,7 +143,7 @@ impl Trail {
     fn paragraph(&self) -> String {
         let mut text = styled(STRONG, &self.way) + "\n";
         let line = |mark: String, step: Stage, words: &str| {
-            labelled(&format!("  {mark} {:<10} ", step.to_string()), 18, words)
+            labelled(&format!("  {mark} {:<10} ", step.to_string()), PLAIN, words)
         };
         for step in &self.steps {
             text += &line(styled(GOOD, "ok  "), step.step, &step.text);
@@ -150,7 +151,7 @@ impl Trail {
         if let Some(failure) = &self.failure {
             text += &line(styled(BAD.bold(), "FAIL"), failure.step, &failure.cause);
             for detail in output::at_most(DETAILS_SHOWN, &failure.details) {
-                text += &labelled(&" ".repeat(20), 20, &detail);
+                text += &labelled(&" ".repeat(20), PLAIN, &detail);
             }
         }
         text + "\n"
@@ -191,7 +192,7 @@ impl Report {
             }
         }
         for what in &unseen {
-            text += &labelled(&(styled(DOUBTFUL, "not seen:") + " "), 10, what);
+            text += &labelled(&(styled(DOUBTFUL, "not seen:") + " "), PLAIN, what);
         }
         let Some(failure) = self.ways.iter().find_map(|trail| trail.failure.as_ref()) else {
             let verdict = match self.ways.len() {
@@ -205,32 +206,13 @@ impl Report {
             };
             return format!("{text}{}{limit}\n", styled(GOOD, verdict));
         };
-        text += &labelled(&(styled(FAINT, "fix:") + " "), 5, &failure.fix);
+        text += &labelled(&(styled(FAINT, "fix:") + " "), PLAIN, &failure.fix);
         if let Some(command) = &failure.command {
             let lines = wrap(&plain(command), WIDTH - 9);
             text += &format!("     {}\n", lines.join(" \\\n       "));
         }
         text
     }
-}
-
-/// Words after a label that is `indent` columns wide.
-fn labelled(label: &str, indent: usize, words: &str) -> String {
-    let lines = wrap(&plain(words), WIDTH - indent);
-    format!("{label}{}\n", lines.join(&format!("\n{:indent$}", "")))
-}
-
-fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < width => {
-                *line += &format!(" {word}");
-            }
-            _ => lines.push(word.into()),
-        }
-    }
-    lines
 }
 
 #[cfg(test)]

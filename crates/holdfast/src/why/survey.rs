@@ -10,7 +10,6 @@ use super::facts::{ContainerFacts, HostFacts, WayFacts};
 use super::target::transport_of;
 use super::ways::Way;
 use crate::inventory::{Attachment, Inventory};
-use crate::summary::workload;
 
 pub fn host(host: &Host) -> Result<HostFacts> {
     let socket = &host.socket;
@@ -76,9 +75,8 @@ impl Container {
                 .min();
             interface = Some(link);
         }
-        let job = workload(record).map(|name| format!(" ({name})"));
         let facts = ContainerFacts {
-            title: inventory.names.title(id) + &job.unwrap_or_default(),
+            title: inventory.names.full_title(id),
             argument: inventory.names.argument(id),
             standing: attachment.standing,
             differences,

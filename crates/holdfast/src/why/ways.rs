@@ -52,7 +52,7 @@ impl Claim {
         claims
     }
 
-    fn holds(&self) -> bool {
+    pub fn holds(&self) -> bool {
         self.is_running && self.waits_for.is_none()
     }
 }
@@ -71,7 +71,7 @@ pub struct Way {
 }
 
 impl Way {
-    fn new(claim: &Claim, named: Option<IpAddr>, all: &[Claim], host: &HostFacts) -> Self {
+    pub fn new(claim: &Claim, named: Option<IpAddr>, all: &[Claim], host: &HostFacts) -> Self {
         let (port, family) = (claim.port, claim.port.family());
         let others = all
             .iter()

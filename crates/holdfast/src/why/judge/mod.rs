@@ -9,7 +9,7 @@ mod stop;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use kernel::{Family, Listener, MAIN_TABLE, NextHop, Process};
@@ -18,6 +18,7 @@ use model::{Difference, Problem};
 pub use self::inbound::{Inbound, Sender};
 pub use self::outbound::Outbound;
 use super::facts::{ContainerFacts, HostFacts};
+use super::journey::Journey;
 use super::report::{Failure, Judgement, Kind, Stage, Trail};
 use super::target::Port;
 use super::ways::Claim;
@@ -40,9 +41,21 @@ pub fn unpublished(
         .details(on_host.chain(near))
         .fix(
             "see `holdfast ls` for the ports that are. If this one should be, give portmap the \
-             capability portMappings, and also any checkpoint around it. `holdfast doctor` lists \
-             containers that have no journal.",
+             capability portMappings, and also any checkpoint around it. `holdfast adopt` gives \
+             the reference plugins' containers their journals.",
         )
+}
+
+/// What dropped or rejected a packet on its way through the host to `server`, if that is known.
+pub fn drop_on_host(
+    host: &HostFacts,
+    journey: &Journey,
+    server: SocketAddr,
+) -> Option<Box<Failure>> {
+    let leg = journey.on_host.as_ref().filter(|_| !journey.has_gaps)?;
+    let failure = stop::on_host(host, journey, leg, stop::Heading::In).err()?;
+    let is_on_its_way = !leg.is_past_dnat() || leg.last.destination == server;
+    (is_on_its_way && matches!(failure.kind, Kind::Drop | Kind::Reject)).then_some(failure)
 }
 
 pub fn no_client(limit: Duration) -> Box<Failure> {

@@ -1,0 +1,152 @@
+//! Running containers that differ from their journals. Those that one thing has broken are one finding.
+
+use std::collections::BTreeMap;
+
+use engine::{Depth, Host};
+use model::{Difference, LinkId, Part, Problem, Resource};
+
+use super::{Finding, Severity};
+use crate::inventory::{Attachment, Inventory, Standing};
+use crate::output::at_most;
+
+pub(super) const KIND: &str = "broken";
+const NAMED: usize = 5;
+
+/// What the differences themselves show. One thing often takes others with it, so the first that fits
+/// is the cause.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    PauseRestarted,
+    /// By its name.
+    SharedLink(String),
+    InterfaceGone,
+    AddressTwice,
+    Sysctl,
+    Rules,
+    Interface,
+    Adjustment,
+    Leases,
+    Delegate,
+    Unknown,
+}
+
+impl Cause {
+    fn of(attachment: &Attachment, found: &[Difference], inventory: &Inventory) -> Self {
+        if attachment.new_sandbox.is_some() {
+            return Self::PauseRestarted;
+        }
+        let cut_off = (attachment.standing == Standing::CutOff).then_some(Self::InterfaceGone);
+        let twice = shares_an_address(attachment, inventory).then_some(Self::AddressTwice);
+        let causes = found.iter().map(Self::shown_by).chain(cut_off).chain(twice);
+        causes.min().unwrap_or(Self::Unknown)
+    }
+
+    fn shown_by(difference: &Difference) -> Self {
+        match (&difference.resource, difference.resource.link()) {
+            _ if difference.is_a_sysctl() => Self::Sysctl,
+            (_, Some(LinkId::Shared(name) | LinkId::PeerOf(name))) => {
+                Self::SharedLink(name.to_string())
+            }
+            _ if matches!(difference.problem, Problem::Rule(_)) => Self::Rules,
+            (Resource::Leases, _) => Self::Leases,
+            (Resource::Delegate, _) => Self::Delegate,
+            (resource, _) if resource.part().is_an_adjustment() => Self::Adjustment,
+            (Resource::Rules(_), _) => Self::Unknown,
+            (resource, _) if resource.part() == Part::Interface => Self::Interface,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether it is one thing on the host, however many containers it breaks.
+    fn is_shared(&self) -> bool {
+        matches!(self, Self::SharedLink(_) | Self::Sysctl | Self::Rules)
+    }
+
+    fn words(&self) -> &'static str {
+        match self {
+            Self::PauseRestarted => {
+                "Docker restarted the allocation's pause container, and calls no plugin when it does"
+            }
+            Self::SharedLink(_) => {
+                "the bridge was deleted, taken down or changed, or given to another subnet"
+            }
+            Self::InterfaceGone => "its interface was deleted, or the link that it stood on",
+            Self::AddressTwice => {
+                "a container on another network has the same address: their subnets overlap"
+            }
+            Self::Sysctl => "a sysctl was reset, as by `sysctl --system` or a network manager",
+            Self::Rules => "the firewall was flushed, reloaded or edited",
+            Self::Interface => "a link, address or route was changed after ADD",
+            Self::Adjustment => "a setting, rate limit or routing rule was changed after ADD",
+            Self::Leases => "lease files were removed or overwritten",
+            Self::Delegate => "something that another plugin set up has changed",
+            Self::Unknown => "not known",
+        }
+    }
+}
+
+fn shares_an_address(attachment: &Attachment, inventory: &Inventory) -> bool {
+    let own = attachment.record.addresses();
+    let mut others =
+        (inventory.running()).filter(|one| one.id().network != attachment.id().network);
+    others.any(|one| one.record.addresses().iter().any(|it| own.contains(it)))
+}
+
+#[derive(Default)]
+struct Victims<'a> {
+    attachments: Vec<&'a Attachment>,
+    details: Vec<String>,
+}
+
+pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
+    let mut by_cause: BTreeMap<_, Victims> = BTreeMap::new();
+    for (place, attachment) in inventory.running().enumerate() {
+        let (cause, details) = match attachment.examine(host, Depth::Delegates) {
+            Ok(Some(found)) if !found.is_empty() => (
+                Cause::of(attachment, &found, inventory),
+                found.iter().map(ToString::to_string).collect(),
+            ),
+            Ok(_) => continue,
+            Err(error) => (Cause::Unknown, vec![format!("{error:#}")]),
+        };
+        let alone = (!cause.is_shared()).then_some(place);
+        let victims = by_cause.entry((alone, cause)).or_default();
+        victims.attachments.push(attachment);
+        for detail in details {
+            if !victims.details.contains(&detail) {
+                victims.details.push(detail);
+            }
+        }
+    }
+    let finding = |((_, cause), victims)| finding(&cause, victims, inventory);
+    by_cause.into_iter().map(finding).collect()
+}
+
+fn finding(cause: &Cause, victims: Victims, inventory: &Inventory) -> Finding {
+    let names = &inventory.names;
+    let (summary, repair) = match &*victims.attachments {
+        [one] => (
+            format!("{} is broken", names.full_title(one.id())),
+            format!("holdfast repair {}", names.argument(one.id())),
+        ),
+        all => {
+            let titles = Vec::from_iter(all.iter().map(|one| names.title(one.id())));
+            let titles = at_most(NAMED, &titles).join(", ");
+            let summary = format!("{} attachments are broken: {titles}", all.len());
+            (summary, "holdfast repair".into())
+        }
+    };
+    Finding {
+        severity: Severity::Error,
+        kind: KIND,
+        summary,
+        details: victims.details,
+        cause: cause.words(),
+        fix: match cause {
+            Cause::AddressTwice => {
+                "give one network another subnet, and restart its containers".into()
+            }
+            _ => repair,
+        },
+    }
+}
