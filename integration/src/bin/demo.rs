@@ -51,6 +51,19 @@ fn main() -> Result<()> {
     confirm_closed(&host)?;
     show_holdings(&host);
     ensure!(host.leftovers().is_empty(), "{:#?}", host.leftovers());
+
+    step("Another starts, and then someone adds a rule. `holdfast why` finds it.");
+    let _third = start(&host, "web-3")?;
+    host.sh("exec iptables -I FORWARD -p tcp --dport 80 -j DROP");
+    confirm_closed(&host)?;
+    find_the_drop(&host)
+}
+
+fn find_the_drop(host: &Host) -> Result<()> {
+    let output = host.try_sh(&format!("exec holdfast why {PORT}"));
+    let page = String::from_utf8(output.stdout)?;
+    print!("\n$ holdfast why {PORT}\n{page}");
+    ensure!(page.contains("dropped by rule 1"), "it missed the rule");
     Ok(())
 }
 

@@ -44,6 +44,7 @@ pub const MKFS_XFS: Package = Package::debian(&["xfsprogs"], &["mkfs.xfs"]);
 pub const NETAVARK: Package = Package::conda(&["netavark"], &["netavark"]);
 pub const NFT: Package = Package::debian(&["nftables"], &["nft"]);
 pub const NOMAD: Package = Package::conda(&["nomad"], &["nomad"]);
+pub const SYSCTL: Package = Package::debian(&["procps"], &["sysctl"]);
 pub const STRACE: Package = Package::debian(&["strace"], &["strace"]);
 pub const REFERENCE_PACKAGE: &str = "cni-plugins=1.3.0";
 const REFERENCE: Package = Package::conda(&[REFERENCE_PACKAGE], &["portmap"]).never_from_path();

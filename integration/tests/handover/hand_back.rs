@@ -334,10 +334,14 @@ fn containers_keep_what_only_our_keys_gave_them() {
 
         host.outside().assert_reaches((HOST_V4, 8080), "web");
         let seen_as = |server, name| web.container.assert_reaches(server, name);
-        assert_eq!(seen_as((office.ipv4, SERVED_PORT).into(), "office"), web.result().ipv4());
+        assert_eq!(
+            seen_as((office.ipv4, SERVED_PORT).into(), "office"),
+            web.result().ipv4()
+        );
         assert_eq!(seen_as(host.outside_server(HOST_V4), "outside"), HOST_V4);
         host.del(&web.attachment).unwrap();
         holdfast(&host, "hand-back", 0);
+        host.sh("exec ip link delete office");
         host.assert_clean();
     }
 }

@@ -20,6 +20,7 @@ mod run;
 mod scenario;
 mod state;
 mod testbed;
+mod why;
 
 use std::collections::BTreeSet;
 use std::ops::Range;

@@ -80,6 +80,10 @@ impl<'a> Testbed<'a> {
         client::finish(exchanges, patience)
     }
 
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
     fn set_sysctls(&self) {
         let (host, scenario) = (&self.host, self.scenario);
         let switch = |is_on| if is_on { "1" } else { "0" };

@@ -149,6 +149,65 @@ fn jobs_started_on_the_reference_plugins_survive_the_swap_and_stop_clean() {
 }
 
 #[test]
+fn a_client_goes_to_holdfast_through_a_flush_and_back_with_its_tasks_answering() {
+    // The example's own names would pass for leftovers of ours.
+    let mut network = example()
+        .without("checkpoint")
+        .set("bridge", "bridge", "own0");
+    network.0["name"] = "own".into();
+    let options = Host::options().plugins(Plugins::Reference);
+    let cluster = need!(Cluster::new(options, network, &Job::ALL));
+    let (host, system) = (&cluster.machine.host, cluster.machine.system());
+    let before = cluster.run_jobs();
+
+    cluster.while_tasks_answer(&before, || {
+        host.install_ours();
+        cluster.machine.start_watch();
+        system.wait_for_log("watch", &["watching 4 attachments"]);
+    });
+    cluster.reload_firewall();
+    assert_eq!(cluster.tasks(), before);
+    cluster.while_tasks_answer(&before, || {
+        system.stop("watch", Signal::SIGTERM);
+        host.put_reference_back().unwrap();
+        system.sh("holdfast hand-back");
+        host.assert_holdfast_has_left();
+        // It sends the reference's CHECK for each.
+        cluster.restart_agent();
+    });
+
+    assert_eq!(cluster.tasks(), before);
+    cluster.stop_jobs();
+    wait_until("the reference's DELs", || host.leases().is_empty());
+    // This removes what `allowPublishedPorts` made.
+    system.sh("holdfast hand-back");
+    cluster.machine.wait_until_clean();
+}
+
+#[test]
+fn why_names_dockers_policy_and_its_redirect_of_the_same_port() {
+    let job = Job::new("docker-cni", Driver::Docker, Mode::Cni, 18083);
+    let network = example().set("firewall", "allowPublishedPorts", false);
+    let cluster = need!(Cluster::new(Host::options(), network, &[job]));
+    let system = cluster.machine.system();
+    cluster.run_jobs();
+    let assert_says = |words: &str| {
+        let report = system.sh("holdfast why docker-cni --json || true");
+        assert!(report.contains(words), "no {words:?} in {report}");
+    };
+    assert_says("the answer goes back");
+
+    system.sh("iptables -F CNI-ADMIN");
+    assert_says("dropped by the policy of chain FORWARD");
+
+    system.sh(&format!(
+        "docker run --detach --publish 18083:80 {}",
+        workload::PAUSE_IMAGE
+    ));
+    assert_says("in chain DOCKER, in table nat");
+}
+
+#[test]
 fn watch_brings_back_the_addresses_after_a_dockerd_restart_alone() {
     let jobs = Job::with_driver(Driver::Docker);
     let cluster = need!(Cluster::new(Host::options(), example(), &jobs));

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::{IpAddr, TcpStream};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -230,6 +231,21 @@ plugin "docker" {{
             })
         };
         self.jobs.iter().map(task).collect()
+    }
+
+    /// Does `work` while each of the jobs' ports is asked again and again, and must lead to its task.
+    pub fn while_tasks_answer(&self, tasks: &[Task], work: impl FnOnce() + Send) {
+        thread::scope(|scope| {
+            let work = scope.spawn(work);
+            while !work.is_finished() {
+                for (job, task) in self.jobs.iter().zip(tasks) {
+                    assert_eq!(
+                        workload::probe(&self.machine.host, job.port).unwrap(),
+                        *task
+                    );
+                }
+            }
+        });
     }
 
     /// Waits until Nomad has started each task again, whether or not it has a network.
