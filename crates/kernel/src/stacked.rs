@@ -138,6 +138,6 @@ impl RouteSocket {
         attributes.extend(new.mac.map(|mac| LinkAttribute::Address(mac.0.into())));
         attributes.extend(new.mtu.map(LinkAttribute::Mtu));
         self.create_as(link_message(0, attributes))
-            .during(|| format!("make a {} on {:?}", new.stacking, new.parent.name))
+            .during(|| format!("make the {} on {:?}", new.stacking, new.parent.name))
     }
 }

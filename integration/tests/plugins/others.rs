@@ -31,26 +31,29 @@ fn assert_keeps_its_address(name: &str) {
             network = network.inside_checkpoint();
         }
         plug_in_a_device(&host);
-        let earlier = host.launch(Attachment::new(&network, "earlier"));
+        // On older kernels, the packaged `dummy` cannot use the name of a link on the host.
+        let named = |id| Attachment::new(&network, id).ifname("net1");
+        let earlier = host.launch(named("earlier"));
         host.del(&earlier.attachment).unwrap();
-        let web = host.launch(Attachment::new(&network, "web"));
+        let web = host.launch(named("web"));
         host.check_only(&web.attachment).unwrap();
         if is_wrapped {
             assert_eq!(host.attach(web.attachment.clone()).added(), web.result());
         }
-        web.container.sh("exec ip link set eth0 mtu 1300");
+        web.container.sh("exec ip link set net1 mtu 1300");
         host.sh("exec holdfast repair");
-        assert_eq!(web.container.link("eth0").unwrap()["mtu"], 1400);
+        assert_eq!(web.container.link("net1").unwrap()["mtu"], 1400);
 
         host.reboot();
         plug_in_a_device(&host);
         let again = host.launch(web.attachment.clone());
         assert_eq!(again.result().addresses(), web.result().addresses());
         again.kill();
-        // Only a tag shows that it has died in this boot.
+        // Only a tag shows that it has died in this boot, or a veth, which our stand-in for a device is.
+        let can_tell = is_wrapped || name == "host-device";
         wait_until("gc to tell", || {
             host.sh("exec holdfast gc");
-            host.leases().is_empty() == is_wrapped
+            host.leases().is_empty() == can_tell
         });
     }
 }

@@ -168,8 +168,9 @@ fn a_foreign_ipam_plugin_gives_it_both_families(host: Host, driver: &str) {
     need!(host.install_foreign_ipam());
     let addresses = json!([{"address": "192.0.2.77/24"}, {"address": "2001:db8::77/64"}]);
     let ipam = json!({"type": FOREIGN_IPAM, "addresses": addresses});
-    // The default route leads to the parent.
-    let network = Network::stacked("net", driver, 1).set(driver, "master", "");
+    // The default route leads to the parent, unless ipvlan takes it from an earlier plugin's result.
+    let network = Network::stacked("net", driver, 1).without("loopback");
+    let network = network.set(driver, "master", "");
     let web = host.launch(web_on(&network.set(driver, "ipam", ipam)));
     assert_has_traffic(&host, &web);
     let index = index_of_eth0(&web);

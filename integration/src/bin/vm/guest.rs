@@ -97,7 +97,7 @@ fn tests_script(autoload: &Path, suites: &[Suite]) -> Result<String> {
         {environment}
         export TERM=dumb
         echo {autoload} > /proc/sys/kernel/modprobe
-        {autoload} --all br_netfilter veth
+        {autoload} --all br_netfilter tun veth
         {ip} link add filtering type bridge vlan_filtering 1
         {ip} link add stacked link filtering type ipvlan
         {ip} link add tagged link filtering type vlan id 1

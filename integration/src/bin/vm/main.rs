@@ -47,6 +47,7 @@ const SELECTION: &[(&str, &[&str])] = &[
     ("plugins", &["::ipvlan::", "bandwidth::each_", "others::"]),
     ("soak", &["repair_heals_everything::nftables"]),
     ("upgrade", &["journals::vlans"]),
+    ("why", &["healthy::vlans", "the_application_sees_no_probe"]),
     (
         "restart",
         &[
