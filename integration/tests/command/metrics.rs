@@ -278,8 +278,15 @@ fn promtool_accepts_the_metrics_and_they_are_those_of_the_rules_and_the_docs() {
     let host = need!(Host::new());
     let _web = launch(&host, "web", 8080);
     launch(&host, "gone", 9090).kill();
-    let _watch = Background::start(&host, &["watch", "--metrics-listen", ADDRESS]);
-    let metrics = wait_for("the metrics", || scrape(&host));
+    let _watch = Background::start(
+        &host,
+        &["watch", "--interval=1", "--metrics-listen", ADDRESS],
+    );
+    // While `watch` notes the death, that attachment is busy.
+    let dead = "holdfast_findings{kind=\"dead\",severity=\"warning\"} 1";
+    let metrics = wait_for("the metrics", || {
+        scrape(&host).filter(|text| text.contains(dead))
+    });
 
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, &metrics).unwrap();
@@ -301,8 +308,4 @@ fn promtool_accepts_the_metrics_and_they_are_those_of_the_rules_and_the_docs() {
     assert!(!named_by(RULES).is_empty());
     assert_eq!(&named_by(RULES) - &printed, BTreeSet::new(), "{metrics}");
     assert_eq!(named_by("docs/monitoring.md"), printed);
-    assert_mentions(
-        &metrics,
-        &["holdfast_findings{kind=\"dead\",severity=\"warning\"} 1"],
-    );
 }

@@ -106,11 +106,10 @@ fn a_chain_of_the_first_release_is_taken_over_by_the_command(host: Host, network
 fn a_chain_of_the_first_release_keeps_its_identity_over_a_reboot(mut host: Host, network: Network) {
     let (old, _) = need!(wrapped(&host, &network));
     let before = old.result().clone();
-    let is_own = before.mac() != host.link("eth0").unwrap()["address"];
     host.reboot();
     let web = host.launch(old.attachment);
     assert_eq!(web.result().addresses(), before.addresses());
-    assert_eq!(web.result().mac() == before.mac(), is_own);
+    assert_eq!(web.result().mac(), before.mac());
     assert_has_traffic(&host, &web);
     assert_stops_clean(&host, &web);
 }
