@@ -159,11 +159,24 @@ fn the_tarball_and_the_deb_match_their_checksums_and_run_the_main_job() {
     );
 }
 
+/// Cargo would judge them by the files of an earlier checkout, and not build them again.
+fn forget_our_crates(target: &Path) {
+    let Ok(fingerprints) = fs::read_dir(target.join("debug/.fingerprint")) else {
+        return;
+    };
+    for entry in fingerprints.map(Result::unwrap) {
+        if entry.file_name().to_string_lossy().starts_with("holdfast") {
+            fs::remove_dir_all(entry.path()).unwrap();
+        }
+    }
+}
+
 #[test]
 fn cargo_install_from_a_git_url_runs_the_main_job() {
     let git = need!(GIT.get());
-    // Kept between runs, with fixed dates, so that cargo builds only what has changed.
+    // Kept between runs, so that cargo builds the dependencies only once.
     let kept = workspace().join("target/cargo-install");
+    forget_our_crates(&kept);
     let repository = kept.join("holdfast.git");
     if repository.exists() {
         fs::remove_dir_all(&repository).unwrap();
