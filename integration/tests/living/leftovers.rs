@@ -165,6 +165,9 @@ fn gc_leaves_no_file_of_a_del_that_stopped_halfway() {
 
     host.sh("exec holdfast gc");
 
-    assert_eq!(host.files("/run/holdfast"), usual_files);
+    let mut files = host.files("/run/holdfast");
+    // The host's first reclaim starts a counter.
+    files.retain(|file| !file.contains("/count-reclaims-"));
+    assert_eq!(files, usual_files);
     host.assert_clean();
 }
