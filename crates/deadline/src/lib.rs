@@ -1,12 +1,17 @@
 //! Bounded waits. A plugin that hangs stalls its runtime, so every wait ends.
 
+use std::fs::File;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
 /// In seconds. Zero leaves each kind of wait its own.
 static LIMIT: AtomicU64 = AtomicU64::new(0);
+
+/// How many times the limit a call may wait in a queue that moves.
+const LIMITS_IN_A_QUEUE: u32 = 10;
 
 /// Sets both limits for the whole process, or with `None` returns to the usual ones.
 pub fn set_limit(limit: Option<Duration>) {
@@ -36,14 +41,48 @@ pub fn within<T: Send + 'static>(
     limit: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
+    let end = Instant::now() + limit;
+    until(|| end, call)
+}
+
+/// Runs `take`, which blocks until it has a lock in the file at `path`. A crowd is no stuck
+/// holder, so the limit starts anew whenever another waiter gets its turn.
+pub fn queue_for_lock<T: Send + 'static>(
+    path: &Path,
+    take: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let last_turn = || path.metadata().and_then(|file| file.modified()).ok();
+    let (start, limit) = (Instant::now(), for_locks());
+    let (mut seen, mut moved) = (last_turn(), start);
+    let end = || {
+        let turn = last_turn();
+        if turn != seen {
+            (seen, moved) = (turn, Instant::now());
+        }
+        (moved + limit).min(start + limit * LIMITS_IN_A_QUEUE)
+    };
+    let lock = until(end, take)?;
+    // Where this fails, as on a read-only disk, the others only give up sooner.
+    let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+    Ok(lock)
+}
+
+/// As [`within`], with an end that may move. It is asked for every second.
+fn until<T: Send + 'static>(
+    mut end: impl FnMut() -> Instant,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let start = Instant::now();
     let (running, ended) = mpsc::channel::<()>();
     let worker = thread::Builder::new().spawn(move || {
         let _running = running;
         call()
     })?;
-    if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-        let waited = format!("gave up after {} s", limit.as_secs());
-        return Err(io::Error::new(io::ErrorKind::TimedOut, waited));
+    while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+        if end() <= Instant::now() {
+            let waited = format!("gave up after {} s", start.elapsed().as_secs());
+            return Err(io::Error::new(io::ErrorKind::TimedOut, waited));
+        }
     }
     worker
         .join()

@@ -191,7 +191,7 @@ impl LeaseDirectory {
                 Ok(()) => Ok(file),
                 Err(TryLockError::Error(error)) => Err(error),
                 Err(TryLockError::WouldBlock) => {
-                    deadline::within(deadline::for_locks(), move || file.lock().map(|()| file))
+                    deadline::queue_for_lock(path, move || file.lock().map(|()| file))
                 }
             }
         })?;

@@ -48,7 +48,7 @@ impl Locks {
             }
             match self.open()? {
                 Access::Write(file) => {
-                    break deadline::within(deadline::for_locks(), move || {
+                    break deadline::queue_for_lock(&self.path(), move || {
                         fcntl(&file, FcntlArg::F_OFD_SETLKW(&range(libc::F_WRLCK, number)))?;
                         Ok(Lock { file, number })
                     });
