@@ -167,7 +167,7 @@ fn gc_leaves_no_file_of_a_del_that_stopped_halfway() {
 
     let mut files = host.files("/run/holdfast");
     // The host's first reclaim starts a counter.
-    files.retain(|file| !file.contains("/count-reclaims-"));
+    files.retain(|file| !file.to_string_lossy().contains("/count-reclaims-"));
     assert_eq!(files, usual_files);
     host.assert_clean();
 }
