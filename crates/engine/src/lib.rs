@@ -4,6 +4,7 @@
 //! [`delete`] takes it apart. [`chain`] does the same for a list of plugins, ours or not. The rest
 //! works from the records alone. `docs/architecture.md` has the map.
 
+mod add;
 mod adoption;
 mod attachment;
 mod backend;
@@ -46,6 +47,7 @@ mod transaction;
 mod unleased;
 
 pub use self::settings::{DIAGNOSE, Settings};
+pub use add::{add, log_failed_add};
 pub use backend::has_local_services;
 pub use check::check;
 pub use counters::{Counter, last_look, note_look};
@@ -66,4 +68,3 @@ pub use rules::remove_stale_rules;
 pub use run_directory::{Unshared, unshared_locks};
 pub use sweep::{clear_stray_flags, sweep};
 pub use teardown::delete;
-pub use transaction::{add, log_failed_add};

@@ -7,13 +7,14 @@ use model::{Call, Chain, Mode, Part, Scope, moved_to};
 use super::delete::undo;
 use super::run::{OnFailure, Runner};
 use super::{List, recognise_own_calls, slot_of, take_over};
+use crate::add::refuse_bad_settings;
 use crate::attachment::Attachment;
 use crate::counters::{ListEntry, count_add};
 use crate::error::{best_effort, despite_the_disk};
 use crate::notes::Flag;
 use crate::reconcile::{self, Options};
 use crate::teardown::{self, Removal};
-use crate::transaction::{self, Intent};
+use crate::transaction::Intent;
 use crate::{Action, Host, Result, clock, events, liveness, placement, sweep, tags};
 
 /// `input` is the result of the plugins before the chain.
@@ -26,7 +27,7 @@ pub fn add(
     let namespace = target.namespace()?;
     let mut wanted = Chain::new(input, list.plugins.clone());
     recognise_own_calls(&mut wanted, list.builtins)?;
-    transaction::refuse_bad_settings(host, target)?;
+    refuse_bad_settings(host, target)?;
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
     let start = begin(&mut attachment, &wanted, target, &namespace)?;
     let mut runner = Runner {
