@@ -211,3 +211,20 @@ fn it_becomes_the_release_that_is_installed_over_it() {
     assert_mentions(&watch.output(), &["has been replaced"]);
     assert_eq!(watch.output().matches("watching").count(), 2);
 }
+
+#[test]
+fn once_its_file_has_been_removed_it_stops_and_changes_nothing() {
+    let host = need!(Host::new());
+    let web = launch(&host, "web", 8080);
+    let command = format!("{BIN_DIR}/holdfast");
+    host.sh(&format!(
+        "cp -L {command} {command}.new; mv {command}.new {command}"
+    ));
+    let watch = Background::watch(&host);
+
+    host.sh(&format!("exec rm {command}"));
+    host.flush_firewall();
+
+    assert_mentions(&watch.wait_to_fail(), &["has been removed"]);
+    host.check_only(&web.attachment).unwrap_err();
+}

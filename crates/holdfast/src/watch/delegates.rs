@@ -36,7 +36,7 @@ pub fn start(program: Program) -> Result<Worker<Vec<AttachmentId>>> {
     Worker::start("delegates", move |ids: Vec<AttachmentId>| {
         let mut former = std::mem::take(&mut cases);
         let mut is_unfinished = false;
-        for id in ids.iter().take_while(|_| !program.is_replaced()) {
+        for id in ids.iter().take_while(|_| program.is_installed()) {
             let mut case = former.remove(id).unwrap_or_default();
             let outcome = case.see_to(id);
             case.failure.report(outcome);

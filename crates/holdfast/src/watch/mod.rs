@@ -55,7 +55,7 @@ pub fn run(options: &Watch) -> Result<()> {
     let mut watcher = Watcher::start(options, &program)?;
     let mut failure = Recurring::default();
     loop {
-        program.restart_if_replaced()?;
+        program.follow_its_file()?;
         let outcome = watcher.work();
         if outcome.as_ref().is_err_and(anyhow::Error::is::<Unshared>) {
             return outcome;

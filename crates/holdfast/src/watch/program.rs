@@ -1,14 +1,19 @@
 //! After an upgrade, the old program must not go on judging the new one's records and rules.
+//! After its removal, it must not go on changing the host.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::output;
+
+/// tar and install(1) delete a file before they write its successor.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Program {
@@ -31,13 +36,19 @@ impl Program {
         find().context("cannot find this program's own file")
     }
 
-    pub fn is_replaced(&self) -> bool {
-        identity(&self.path).is_ok_and(|present| present != self.identity)
+    pub fn is_installed(&self) -> bool {
+        identity(&self.path).is_ok_and(|present| present == self.identity)
     }
 
-    /// Becomes the file that is now in its place, if there is another.
-    pub fn restart_if_replaced(&self) -> Result<()> {
-        if !self.is_replaced() {
+    /// Becomes the file that is now in its place, if there is another, and fails if there is none.
+    pub fn follow_its_file(&self) -> Result<()> {
+        let exists = deadline::poll(LONGEST_ABSENCE, || self.path.try_exists());
+        ensure!(
+            exists.with_context(|| format!("cannot look at {:?}", self.path))?,
+            "{} has been removed: stopping",
+            self.path.display()
+        );
+        if self.is_installed() {
             return Ok(());
         }
         output::warn(format_args!(
