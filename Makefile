@@ -6,16 +6,22 @@ DIST ?= $(CARGO_TARGET_DIR)/dist
 CNIDIR ?= /opt/cni/bin
 PREFIX ?= /usr/local
 
-# A chain's later plugins are replaced first, so that no old plugin follows a new one in an ADD.
-PLUGINS := checkpoint portmap firewall bandwidth sbr tuning bridge ipvlan macvlan ptp host-local static loopback
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-MACHINE := $(shell uname -m)
-ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(MACHINE)))
+NATIVE_ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(shell uname -m)))
+# `make dist ARCH=arm64` builds for another processor.
+ARCH := $(NATIVE_ARCH)
+MACHINE := $(subst amd64,x86_64,$(subst arm64,aarch64,$(ARCH)))
+IS_CROSS := $(filter-out $(NATIVE_ARCH),$(ARCH))
 
 # sudo usually hides Rust, and `make && sudo make install` has no need of it.
 HAS_RUST := $(shell command -v $(CARGO))
-TRIPLE := $(if $(HAS_RUST),$(shell $(CARGO) -vV | sed -n 's/^host: //p'),$(MACHINE)-unknown-linux-gnu)
+NATIVE_TRIPLE := $(if $(HAS_RUST),$(shell $(CARGO) -vV | sed -n 's/^host: //p'),$(shell uname -m)-unknown-linux-gnu)
+TRIPLE := $(if $(IS_CROSS),$(MACHINE)-unknown-linux-gnu,$(NATIVE_TRIPLE))
+BUILD := $(CARGO) build --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR)
 BUILT := $(CARGO_TARGET_DIR)/$(TRIPLE)/$(PROFILE:dev=debug)
+# The command that installs the plugins and prints the man page, so it has to run on this machine.
+NATIVE_COMMAND := $(CARGO_TARGET_DIR)/$(NATIVE_TRIPLE)/$(PROFILE:dev=debug)/holdfast
+HOLDFAST := $(NATIVE_COMMAND)
 
 COMMAND := $(PREFIX)/bin/holdfast
 UNIT := $(PREFIX)/lib/systemd/system/holdfast-watch.service
@@ -25,53 +31,85 @@ BASH := $(PREFIX)/share/bash-completion/completions/holdfast
 FISH := $(PREFIX)/share/fish/vendor_completions.d/holdfast.fish
 ZSH := $(PREFIX)/share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_holdfast
 
-TARBALL := holdfast-linux-$(ARCH)-v$(VERSION).tgz
-DEB := holdfast_$(VERSION)_$(ARCH).deb
 STAGE := $(abspath $(DIST))/stage
+# Where the packages keep the plugins, with the command beside them.
+LIBEXEC := /usr/libexec/holdfast
+MAINTAINER ?= The Holdfast authors <holdfast@holdfast.invalid>
+FILL := sed 's/@VERSION@/$(VERSION)/; s/@ARCH@/$(ARCH)/; s/@MAINTAINER@/$(MAINTAINER)/; s/@DATE@/$(shell date -uR)/'
 
-# $(call put,MODE,PATH,COMMAND) installs what COMMAND prints. A runtime may start a plugin
-# at any moment, so each file is written beside its place, synced, and then renamed.
+# $(call put,MODE,PATH,COMMAND) installs what COMMAND prints. `holdfast watch` may read its own
+# file at any moment, so each is written beside its place, synced, and then renamed.
 put = umask 022 && to="$(DESTDIR)$(2)" && draft="$${to%/*}/.$${to\#\#*/}.new" && mkdir -p "$${to%/*}" \
 	&& { $(3) > "$$draft" && chmod $(1) "$$draft" && sync "$$draft" && mv -f "$$draft" "$$to" \
 	|| { rm -f "$$draft"; exit 1; }; } && echo "installed $$to"
 
-.PHONY: build install uninstall dist demo bench test test-unit test-quick test-vm test-full-sweep soak
+.PHONY: build install install-command uninstall dist stage tarball image deb rpm
+.PHONY: demo bench test test-unit test-quick test-vm test-arm64 test-full-sweep soak
 
 build:
-	$(CARGO) build --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR) --package holdfast-plugins --package holdfast
+	$(BUILD) $(if $(IS_CROSS),--target $(TRIPLE)) --package holdfast-plugins --package holdfast
+	$(if $(and $(IS_CROSS),$(filter $(NATIVE_COMMAND),$(HOLDFAST))),$(BUILD) --package holdfast)
 
 install: $(if $(HAS_RUST),build)
 	@test -x $(BUILT)/holdfast || { echo "nothing is built in $(BUILT): run make first" >&2; exit 1; }
-	@for plugin in $(PLUGINS); do $(call put,755,$(CNIDIR)/$$plugin,cat $(BUILT)/$$plugin) || exit; done
+	@umask 022 && $(HOLDFAST) install --from $(BUILT) --to "$(DESTDIR)$(CNIDIR)"
+	@$(MAKE) --no-print-directory install-command
+
+install-command:
 	@$(call put,755,$(COMMAND),cat $(BUILT)/holdfast)
 	@$(call put,644,$(UNIT),sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/holdfast-watch.service)
-	@$(call put,644,$(MAN),$(BUILT)/holdfast man)
+	@$(call put,644,$(MAN),$(HOLDFAST) man)
 	@$(call put,644,$(ALERTS),cat packaging/prometheus-alerts.yml)
-	@$(call put,644,$(BASH),$(BUILT)/holdfast completions bash)
-	@$(call put,644,$(FISH),$(BUILT)/holdfast completions fish)
-	@$(call put,644,$(ZSH),$(BUILT)/holdfast completions zsh)
+	@$(call put,644,$(BASH),$(HOLDFAST) completions bash)
+	@$(call put,644,$(FISH),$(HOLDFAST) completions fish)
+	@$(call put,644,$(ZSH),$(HOLDFAST) completions zsh)
 
-# It leaves the journal, and any plugin that has since been replaced by another's.
-uninstall:
-	@for plugin in $(PLUGINS); do \
-		file="$(DESTDIR)$(CNIDIR)/$$plugin"; \
-		if grep -qsF +holdfast. "$$file"; then rm -v "$$file" || exit; fi; \
-	done
+# The containers of this machine do not run on the plugins under DESTDIR.
+uninstall: $(if $(HAS_RUST),build)
+	@holdfast=$(HOLDFAST); test -x "$$holdfast" || holdfast="$(DESTDIR)$(COMMAND)"; \
+	if test -d "$(DESTDIR)$(CNIDIR)"; then \
+		"$$holdfast" uninstall --to "$(DESTDIR)$(CNIDIR)" $(if $(DESTDIR),--files-only); \
+	fi
 	@rm -fv $(foreach file,$(COMMAND) $(UNIT) $(MAN) $(ALERTS) $(BASH) $(FISH) $(ZSH),"$(DESTDIR)$(file)")
 
-dist: build
-	rm -rf $(STAGE)
-	$(MAKE) --silent install DESTDIR=$(STAGE)/deb PREFIX=/usr CNIDIR=/opt/cni/bin
-	gzip -9n $(STAGE)/deb/usr/share/man/man1/holdfast.1
-	install -Dm644 LICENSE $(STAGE)/deb/usr/share/doc/holdfast/copyright
-	install -dm755 $(STAGE)/deb/DEBIAN $(STAGE)/tar
-	sed 's/@VERSION@/$(VERSION)/; s/@ARCH@/$(ARCH)/' packaging/control > $(STAGE)/deb/DEBIAN/control
-	dpkg-deb --root-owner-group -Zgzip --build $(STAGE)/deb $(DIST)/$(DEB)
-	install -m755 $(addprefix $(BUILT)/,$(PLUGINS) holdfast) $(STAGE)/tar
-	install -m644 LICENSE $(STAGE)/tar/LICENSE.holdfast
-	cd $(STAGE)/tar && tar --owner=0 --group=0 --numeric-owner -czf ../../$(TARBALL) ./*
-	cd $(DIST) && sha256sum $(TARBALL) $(DEB) > SHA256SUMS
+dist: tarball image deb $(if $(shell command -v rpmbuild),rpm)
+	@command -v rpmbuild > /dev/null || echo "no .rpm was built: install rpmbuild for that" >&2
 	rm -r $(STAGE)
+	cd $(DIST) && sha256sum holdfast*$(VERSION)* > SHA256SUMS
+
+# The files that both packages have.
+stage: build
+	rm -rf $(STAGE)
+	umask 022 && $(HOLDFAST) install --from $(BUILT) --to $(STAGE)/root$(LIBEXEC)
+	$(MAKE) --silent install-command DESTDIR=$(STAGE)/root PREFIX=/usr
+	mv $(STAGE)/root/usr/bin/holdfast $(STAGE)/root$(LIBEXEC)
+	ln -s ../libexec/holdfast/holdfast $(STAGE)/root/usr/bin
+	gzip -9n $(STAGE)/root/usr/share/man/man1/holdfast.1
+
+tarball: stage
+	cp -al $(STAGE)/root$(LIBEXEC) $(STAGE)/tar
+	install -m644 LICENSE $(STAGE)/tar/LICENSE.holdfast
+	cd $(STAGE)/tar && tar --owner=0 --group=0 --numeric-owner -czf ../../holdfast-linux-$(ARCH)-v$(VERSION).tgz ./*
+
+image: stage
+	packaging/image.sh $(STAGE)/root$(LIBEXEC) $(ARCH) $(VERSION) > $(DIST)/holdfast-image-$(ARCH)-v$(VERSION).tar
+
+deb: stage
+	cp -al $(STAGE)/root $(STAGE)/deb
+	install -dm755 $(STAGE)/deb/DEBIAN
+	install -m755 $(addprefix packaging/deb/,preinst postinst prerm postrm) $(STAGE)/deb/DEBIAN
+	install -Dm644 packaging/deb/lintian-overrides $(STAGE)/deb/usr/share/lintian/overrides/holdfast
+	install -Dm644 LICENSE $(STAGE)/deb/usr/share/doc/holdfast/copyright
+	umask 022 && $(FILL) packaging/deb/changelog | gzip -9n > $(STAGE)/deb/usr/share/doc/holdfast/changelog.gz
+	$(FILL) packaging/deb/control > $(STAGE)/deb/DEBIAN/control
+	cd $(STAGE)/deb && echo "Installed-Size: $$(du -sk --apparent-size usr | cut -f1)" >> DEBIAN/control
+	cd $(STAGE)/deb && umask 022 && find usr -type f | sort | xargs md5sum > DEBIAN/md5sums
+	dpkg-deb --root-owner-group -Zgzip -z6 --build $(STAGE)/deb $(DIST)/holdfast_$(VERSION)_$(ARCH).deb
+
+rpm: stage
+	rpmbuild --quiet -bb --target $(MACHINE)-linux --define '_topdir $(STAGE)/rpm' --define '_rpmdir $(abspath $(DIST))' \
+		--define 'staged $(STAGE)/root' --define 'licence $(CURDIR)/LICENSE' --define 'holdfast_version $(VERSION)' \
+		packaging/holdfast.spec
 
 bench:
 	$(CARGO) run --release --package holdfast-integration --bin bench -- $(ARGS)

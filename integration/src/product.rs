@@ -1,6 +1,7 @@
 //! Holdfast's own binaries, built fresh for the running test.
 
 use std::env;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -23,13 +24,10 @@ pub const PLUGINS: [&str; 13] = [
     "tuning",
 ];
 
-const PACKAGES: [(&str, &str); 2] = [
-    ("holdfast-plugins", "plugins"),
-    ("holdfast", "crates/holdfast"),
-];
+/// The profile in which the product is built for programs that are not optimised themselves.
+const TESTED_PROFILE: &str = "tested";
 
-/// The directory of the plugins and the command: `HOLDFAST_BIN`, or else this
-/// profile's, after one `cargo build`.
+/// The directory of the plugins and the command: `HOLDFAST_BIN`, or else what one `cargo build` gives.
 pub fn directory() -> &'static Path {
     static DIRECTORY: LazyLock<Result<PathBuf, String>> =
         LazyLock::new(|| match env::var_os("HOLDFAST_BIN") {
@@ -41,6 +39,32 @@ pub fn directory() -> &'static Path {
     DIRECTORY.as_ref().unwrap_or_else(|why| panic!("{why}"))
 }
 
+/// This machine's processor, as Debian and OCI name it.
+pub fn architecture() -> &'static str {
+    match env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// The archive of the image, as `make dist` would make it of [`directory`]. One process has it made once.
+pub fn image() -> &'static Path {
+    static IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+        let archive = workspace().join("target/holdfast-image.tar");
+        let draft = archive.with_extension(std::process::id().to_string());
+        let status = Command::new(workspace().join("packaging/image.sh"))
+            .arg(directory())
+            .args([architecture(), env!("CARGO_PKG_VERSION")])
+            .stdout(File::create(&draft).expect("a file for the image"))
+            .status();
+        assert!(status.expect("running image.sh").success());
+        fs::rename(draft, &archive).expect("naming the image");
+        archive
+    });
+    &IMAGE
+}
+
 /// Cargo builds a package's binaries for its own tests only, so ours would be stale or absent.
 fn build() -> Result<PathBuf, String> {
     let mut dir = env::current_exe().expect("the path of this program");
@@ -48,16 +72,13 @@ fn build() -> Result<PathBuf, String> {
     if dir.ends_with("deps") || dir.ends_with("examples") {
         dir.pop();
     }
+    if dir.ends_with("debug") {
+        dir.set_file_name(TESTED_PROFILE);
+    }
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(workspace()).args(["build", "--quiet"]);
-    if let Some(profile) = dir.file_name().filter(|name| *name != "debug") {
-        cargo.arg("--profile").arg(profile);
-    }
-    for (package, source) in PACKAGES {
-        if workspace().join(source).join("Cargo.toml").exists() {
-            cargo.args(["--package", package]);
-        }
-    }
+    cargo.arg("--profile").args(dir.file_name());
+    cargo.args(["--package", "holdfast-plugins", "--package", "holdfast"]);
     let output = cargo.output().map_err(|error| format!("cargo: {error}"))?;
     if output.status.success() {
         Ok(dir)

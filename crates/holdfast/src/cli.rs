@@ -89,6 +89,24 @@ pub enum Command {
   holdfast gc --force 3f9c")]
     Gc(Gc),
 
+    /// Put the plugins in a runtime's directory, and keep the files that they replace
+    ///
+    /// Each file is replaced atomically, so containers may be running and starting. It changes files
+    /// only, and can be run again.
+    #[command(after_help = "Examples:
+  holdfast install
+  holdfast install --to /usr/libexec/cni")]
+    Install(Install),
+
+    /// Put back the files that install replaced, and hand running containers back to them
+    ///
+    /// Stop watch first. Changes nothing, and exits 1, if a running container would be left without
+    /// one of its plugins.
+    #[command(after_help = "Examples:
+  holdfast uninstall
+  holdfast uninstall --to /mnt/image/opt/cni/bin --files-only")]
+    Uninstall(Uninstall),
+
     /// Give the reference plugins' running containers their journals
     ///
     /// Goes by the calls that runtimes cache. Traffic goes on, and no container is changed. Exits 1
@@ -152,6 +170,7 @@ pub enum Command {
 }
 
 pub const CNI_PATH: &str = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni";
+const PLUGIN_DIRECTORY: &str = "/opt/cni/bin";
 pub const CACHE: &str = "/var/lib/cni/results";
 const ID: &str = "A container ID, the start of one, or a job or pod name; also NETWORK/ID or \
                   NETWORK/ID/INTERFACE";
@@ -246,6 +265,26 @@ pub struct Gc {
     /// Show what would be released, and change nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Install {
+    /// Where the runtime looks for plugins
+    #[arg(long, value_name = "DIR", default_value = PLUGIN_DIRECTORY)]
+    pub to: PathBuf,
+    /// Where this release's plugins are [default: beside this program]
+    #[arg(long, value_name = "DIR")]
+    pub from: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Uninstall {
+    /// Where the plugins were installed to
+    #[arg(long, value_name = "DIR", default_value = PLUGIN_DIRECTORY)]
+    pub to: PathBuf,
+    /// Change the files whatever containers need them, and hand none back
+    #[arg(long)]
+    pub files_only: bool,
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ mod doctor;
 mod fit;
 mod gc;
 mod hand_back;
+mod install;
 mod inventory;
 mod log;
 mod ls;
@@ -57,6 +58,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Config(options) => return config::run(&options),
         Command::Adopt(options) => return adopt::run(&options),
         Command::HandBack(options) => return hand_back::run(&options),
+        Command::Uninstall(options) => return install::uninstall::run(&options),
+        Command::Install(options) => install::run(&options),
         Command::Ls(options) => ls::run(&options),
         Command::Show(options) => show::run(&options),
         Command::Log(options) => log::run(&options),

@@ -14,7 +14,7 @@ use crate::Missing;
 /// A release that hosts may still be running.
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
-    commit: &'static str,
+    pub commit: &'static str,
     pub plugins: &'static [&'static str],
 }
 

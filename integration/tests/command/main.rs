@@ -5,6 +5,7 @@ mod doctor;
 mod doctor_causes;
 mod doctor_configs;
 mod gc;
+mod install;
 mod listing;
 mod metrics;
 mod names;

@@ -18,6 +18,12 @@ pub fn launch(host: &Host, name: &str, port: u16) -> Workload {
     host.launch(Attachment::new(&ipv4(), name).port(port, SERVED_PORT))
 }
 
+/// On a list that the packaged reference plugins can read too.
+pub fn launch_cached(host: &Host, network: Network, name: &str, port: u16) -> Workload {
+    let attachment = Attachment::new(&network.at_version("1.0.0"), name);
+    host.launch_cached(attachment.port(port, SERVED_PORT))
+}
+
 pub fn try_holdfast(host: &Host, arguments: &str) -> Output {
     host.try_sh(&format!("exec holdfast {arguments}"))
 }

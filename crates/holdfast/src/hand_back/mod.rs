@@ -10,6 +10,7 @@ use engine::{CachedCall, Fate, Host, Run};
 use model::{BackendKind, Record};
 
 use self::reference::Reference;
+pub use self::reference::plugins_needed_by;
 use crate::adopt::cache::Cache;
 use crate::adopt::paragraph;
 use crate::cli::Handover;
@@ -43,8 +44,8 @@ const PLANNED: Words = Words {
 pub fn run(options: &Handover) -> Result<ExitCode> {
     let host = &crate::open_host()?;
     let inventory = Inventory::take(host)?.with_warnings();
-    let running = inventory.running().map(|one| &one.record);
-    let reference = Reference::find(running, &options.cni_path)?;
+    let running = Vec::from_iter(inventory.running().map(|one| &one.record));
+    let reference = Reference::find(&running, &options.cni_path)?;
     let (run, style, words) = if options.dry_run {
         (Run::Dry, DOUBTFUL, PLANNED)
     } else {
@@ -101,6 +102,10 @@ pub fn run(options: &Handover) -> Result<ExitCode> {
     let exposed = engine::leave_host(host, run)?;
     output::print(&closing(&words, &exposed, &handed))?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn uses_checkpoint(record: &Record) -> bool {
+    record.final_result().is_some()
 }
 
 fn first_of(search_path: &str) -> &str {
@@ -170,7 +175,7 @@ fn closing(words: &Words, exposed: &[String], handed: &[&Record]) -> String {
              rules, and once they have gone, another hand-back removes those\n"
         );
     }
-    if handed.iter().any(|one| one.final_result().is_some()) {
+    if handed.iter().copied().any(uses_checkpoint) {
         text += &format!(
             "{note} the reference has no checkpoint: take it out of your lists, and keep\n      \
              its file until these containers have gone\n"

@@ -21,22 +21,18 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn find<'a>(records: impl Iterator<Item = &'a Record>, search_path: &str) -> Result<Self> {
-        let (mut needed, mut doing_nat) = (BTreeSet::new(), BTreeSet::new());
+    pub fn find(records: &[&Record], search_path: &str) -> Result<Self> {
+        let mut doing_nat = BTreeSet::new();
         for record in records {
-            needed.extend(record.steps.iter().map(|step| &*step.plugin));
-            needed.extend(record.leases().map(|_| host_local::NAME));
             let parts = [Part::Interface, Part::Ports].into_iter();
             doing_nat.extend(parts.filter_map(|part| plugin_of(record, part)));
         }
-        // The reference has none, and ours needs no journal.
-        needed.remove(checkpoint::DEFINITION.name);
         let mut reference = Self {
             lacking: Vec::new(),
             has_nftables: BTreeMap::new(),
             has_iptables: Flavour::of_host()?.is_some(),
         };
-        for name in needed {
+        for name in plugins_needed_by(records.iter().copied()) {
             match locate(name, search_path) {
                 Some(file) if Release::of(&file)? == Release::None => {
                     if doing_nat.contains(name) {
@@ -65,6 +61,18 @@ impl Reference {
             ports: backend(Part::Ports),
         }
     }
+}
+
+/// Those of the reference that have to take over.
+pub fn plugins_needed_by<'a>(records: impl Iterator<Item = &'a Record>) -> BTreeSet<&'a str> {
+    let mut needed = BTreeSet::new();
+    for record in records {
+        needed.extend(record.steps.iter().map(|step| &*step.plugin));
+        needed.extend(record.leases().map(|_| host_local::NAME));
+    }
+    // The reference has none, and ours needs no journal.
+    needed.remove(checkpoint::DEFINITION.name);
+    needed
 }
 
 /// A release without an nftables back end ignores the key that names one.
