@@ -6,3 +6,4 @@
 mod containerd;
 mod nomad;
 mod rig;
+mod systemd;

@@ -6,7 +6,7 @@ pub mod docker;
 pub mod job;
 pub mod machine;
 pub mod nomad;
-mod system;
+pub mod system;
 pub mod workload;
 
 use std::time::{Duration, Instant};
