@@ -1,4 +1,6 @@
-use netlink_packet_core::{NLA_HEADER_SIZE, NlasIterator};
+use std::iter;
+
+use netlink_packet_core::{NLA_HEADER_SIZE, NLA_TYPE_MASK};
 
 /// A view of netlink attributes that decodes only what is asked for.
 ///
@@ -15,13 +17,19 @@ impl<'a> Attributes<'a> {
 
     /// Every value of this kind, in order.
     pub fn all(self, kind: u16) -> impl Iterator<Item = &'a [u8]> {
-        NlasIterator::new(self.0)
-            .map_while(Result::ok)
-            .filter(move |attribute| attribute.kind() == kind)
-            .filter_map(|attribute| {
-                let end = usize::from(attribute.length());
-                attribute.into_inner().get(NLA_HEADER_SIZE..end)
-            })
+        let mut rest = self.0;
+        // Each field of a reply is one such walk, and the packet crate's took a third of a CHECK.
+        iter::from_fn(move || {
+            loop {
+                let &[length @ .., low, high] = rest.first_chunk::<NLA_HEADER_SIZE>()?;
+                let length = usize::from(u16::from_ne_bytes(length));
+                let value = rest.get(NLA_HEADER_SIZE..length)?;
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+                if u16::from_ne_bytes([low, high]) & NLA_TYPE_MASK == kind {
+                    return Some(value);
+                }
+            }
+        })
     }
 
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
@@ -69,4 +77,40 @@ pub(crate) fn number_at(header: &[u8], offset: usize) -> Option<u32> {
         .first_chunk()
         .copied()
         .map(u32::from_ne_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use netlink_packet_core::NLA_F_NESTED;
+
+    use super::*;
+
+    fn attribute(length: u16, kind: u16, value: &[u8]) -> Vec<u8> {
+        [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat()
+    }
+
+    #[test]
+    fn padding_and_flags_are_no_part_of_an_attribute() {
+        let bytes = [
+            attribute(5, 1, b"a\0\0\0"),
+            attribute(4, 2, b""),
+            attribute(6, 1 | NLA_F_NESTED, b"bc"),
+        ]
+        .concat();
+        assert_eq!(
+            Vec::from_iter(Attributes(&bytes).all(1)),
+            [&b"a"[..], b"bc"]
+        );
+        assert_eq!(Attributes(&bytes).bytes(2), Some(&[][..]));
+        assert_eq!(Attributes(&bytes).bytes(3), None);
+    }
+
+    #[test]
+    fn a_length_that_cannot_be_ends_the_list() {
+        for length in [0, 3, 100] {
+            let good = attribute(8, 1, b"good");
+            let bytes = [&*good, &attribute(length, 1, b"evil"), &good].concat();
+            assert_eq!(Vec::from_iter(Attributes(&bytes).all(1)), [b"good"]);
+        }
+    }
 }
