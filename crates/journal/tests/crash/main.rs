@@ -215,6 +215,22 @@ fn what_was_committed_survives_a_kill_in_any_operation() {
     strike_each_operation(Fault::Kill, Ignored::Nothing).unwrap();
 }
 
+#[test]
+fn a_commit_after_a_failed_sync_is_not_fooled_by_the_cache() {
+    let mut world = World::new(0, Ignored::Nothing);
+    let (mut journal, _) = world.store.open::<Record>(NAMES[0]).unwrap();
+    for action in [Action::Write, Action::Commit, Action::Write] {
+        world.act(0, &mut journal, action).unwrap();
+    }
+    world.disk.set_fault(Fault::Error(0));
+    let failure = journal.commit().unwrap_err().to_string();
+    assert!(failure.contains("sync the journal"), "{failure}");
+
+    let retry = faultless(&[Action::Repeat, Action::Commit]);
+    world.live_through(&[retry, Event::PowerCut]).unwrap();
+    assert_eq!(world.current(0), Some(Record::number(2)));
+}
+
 /// The control. Real filesystems forgive a missing directory sync, so only this disk shows one.
 #[test]
 fn the_rig_notices_when_either_kind_of_sync_is_taken_out() {

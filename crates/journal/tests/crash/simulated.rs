@@ -284,12 +284,17 @@ impl Disk for SimulatedDisk {
     }
 
     fn sync_file(&self, path: &Path) -> io::Result<()> {
-        self.atomically(|state| {
+        self.operate(|state, fails| {
             let is_honoured = state.ignored != Ignored::FileSyncs;
+            let is_error = matches!(state.fault, Fault::Error(_));
             let file = state.file(path)?;
-            if is_honoured {
-                file.durable = file.cached.clone();
+            if fails && is_error {
+                // As on Linux: what could not be written can still be read, and no later sync tries again.
                 file.unsynced.clear();
+            } else if is_honoured && !fails {
+                for edit in file.unsynced.drain(..) {
+                    edit.apply(&mut file.durable);
+                }
             }
             Ok(())
         })
