@@ -51,22 +51,20 @@ const WATCHED: &[(i64, &str, Subject)] = &[
 ];
 
 /// Newer architectures have only the `at` forms of these.
-const WATCHED_OLD_FORMS: &[(i64, &str, Subject)] = cfg_select! {
-    target_arch = "x86_64" => {
-        &[
-            (libc::SYS_chmod, "chmod", Subject::Path(0)),
-            (libc::SYS_creat, "create", Subject::Path(0)),
-            (libc::SYS_link, "link", Subject::Path(1)),
-            (libc::SYS_mkdir, "mkdir", Subject::Path(0)),
-            (libc::SYS_open, "create", Subject::OpenedPath(0)),
-            (libc::SYS_rename, "rename", Subject::Path(0)),
-            (libc::SYS_rmdir, "remove", Subject::Path(0)),
-            (libc::SYS_symlink, "symlink", Subject::Path(1)),
-            (libc::SYS_unlink, "remove", Subject::Path(0)),
-        ]
-    }
-    _ => { &[] }
-};
+#[cfg(target_arch = "x86_64")]
+const WATCHED_OLD_FORMS: &[(i64, &str, Subject)] = &[
+    (libc::SYS_chmod, "chmod", Subject::Path(0)),
+    (libc::SYS_creat, "create", Subject::Path(0)),
+    (libc::SYS_link, "link", Subject::Path(1)),
+    (libc::SYS_mkdir, "mkdir", Subject::Path(0)),
+    (libc::SYS_open, "create", Subject::OpenedPath(0)),
+    (libc::SYS_rename, "rename", Subject::Path(0)),
+    (libc::SYS_rmdir, "remove", Subject::Path(0)),
+    (libc::SYS_symlink, "symlink", Subject::Path(1)),
+    (libc::SYS_unlink, "remove", Subject::Path(0)),
+];
+#[cfg(not(target_arch = "x86_64"))]
+const WATCHED_OLD_FORMS: &[(i64, &str, Subject)] = &[];
 
 /// `IPT_SO_SET_REPLACE`, by which iptables-legacy commits a table of either family.
 const REPLACE_TABLE: u64 = 64;
