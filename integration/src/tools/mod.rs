@@ -9,6 +9,7 @@
 //! ```
 
 mod apt;
+mod cross;
 mod release;
 mod unpack;
 
@@ -20,6 +21,7 @@ use std::process::Command;
 
 use crate::Missing;
 
+pub use cross::CrossToolchain;
 pub use release::Release;
 
 pub const BUSYBOX: Package = Package::debian(&["busybox-static"], &["busybox"]).never_from_path();
