@@ -17,17 +17,22 @@ pub(super) struct Apt {
 
 impl Apt {
     /// Another suite of this machine's mirror, with nothing installed and its lists in `state`.
-    pub fn for_suite(suite: &str, state: &Path) -> Result<Self> {
+    /// The `architecture` is this machine's, unless one is named.
+    pub fn for_suite(suite: &str, architecture: Option<&str>, state: &Path) -> Result<Self> {
         let (sources, lists) = (state.join("sources.list"), state.join("lists"));
         fs::create_dir_all(lists.join("partial"))?;
         fs::write(&sources, format!("deb {} {suite} main\n", mirror()?))?;
-        let options = vec![
+        let mut options = vec![
             format!("Dir::Etc::SourceList={}", sources.display()),
             "Dir::Etc::SourceParts=/nonexistent".to_owned(),
             format!("Dir::State::Lists={}", lists.display()),
             "Dir::State::status=/dev/null".to_owned(),
             format!("Dir::Cache={}", state.display()),
         ];
+        if let Some(architecture) = architecture {
+            options.push(format!("APT::Architecture={architecture}"));
+            options.push(format!("APT::Architectures={architecture}"));
+        }
         let apt = Self { options };
         run(apt.command().args(["update", "--error-on=any"]))?;
         Ok(apt)

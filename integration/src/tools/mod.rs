@@ -95,6 +95,7 @@ pub fn search_path() -> Vec<PathBuf> {
 enum Source {
     Debian,
     Debian11,
+    DebianArm64,
     CondaForge,
 }
 
@@ -130,6 +131,14 @@ impl Package {
         }
     }
 
+    /// Debian 12's arm64 packages `names`, with all their dependencies: a guest's root.
+    pub const fn debian_arm64(names: &'static [&'static str]) -> Self {
+        Self {
+            source: Source::DebianArm64,
+            ..Self::debian(names, &[]).never_from_path()
+        }
+    }
+
     /// conda-forge's packages `names`, each with an optional `=version`.
     pub const fn conda(names: &'static [&'static str], programs: &'static [&'static str]) -> Self {
         Self {
@@ -157,7 +166,7 @@ impl Package {
             programs: self.find_in(&PROGRAM_DIRS.map(|dir| root.join(dir)))?,
             env: match self.source {
                 Source::Debian | Source::Debian11 => debian_environment(&root),
-                Source::CondaForge => Vec::new(),
+                Source::DebianArm64 | Source::CondaForge => Vec::new(),
             },
         })
     }

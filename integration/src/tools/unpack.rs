@@ -24,6 +24,9 @@ pub(super) fn packages(source: Source, names: &[&str]) -> Result<PathBuf> {
         Source::Debian11 => once(&format!("debian11-{name}"), |root| {
             from_debian_11(names, root)
         }),
+        Source::DebianArm64 => once(&format!("arm64-{name}"), |root| {
+            from_debian_arm64(names, root)
+        }),
         Source::CondaForge => once(&name, |root| from_conda_forge(names, root)),
     }
 }
@@ -66,11 +69,18 @@ fn from_debian(names: &[&str], root: &Path) -> Result<()> {
 
 fn from_debian_11(names: &[&str], root: &Path) -> Result<()> {
     let state = root.join(".apt");
-    let apt = Apt::for_suite("bullseye", &state)?;
+    let apt = Apt::for_suite("bullseye", None, &state)?;
     let mut libraries = apt.would_install(names)?;
     // The C library has to match the loader, which is this machine's.
     libraries.retain(|package| package.starts_with("lib") && package != "libc6");
     apt.extract(names, &libraries, root)?;
+    Ok(fs::remove_dir_all(state)?)
+}
+
+fn from_debian_arm64(names: &[&str], root: &Path) -> Result<()> {
+    let state = root.join(".apt");
+    let apt = Apt::for_suite("bookworm", Some("arm64"), &state)?;
+    apt.extract(names, &apt.would_install(names)?, root)?;
     Ok(fs::remove_dir_all(state)?)
 }
 

@@ -1,7 +1,8 @@
 //! Debian's kernel and its modules, unpacked.
 
+use std::fs;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -19,16 +20,24 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn unpack() -> Result<Self> {
+    pub fn amd64() -> Result<Self> {
         let depends = run(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
         let mut words = depends.split_whitespace().skip(1);
-        let release = words.find_map(|word| word.strip_prefix("linux-image-"));
-        let release = release.context("Debian names no kernel")?.to_owned();
-        let package: &str = format!("linux-image-{release}").leak();
+        let package = words.find(|word| word.starts_with("linux-image-"));
+        let package: &str = package.context("Debian names no kernel")?.to_owned().leak();
+        Self::under(&Package::debian(vec![package].leak(), &[]).unpack()?)
+    }
+
+    /// The kernel among the packages that were unpacked at `root`.
+    pub fn under(root: &Path) -> Result<Self> {
+        let release = fs::read_dir(root.join("boot"))?.find_map(|entry| {
+            let name = entry.ok()?.file_name();
+            Some(name.to_str()?.strip_prefix("vmlinuz-")?.to_owned())
+        });
         let kernel = Self {
-            root: Package::debian(vec![package].leak(), &[]).unpack()?,
+            release: release.with_context(|| format!("no kernel under {}", root.display()))?,
+            root: root.to_owned(),
             kmod: KMOD.get()?,
-            release,
         };
         // Installing the package would have made the index.
         let modules = kernel.root.join("lib/modules").join(&kernel.release);

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use holdfast_integration::tools;
+use anyhow::{Context, Result};
+use holdfast_integration::tools::{self, CrossToolchain};
 use serde_json::Value;
 
-use crate::run;
+use crate::{Architecture, run};
 
 pub struct Suite {
     pub program: PathBuf,
@@ -15,25 +15,44 @@ pub struct Suite {
 }
 
 impl Suite {
-    pub fn build(name: &str, filters: &[impl ToString]) -> Result<Self> {
-        let messages = run(Command::new(env!("CARGO"))
-            .current_dir(tools::workspace())
-            .args(["test", "--quiet", "--no-run", "--test", name])
-            .args(["--package", env!("CARGO_PKG_NAME")])
+    /// Builds the named test binaries, each to be run with its filters.
+    pub fn build(
+        architecture: Architecture,
+        selection: &[(&str, &[impl ToString])],
+    ) -> Result<Vec<Self>> {
+        let messages = run(cargo_test(architecture)?
+            .args(["--quiet", "--no-run", "--package", env!("CARGO_PKG_NAME")])
+            .args(selection.iter().flat_map(|(name, _)| ["--test", name]))
             .arg("--message-format=json-render-diagnostics"))?;
-        let program = messages.lines().find_map(|line| {
-            let message: Value = serde_json::from_str(line).ok()?;
-            let executable = message["executable"].as_str()?;
-            (message["target"]["name"] == name).then(|| PathBuf::from(executable))
-        });
-        let program = program.with_context(|| format!("cargo built no test named {name}"))?;
-
-        // A test that was renamed would otherwise drop out of the selection unnoticed.
-        let filters: Vec<String> = filters.iter().map(ToString::to_string).collect();
-        let tests = run(Command::new(&program).arg("--list"))?;
-        for filter in &filters {
-            ensure!(tests.contains(filter), "no test of {name} matches {filter}");
-        }
-        Ok(Self { program, filters })
+        let suite = |(name, filters): &(&str, &[_])| {
+            let program = messages.lines().find_map(|line| executable(line, name));
+            Ok(Self {
+                program: program.with_context(|| format!("cargo built no test named {name}"))?,
+                filters: filters.iter().map(ToString::to_string).collect(),
+            })
+        };
+        selection.iter().map(suite).collect()
     }
+}
+
+fn cargo_test(architecture: Architecture) -> Result<Command> {
+    let mut cargo;
+    match architecture {
+        Architecture::X86 => {
+            cargo = Command::new(env!("CARGO"));
+            cargo.current_dir(tools::workspace()).arg("test");
+        }
+        Architecture::Arm64 => {
+            cargo = CrossToolchain::get()?.command("cargo");
+            cargo.args(["test", "--target", CrossToolchain::TARGET]);
+        }
+    }
+    Ok(cargo)
+}
+
+/// The program that one of cargo's messages announces, if it is the target `name`.
+fn executable(message: &str, name: &str) -> Option<PathBuf> {
+    let message: Value = serde_json::from_str(message).ok()?;
+    let executable = message["executable"].as_str()?;
+    (message["target"]["name"] == name).then(|| executable.into())
 }
