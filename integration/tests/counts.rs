@@ -27,11 +27,7 @@ impl Trace {
 
     /// A request that is repeated while a plugin waits for the kernel counts once.
     fn netlink_requests(&self) -> usize {
-        // DEL waits for its link to go, and strace prints that index as a name only until it has.
-        let varies = |field: &str| {
-            field.starts_with("nlmsg_seq=")
-                || (self.step == "DEL bridge" && field.starts_with("ifi_index="))
-        };
+        let varies = |field: &str| field.starts_with("nlmsg_seq=");
         let without_sequence = |call: &str| -> String {
             let fields = call.split(", ");
             fields.filter(|f| !varies(f)).collect()
@@ -55,11 +51,23 @@ fn publishing(id: &str, port: u16) -> Attachment {
     Attachment::nomad_on(&Network::nomad().with_checkpoint(), id).port(port, 80)
 }
 
-fn run_traced(call: &Call) -> (Output, Vec<String>) {
+/// How strace prints numbers.
+#[derive(Clone, Copy)]
+enum Style {
+    Symbolic,
+    /// A link's index then reads the same before and after the link has gone.
+    Raw,
+}
+
+fn run_traced(call: &Call, style: Style) -> (Output, Vec<String>) {
     let directory = tempfile::tempdir_in("/run").unwrap();
     let mut strace = Command::new(format!("{BIN_DIR}/strace"));
     // A file for each process keeps their lines whole.
-    strace.args(["-ffqqy", "-s", "256", "-o"]);
+    strace.args(["-ffqqy", "-s", "256"]);
+    strace.args(match style {
+        Style::Symbolic => ["-Xabbrev", "-o"],
+        Style::Raw => ["-Xraw", "-o"],
+    });
     strace.arg(directory.path().join("trace"));
     let output = call.output_under(strace);
     let files = fs::read_dir(&directory).unwrap();
@@ -69,13 +77,13 @@ fn run_traced(call: &Call) -> (Output, Vec<String>) {
 }
 
 /// Traces ADD, a repeated ADD, CHECK, DEL and a repeated DEL of a new container.
-fn life_of(host: &Host, id: &str) -> Vec<Trace> {
+fn life_of(host: &Host, id: &str, style: Style) -> Vec<Trace> {
     let _container = host.container(id);
     let mut attachment = publishing(id, 8080);
     let mut traces = Vec::new();
     for verb in ["ADD", "second ADD", "CHECK", "DEL", "second DEL"] {
         let traced = |call: &Call| {
-            let (output, calls) = run_traced(call);
+            let (output, calls) = run_traced(call, style);
             let step = format!("{verb} {}", call.plugin);
             traces.push(Trace { step, calls });
             output
@@ -93,7 +101,7 @@ fn life_of(host: &Host, id: &str) -> Vec<Trace> {
 #[test]
 fn only_add_syncs_and_no_more_than_it_must() {
     const SYNCS: [&str; 5] = ["fsync", "fdatasync", "sync", "syncfs", "sync_file_range"];
-    let life = life_of(&need!(warm_host()), "web");
+    let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
     let counts = life.iter().map(|t| (&*t.step, t.calls_to(&SYNCS).count()));
     let counts: Vec<_> = counts.filter(|&(_, syncs)| syncs > 0).collect();
     let expected = [
@@ -110,7 +118,7 @@ fn only_add_syncs_and_no_more_than_it_must() {
 
 #[test]
 fn counting_an_add_is_one_write_for_the_whole_list() {
-    let life = life_of(&need!(warm_host()), "web");
+    let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
     let is_a_count = |call: &&str| call.contains("/run/holdfast/count-");
     let writes = life.iter().flat_map(|trace| {
         let writes = trace.calls_to(&["write", "pwrite64"]).filter(is_a_count);
@@ -123,9 +131,9 @@ fn counting_an_add_is_one_write_for_the_whole_list() {
 #[track_caller]
 fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {
     let host = need!(warm_host());
-    let alone = life_of(&host, "alone");
+    let alone = life_of(&host, "alone", Style::Raw);
     crowd(&host);
-    let crowded = life_of(&host, "crowded");
+    let crowded = life_of(&host, "crowded", Style::Raw);
 
     let work = |trace: &Trace| {
         [
@@ -178,7 +186,7 @@ fn a_check_that_finds_nothing_wrong_writes_no_file_and_asks_for_no_change() {
         starts(&["write", "pwrite", "rename", "ftruncate"])
             || starts(&["send"]) && requests.iter().any(|request| call.contains(request))
     };
-    let life = life_of(&need!(warm_host()), "web");
+    let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
     let changes = |verb: &str| -> Vec<&String> {
         let traces = life.iter().filter(|trace| trace.step.starts_with(verb));
         traces.flat_map(|t| &t.calls).filter(is_a_change).collect()
