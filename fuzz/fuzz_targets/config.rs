@@ -20,6 +20,7 @@ fn read(config: &Config, args: &Args) {
         accepted((plugin.read)(config, None));
         (plugin.hints)(config);
     }
+    accepted(plugins::static_ipam::read(config, Some(args)));
     accepted(config.valid_attachments());
     if let Some(request) = accepted(Request::read(config, args)) {
         ranges_offer_what_they_list(&request);
