@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use holdfast_integration::{Host, Network, Plugins, VarLib};
+use holdfast_integration::{Host, Plugins, VarLib};
 
 use crate::netavark;
 use crate::stage::Stage;
@@ -52,15 +52,6 @@ impl Contender {
             netavark::install(&host)?;
         }
         Ok(host)
-    }
-
-    pub fn network(self) -> Network {
-        match self {
-            Self::ReferenceNftables => Network::nomad()
-                .set("bridge", "ipMasqBackend", "nftables")
-                .set("portmap", "backend", "nftables"),
-            _ => Network::nomad(),
-        }
     }
 }
 

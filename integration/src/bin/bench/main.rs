@@ -1,6 +1,7 @@
 //! Holdfast beside the reference plugins and netavark. docs/performance.md has the method.
 
 mod contender;
+mod list;
 mod machine;
 mod netavark;
 mod plot;
@@ -51,9 +52,9 @@ struct Options {
     /// Seconds to wait, at most, for the processors to fall idle before a section's samples
     #[arg(long, default_value_t = 15)]
     settle: u64,
-    /// Also measure the peers on a host with this many containers
-    #[arg(long, value_name = "CONTAINERS")]
-    crowded_peers: Option<u16>,
+    /// Containers on a crowded host whose verbs are held against the reference's
+    #[arg(long, value_name = "CONTAINERS", default_value_t = 250, value_parser = value_parser!(u16).range(1..=1020))]
+    crowded_peers: u16,
     /// Leave out the peers
     #[arg(long)]
     alone: bool,
@@ -82,6 +83,10 @@ impl Run {
     fn references(&self) -> Vec<Contender> {
         let all = self.contenders.iter().copied();
         all.filter(|contender| contender.is_reference()).collect()
+    }
+
+    fn ours_and_references(&self) -> Vec<Contender> {
+        [vec![Contender::Holdfast], self.references()].concat()
     }
 
     /// Waits out what the kernel still has to do for the hosts that were made or dropped.

@@ -10,6 +10,7 @@ use holdfast_integration::{
 };
 
 use crate::contender::Contender;
+use crate::list::List;
 use crate::netavark;
 use crate::runner::{self, Runner};
 
@@ -21,6 +22,7 @@ pub type Laps = Vec<(String, Duration)>;
 
 pub struct Stage {
     pub contender: Contender,
+    list: List,
     pub host: Host,
     /// The name and port of each container that stays.
     pub residents: Vec<(String, u16)>,
@@ -41,16 +43,21 @@ impl Stage {
     }
 
     pub fn with_residents(contender: Contender, count: u16) -> Result<Self> {
+        Self::on(List::Nomad, contender, count)
+    }
+
+    pub fn on(list: List, contender: Contender, residents: u16) -> Result<Self> {
         let host = contender.host()?;
         // A closed UDP port must be refused every time.
         host.set_sysctl("ipv4/icmp_ratemask", "0");
         let mut stage = Self {
             contender,
+            list,
             host,
             residents: Vec::new(),
             guests: 0,
         };
-        for _ in 0..count {
+        for _ in 0..residents {
             // Only its mount is kept. Descriptors held here would slow the start of every process.
             let mut guest = stage.guest();
             stage.run(Verb::Add, &mut guest, runner::plainly)?;
@@ -72,7 +79,7 @@ impl Stage {
         let id = format!("guest{number}");
         let container = self.host.container(&id);
         container.serve(SERVED_PORT);
-        let bare = Attachment::nomad_on(&self.contender.network(), &id);
+        let bare = Attachment::nomad_on(&self.list.network(self.contender), &id);
         let attachment = ports.clone().fold(bare, |a, p| a.port(p, SERVED_PORT));
         Guest {
             number,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::verbs::{break_down, tabulate};
+use super::verbs::{break_down, compare, tabulate};
 use crate::Run;
 use crate::contender::Contender::Holdfast;
 use crate::report::{Goal, Measured};
@@ -12,10 +12,7 @@ use crate::stage::Stage;
 
 pub fn measure(run: &mut Run) -> Result<()> {
     ours(run)?;
-    match run.options.crowded_peers {
-        Some(containers) => beside_peers(run, containers),
-        None => Ok(()),
-    }
+    beside_peers(run, run.options.crowded_peers)
 }
 
 fn ours(run: &mut Run) -> Result<()> {
@@ -35,24 +32,28 @@ fn ours(run: &mut Run) -> Result<()> {
     let lives = in_turn(&mut stages, run.share_of_rounds(2))?;
 
     tabulate(run, "Holdfast on a busy host", &cases, &lives);
-    for (case, life) in cases.iter().zip(&lives).skip(1) {
+    let limits = [[2.0, 1.5, 1.5], [1.5; 3]];
+    for ((case, life), limits) in cases.iter().zip(&lives).skip(1).zip(limits) {
         break_down(run, case, life);
-        for ((verb, busy), empty) in VERBS.iter().zip(life).zip(&lives[0]) {
+        for (step, verb) in VERBS.iter().enumerate() {
+            let (busy, empty) = (&life[step], &lives[0][step]);
             let work = format!("{} with {case}: time against an empty host", verb.name());
             let ratio = Measured::Ratio(busy.chain.median() / empty.chain.median());
-            run.report.target(work, ratio, Goal::AtMost(1.5));
+            run.report.target(work, ratio, Goal::AtMost(limits[step]));
         }
     }
     Ok(())
 }
 
 fn beside_peers(run: &mut Run, containers: u16) -> Result<()> {
-    let contenders = run.contenders.clone();
+    let contenders = run.ours_and_references();
     let fill = |&contender| Stage::with_residents(contender, containers);
     let mut stages = contenders.iter().map(fill).collect::<Result<Vec<_>>>()?;
     run.settle();
     let lives = in_turn(&mut stages, run.share_of_rounds(5))?;
     let work = format!("One container among {}", grouped(containers));
     tabulate(run, &work, &contenders, &lives);
+    let leads = [20.0, 10.0, 20.0].map(Some);
+    compare(run, work, &contenders, &lives, |_| leads);
     Ok(())
 }

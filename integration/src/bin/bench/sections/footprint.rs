@@ -53,11 +53,11 @@ pub fn measure(run: &mut Run) -> Result<()> {
     run.report
         .target("Peak memory of a plugin", peak, Goal::Under(5.0));
     if let Some(theirs) = theirs {
-        let [ours, theirs] = [ours, theirs].map(|all| all.disk.values().sum::<f64>());
-        let (six, five) = (figure(ours), figure(theirs));
-        let work = format!("Size of the six ({six} MB) against the reference's five ({five} MB)");
-        run.report
-            .target(work, Measured::Ratio(ours / theirs), Goal::Under(0.5));
+        let shares = (theirs.disk.iter()).map(|(plugin, size)| (plugin, ours.disk[plugin] / size));
+        if let Some((plugin, share)) = shares.max_by(|a, b| a.1.total_cmp(&b.1)) {
+            let work = format!("Size against the reference's, at its worst ({plugin})");
+            (run.report).target(work, Measured::Ratio(share), Goal::Under(1.0));
+        }
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ impl Footprint {
 
         let mut guest = stage.guest();
         if contender == Contender::Holdfast {
-            guest.attachment.network = contender.network().with_checkpoint();
+            guest.attachment.network = guest.attachment.network.with_checkpoint();
         }
         for verb in VERBS {
             stage.run(verb, &mut guest, &mut watched)?;

@@ -1,11 +1,12 @@
 //! Each section measures one kind of work, and holds it against its targets.
 
 mod burst;
-mod connections;
 mod crowd;
 mod footprint;
+mod lists;
 mod ports;
 mod repair;
+mod traffic;
 mod verbs;
 
 use anyhow::Result;
@@ -17,6 +18,8 @@ use crate::Run;
 pub enum Section {
     /// ADD, CHECK and DEL of a container with one port
     Verbs,
+    /// The same inside `checkpoint`, and on kind's and k3s's chains
+    Lists,
     /// The same among many containers, and among many foreign rules
     Crowd,
     /// Many ADDs at once, then as many DELs
@@ -27,21 +30,22 @@ pub enum Section {
     Repair,
     /// Peak memory, and the size of the binaries
     Footprint,
-    /// New connections a second through a published port
+    /// New connections a second, and throughput
     // Last, since its tracked flows stay for a while in a table that all hosts share.
-    Connections,
+    Traffic,
 }
 
 impl Section {
     pub fn measure(self, run: &mut Run) -> Result<()> {
         match self {
             Self::Verbs => verbs::measure(run),
+            Self::Lists => lists::measure(run),
             Self::Crowd => crowd::measure(run),
             Self::Burst => burst::measure(run),
             Self::Ports => ports::measure(run),
             Self::Repair => repair::measure(run),
             Self::Footprint => footprint::measure(run),
-            Self::Connections => connections::measure(run),
+            Self::Traffic => traffic::measure(run),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use anyhow::Result;
 
 use crate::contender::Contender;
+use crate::list::List;
 use crate::report::{Goal, Measured, Table};
 use crate::rounds::{Life, VERBS, in_turn};
 use crate::stage::Stage;
@@ -20,17 +21,31 @@ pub fn measure(run: &mut Run) -> Result<()> {
     tabulate(run, "One container with one port", &contenders, &lives);
     break_down(run, "one port", &lives[0]);
     run.report.plot(plot::draw(&contenders, &lives));
+    compare(run, List::Nomad, &contenders, &lives, wanted_leads);
+    let add = &lives[0][0].chain;
+    let spread = Measured::Ratio(add.p99() / add.median());
+    (run.report).target("ADD: p99 against the median", spread, Goal::AtMost(2.0));
+    Ok(())
+}
+
+/// Holds Holdfast's speed, whose life is the first, against each peer's.
+pub fn compare(
+    run: &mut Run,
+    case: impl Display,
+    contenders: &[Contender],
+    lives: &[Life],
+    wanted_leads: impl Fn(Contender) -> [Option<f64>; 3],
+) {
     for (step, verb) in VERBS.into_iter().enumerate() {
-        for (&peer, life) in contenders.iter().zip(&lives) {
+        for (&peer, life) in contenders.iter().zip(lives).skip(1) {
             if let Some(lead) = wanted_leads(peer)[step] {
                 let ratio = life[step].chain.median() / lives[0][step].chain.median();
-                let work = format!("{}: speed against {peer}", verb.name());
+                let work = format!("{case}, {}: speed against {peer}", verb.name());
                 run.report
                     .target(work, Measured::Ratio(ratio), Goal::AtLeast(lead));
             }
         }
     }
-    Ok(())
 }
 
 /// How many times faster than `peer` each verb should be.
@@ -38,7 +53,7 @@ fn wanted_leads(peer: Contender) -> [Option<f64>; 3] {
     match peer {
         Contender::Holdfast => [None; 3],
         Contender::Netavark => [Some(3.5), None, Some(1.5)],
-        Contender::ReferenceIptables | Contender::ReferenceNftables => [12.0, 8.0, 8.0].map(Some),
+        Contender::ReferenceIptables | Contender::ReferenceNftables => [13.0, 10.0, 20.0].map(Some),
     }
 }
 

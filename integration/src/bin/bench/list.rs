@@ -1,0 +1,70 @@
+//! The chains that are measured.
+
+use std::fmt;
+
+use holdfast_integration::Network;
+use serde_json::json;
+
+use crate::contender::Contender;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum List {
+    Nomad,
+    /// The reference has no `checkpoint`, and runs the same plugins without.
+    NomadInCheckpoint,
+    Kind,
+    /// What k3s's flannel hands on, for a pod with bandwidth annotations.
+    K3s,
+}
+
+impl List {
+    pub fn network(self, contender: Contender) -> Network {
+        let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
+        let ipam = |directory| {
+            json!({
+                "type": "host-local",
+                "dataDir": directory,
+                "ranges": [[{"subnet": "10.244.0.0/20"}]],
+                "routes": [{"dst": "0.0.0.0/0"}],
+            })
+        };
+        // kind's own list is of a version that has no CHECK.
+        let network = match self {
+            Self::Nomad | Self::NomadInCheckpoint => Network::nomad(),
+            Self::Kind => {
+                let ptp = json!({"type": "ptp", "mtu": 1500, "ipam": ipam("/run/cni-ipam-state")});
+                Network::new("kindnet", "1.0.0", [ptp, portmap])
+            }
+            Self::K3s => {
+                let bridge = json!({
+                    "type": "bridge",
+                    "isDefaultGateway": true,
+                    "forceAddress": true,
+                    "hairpinMode": true,
+                    "mtu": 1450,
+                    "ipam": ipam("/var/lib/cni/networks"),
+                });
+                Network::new("cbr0", "1.0.0", [bridge, portmap]).shaped()
+            }
+        };
+        match (contender, self) {
+            (Contender::Holdfast, Self::NomadInCheckpoint) => network.inside_checkpoint(),
+            (Contender::ReferenceNftables, Self::Nomad | Self::NomadInCheckpoint) => network
+                .set("bridge", "ipMasqBackend", "nftables")
+                .set("portmap", "backend", "nftables"),
+            (Contender::ReferenceNftables, _) => network.set("portmap", "backend", "nftables"),
+            _ => network,
+        }
+    }
+}
+
+impl fmt::Display for List {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nomad => "Nomad's chain",
+            Self::NomadInCheckpoint => "Nomad's chain inside `checkpoint`",
+            Self::Kind => "kind's chain",
+            Self::K3s => "k3s's chain",
+        })
+    }
+}
