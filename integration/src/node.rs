@@ -71,8 +71,10 @@ impl Node {
 
     /// Runs a shell script that may fail. It stops at the first command that does.
     pub fn try_sh(&self, script: &str) -> Output {
-        let output = self.command("/bin/sh").args(["-ec", script]).output();
-        output.expect("running /bin/sh")
+        // Started from inside, it needs no copy of this process, as a `command` does.
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-ec", script]).env_clear().envs(self.env());
+        self.enter(|| shell.output()).expect("running /bin/sh")
     }
 
     /// Runs a shell script that must succeed, and returns what it printed.
