@@ -3,6 +3,9 @@ PROFILE ?= release
 CARGO_TARGET_DIR ?= target
 DIST ?= $(CARGO_TARGET_DIR)/dist
 
+# A network test spends much of its time waiting for the kernel.
+export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
+
 CNIDIR ?= /opt/cni/bin
 PREFIX ?= /usr/local
 
@@ -135,6 +138,10 @@ test-quick:
 # The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
 	$(CARGO) run --package holdfast-integration --bin vm
+
+# The main scenarios on Debian's arm64 kernel, likewise.
+test-arm64:
+	$(CARGO) run --package holdfast-integration --bin vm -- --arm64
 
 # Several runtimes at once, beside kills, flushes and repairs. `make test` has a minute of it.
 SOAK_SECONDS ?= 1800

@@ -46,6 +46,8 @@ pub const MKFS_XFS: Package = Package::debian(&["xfsprogs"], &["mkfs.xfs"]);
 pub const NETAVARK: Package = Package::conda(&["netavark"], &["netavark"]);
 pub const NFT: Package = Package::debian(&["nftables"], &["nft"]);
 pub const NOMAD: Package = Package::conda(&["nomad"], &["nomad"]);
+/// For [`Host::detach_root`](crate::Host::detach_root): it works only from its usual place.
+pub const RPM: Package = Package::debian(&["rpm"], &[]);
 pub const SYSCTL: Package = Package::debian(&["procps"], &["sysctl"]);
 pub const STRACE: Package = Package::debian(&["strace"], &["strace"]);
 pub const REFERENCE_PACKAGE: &str = "cni-plugins=1.3.0";

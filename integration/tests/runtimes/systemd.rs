@@ -1,14 +1,13 @@
 //! The packages and the `watch` service, under real systemd.
 
 use anyhow::ensure;
-use holdfast_integration::tools::Package;
+use holdfast_integration::tools::{Package, RPM};
 use holdfast_integration::*;
 
 use crate::rig::eventually;
 use crate::rig::system::System;
 
 const SYSTEMD: Package = Package::debian(&["systemd", "libsystemd-shared"], &[]);
-const RPM: Package = Package::debian(&["rpm"], &[]);
 const UNIT: &str = "holdfast-watch.service";
 
 /// It finds no unit but ours and an empty target, so nothing sets the machine up. On version 1

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
+use holdfast_integration::tools::{CrossToolchain, RPM};
 use holdfast_integration::*;
 use serde_json::Value;
 
-use super::managers::RPM;
 use super::{assert_runs_the_main_job, bare_host};
 use crate::support::*;
 
@@ -130,4 +130,18 @@ fn dist_builds_four_files_with_checksums_and_the_tarball_runs_the_main_job() {
         "/run/tarball/holdfast install; diff -x holdfast -x LICENSE.* /run/tarball /opt/cni/bin",
     );
     assert_runs_the_main_job(&host, unpacked, &unpacked.join("holdfast"));
+}
+
+#[test]
+fn dist_builds_the_same_for_arm64() {
+    const ARM64: u16 = 183;
+    let built = need!(CrossToolchain::get()).product().unwrap();
+    let host = need!(bare_host());
+    need!(host.detach_root(&[RPM]));
+    let built = format!("BUILT={}", built.display());
+    assert_dist_is_whole(&host, &["ARCH=arm64", &built], ["arm64", "aarch64"]);
+    for program in product::PLUGINS.into_iter().chain(["holdfast"]) {
+        let machine = host.sh(&format!("exec od -An -tu2 -j18 -N2 /run/tarball/{program}"));
+        assert_eq!(machine.trim().parse(), Ok(ARM64), "{program}");
+    }
 }

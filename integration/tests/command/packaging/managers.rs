@@ -3,12 +3,11 @@
 use std::fs;
 use std::sync::OnceLock;
 
-use holdfast_integration::tools::Package;
+use holdfast_integration::tools::{Package, RPM};
 use holdfast_integration::*;
 
 use super::bare_host;
 
-pub const RPM: Package = Package::debian(&["rpm"], &[]);
 /// The name under which Kubernetes' repositories have the reference plugins.
 pub const THEIRS: &str = "kubernetes-cni";
 
