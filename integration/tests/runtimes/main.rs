@@ -5,5 +5,6 @@
 
 mod containerd;
 mod nomad;
+mod podman;
 mod rig;
 mod systemd;

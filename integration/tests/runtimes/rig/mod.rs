@@ -6,6 +6,7 @@ pub mod docker;
 pub mod job;
 pub mod machine;
 pub mod nomad;
+pub mod podman;
 pub mod system;
 pub mod workload;
 
