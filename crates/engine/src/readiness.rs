@@ -23,6 +23,10 @@ pub fn status(host: &Host, definition: &Definition, config: &Config) -> Result<(
         could_add(host, &*plugin, Links::of(&hints)).map_err(unavailable)?;
     }
     match plugin.ipam() {
+        // `doctor` asks in the newest version whatever the list's is, and the delegate may be older.
+        Ipam::External(ipam) if host.settings.is_diagnosing => {
+            ipam.locate().map(drop).map_err(unavailable)
+        }
         Ipam::External(ipam) => status_of(ipam),
         Ipam::None | Ipam::Leases(_) | Ipam::Fixed(_) => Ok(()),
     }

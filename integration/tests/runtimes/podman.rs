@@ -151,3 +151,20 @@ fn a_container_starts_again_at_its_address_after_a_reboot() {
     assert_eq!(probe(host, PORT).unwrap(), after);
     assert_removal_leaves_nothing(&podman);
 }
+
+#[test]
+fn doctor_passes_the_lists_that_podman_writes() {
+    let podman = need!(Podman::new());
+    for options in [
+        "--ipv6 dual",
+        "--internal internal",
+        "--opt isolate=true --opt mtu=1400 isolated",
+        "--ipam-driver none unaddressed",
+        "--driver macvlan --opt parent=eth0 --subnet 192.0.2.0/24 lan",
+        // Debian's dhcp is older than STATUS.
+        "--driver macvlan --opt parent=eth0 --ipam-driver dhcp leased",
+    ] {
+        podman.podman(&format!("network create {options}"));
+    }
+    assert_healthy(&podman);
+}
