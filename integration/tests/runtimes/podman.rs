@@ -168,3 +168,30 @@ fn doctor_passes_the_lists_that_podman_writes() {
     }
     assert_healthy(&podman);
 }
+
+#[test]
+fn doctor_and_adopt_go_by_the_plugins_that_podman_finds() {
+    let podman = need!(Podman::as_packaged());
+    let host = &podman.machine.host;
+    podman.podman("network create --driver macvlan --opt parent=eth0 lan");
+    let before = podman.run("web", PORT, "");
+
+    // Ours are in /opt/cni/bin, so no DEL would reach them.
+    let report = podman.holdfast("doctor");
+    for plugin in ["/usr/lib/cni/bridge", "/usr/lib/cni/macvlan"] {
+        assert!(report.contains(plugin), "{report}");
+    }
+    podman.holdfast("adopt");
+    assert!(host.journals().is_empty(), "it was adopted");
+
+    podman.install_ours_in_usr_local();
+    podman.machine.system().sh("rm /opt/cni/bin");
+    podman.holdfast("adopt");
+    assert_healthy(&podman);
+    assert_eq!(probe(host, PORT).unwrap(), before);
+
+    host.flush_firewall();
+    podman.holdfast("repair web");
+    assert_eq!(probe(host, PORT).unwrap(), before);
+    assert_removal_leaves_nothing(&podman);
+}

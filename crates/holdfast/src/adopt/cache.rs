@@ -14,6 +14,9 @@ use engine::CachedCall;
 use plugins::checkpoint::{self, Checkpoint};
 use serde_json::{Map, Value};
 
+use crate::cli;
+use crate::doctor::podman;
+
 /// Far above a call with every port mapped.
 const LARGEST: u64 = 64 << 20;
 
@@ -26,7 +29,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// The cache does not say where the plugins were, so `search_path` does.
+    /// The cache does not say where the plugins were, so `search_path` does. If that is the usual
+    /// one, Podman's calls get Podman's.
     pub fn read(directory: &Path, search_path: &str) -> Result<Self> {
         let listing = match fs::read_dir(directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
@@ -89,7 +93,12 @@ fn parse(bytes: &[u8], search_path: &str, unix_seconds: u64) -> Result<CachedCal
     let in_result = result.inside(ifname).and_then(|one| one.sandbox.as_deref());
     let sandbox = entry.get("netns").text()?.or(in_result).unwrap_or_default();
     let pairs = (entry.get("cniArgs")).each(|pair| Ok(pair.texts()?.join("=")))?;
-    let args = pairs.join(";");
+    let args = Args(pairs.join(";"));
+    let search_path = if search_path == cli::CNI_PATH && podman::is_caller(&args) {
+        podman::search_path()?
+    } else {
+        search_path.to_owned()
+    };
 
     let list = BASE64_STANDARD.decode(text("config")?);
     let list = json::parse("its config", &list.context("its config is not base64")?)?;
@@ -97,8 +106,8 @@ fn parse(bytes: &[u8], search_path: &str, unix_seconds: u64) -> Result<CachedCal
     let invoke = |plugin: Field| -> cni::Result<_> {
         Ok(Invocation {
             plugin: plugin.get("type").text()?.unwrap_or_default().into(),
-            search_path: search_path.into(),
-            args: args.clone(),
+            search_path: search_path.clone(),
+            args: args.0.clone(),
             input: input_for(&plugin, &list, &entry)?.to_string(),
         })
     };
@@ -117,7 +126,7 @@ fn parse(bytes: &[u8], search_path: &str, unix_seconds: u64) -> Result<CachedCal
     let target = Target {
         id,
         sandbox: sandbox.into(),
-        args: Args(args),
+        args,
     };
     Ok(CachedCall {
         target,
@@ -191,6 +200,20 @@ mod tests {
             input(1)["runtimeConfig"],
             json!({"portMappings": [{"HostPort": 80}]})
         );
+    }
+
+    #[test]
+    fn a_path_that_was_given_and_a_kubernetes_pods_are_not_replaced_by_podmans() {
+        let path_for = |args: Value, given| {
+            let mut entry = entry(&json!({"type": "bridge"}));
+            entry["cniArgs"] = args;
+            let call = parse(entry.to_string().as_bytes(), given, 0).unwrap();
+            call.plugins[0].search_path.clone()
+        };
+        let (name, namespace) = (["K8S_POD_NAME", "web"], ["K8S_POD_NAMESPACE", "shop"]);
+        assert_eq!(path_for(json!([name]), "/bin"), "/bin");
+        let usual = cli::CNI_PATH;
+        assert_eq!(path_for(json!([name, namespace]), usual), usual);
     }
 
     #[test]

@@ -16,6 +16,7 @@ use anyhow::Result;
 use engine::Host;
 use serde::Serialize;
 
+pub use self::configs::podman;
 use crate::cli::Doctor;
 use crate::inventory::Inventory;
 use crate::output::{

@@ -3,7 +3,7 @@
 
 mod files;
 mod overlap;
-mod podman;
+pub mod podman;
 mod remarks;
 
 use std::collections::BTreeMap;
@@ -92,7 +92,7 @@ impl Reader<'_> {
         if plugins.is_empty() {
             return Err(list.get("plugins").invalid("a list of plugins").into());
         }
-        if self.search_path == cli::CNI_PATH && podman::owns(&plugins) {
+        if self.search_path == cli::CNI_PATH && podman::owns(file, &list, &plugins)? {
             self.search_path = podman::search_path()?;
         }
         self.plugins(&list, &plugins, None);
