@@ -195,3 +195,21 @@ fn doctor_and_adopt_go_by_the_plugins_that_podman_finds() {
     assert_eq!(probe(host, PORT).unwrap(), before);
     assert_removal_leaves_nothing(&podman);
 }
+
+#[test]
+fn why_follows_the_network_that_holds_an_adopted_containers_port() {
+    let podman = need!(Podman::as_packaged());
+    podman.podman("network create back");
+    let task = podman.run("web", PORT, "");
+    podman.podman("network connect back web");
+    podman.install_ours_in_usr_local();
+    podman.holdfast("adopt");
+
+    for target in [&PORT.to_string(), "web"] {
+        let report = podman.holdfast(&format!("why {target}"));
+        let way = format!("{PORT}/tcp -> {}:", task.address);
+        assert!(report.contains(&way), "{report}");
+    }
+    assert_eq!(probe(&podman.machine.host, PORT).unwrap(), task);
+    assert_removal_leaves_nothing(&podman);
+}

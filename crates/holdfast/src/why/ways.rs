@@ -1,5 +1,6 @@
 //! Which published ports a target means, and at which address a client would dial each.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -24,10 +25,16 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Newest first.
+    /// Newest first, by when each first asked for its ports. That decides between one container's
+    /// attachments, and after an adoption or a repeated ADD it is not the inventory's order.
     pub fn all(inventory: &Inventory) -> Vec<Self> {
+        let mut attachments = Vec::from_iter(&inventory.attachments);
+        attachments.sort_by_key(|one| {
+            let (claimed, added) = (one.record.claimed, one.record.placement.added);
+            Reverse((claimed.map_or(added, |times| times.first), one.id()))
+        });
         let mut claims = Vec::new();
-        for attachment in &inventory.attachments {
+        for attachment in attachments {
             let Some(ports) = attachment.record.ports() else {
                 continue;
             };
