@@ -213,3 +213,18 @@ fn why_follows_the_network_that_holds_an_adopted_containers_port() {
     assert_eq!(probe(&podman.machine.host, PORT).unwrap(), task);
     assert_removal_leaves_nothing(&podman);
 }
+
+#[test]
+fn a_running_container_goes_back_to_the_distributions_plugins() {
+    let podman = need!(Podman::as_packaged());
+    let host = &podman.machine.host;
+    podman.install_ours_in_usr_local();
+    let before = podman.run("web", PORT, "");
+    assert_eq!(host.journals().len(), 1);
+
+    podman.holdfast("uninstall --to /usr/local/libexec/cni --files-only");
+    podman.holdfast("hand-back --cni-path /usr/lib/cni");
+
+    assert_eq!(probe(host, PORT).unwrap(), before);
+    assert_removal_leaves_nothing(&podman);
+}

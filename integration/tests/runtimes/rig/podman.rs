@@ -110,8 +110,7 @@ cni_plugin_dirs = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"]"#;
     pub fn install_ours_in_usr_local(&self) {
         self.machine.system().sh(&format!(
             "mount -t tmpfs tmpfs /usr/local
-             mkdir /usr/local/libexec
-             ln -s {CNI_PATH} /usr/local/libexec/cni"
+             holdfast install --from {CNI_PATH} --to /usr/local/libexec/cni"
         ));
     }
 
