@@ -15,11 +15,17 @@ pub struct Machine {
 impl Machine {
     /// A machine whose runtimes know `network` and no other list.
     pub fn new(options: HostOptions, network: &Network) -> Result<Self, Missing> {
+        let machine = Self::without_network(options)?;
+        let list = format!("{}/{}.conflist", lists_dir(), network.name());
+        machine.host.write(list, network.0.to_string());
+        Ok(machine)
+    }
+
+    pub fn without_network(options: HostOptions) -> Result<Self, Missing> {
         let host = options.start()?;
         let system = Some(System::boot(&host)?);
         host.add_tool(&tools::BUSYBOX.get()?);
-        let list = format!("{}/{}.conflist", lists_dir(), network.name());
-        host.write(list, network.0.to_string());
+        host.sh(&format!("exec mkdir -p {}", lists_dir()));
         workload::install(&host);
         Ok(Self { system, host })
     }

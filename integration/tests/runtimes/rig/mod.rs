@@ -4,6 +4,7 @@ mod cgroup;
 pub mod containerd;
 pub mod docker;
 pub mod job;
+pub mod kubernetes;
 pub mod machine;
 pub mod nomad;
 pub mod podman;

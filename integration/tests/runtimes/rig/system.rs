@@ -126,6 +126,11 @@ impl System {
         }
     }
 
+    /// The way from outside to one of the system's paths, such as a mount that a runtime made.
+    pub fn path(&self, path: &str) -> String {
+        format!("/proc/{}/root{path}", self.init_pid)
+    }
+
     /// Starts a daemon, with a new log.
     pub fn start(&self, name: &str, command: &str) {
         let log = self.log_path(name);

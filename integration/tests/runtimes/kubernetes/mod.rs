@@ -1,0 +1,5 @@
+//! Kubernetes, on two nodes. A cluster takes long to start, so a test takes one through many steps.
+
+mod life;
+mod lists;
+mod traffic;
