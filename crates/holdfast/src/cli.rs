@@ -29,6 +29,7 @@ use crate::why::{Destination, Target};
 Environment:
   HOLDFAST_CONFIG       The settings file [default: /etc/holdfast/config.toml]
   HOLDFAST_STATE_DIR    Where the journal is [default: /var/lib/cni/holdfast]
+  HOLDFAST_HOST_PID     From a pod: a process of the host, in whose mounts to work
   DOCKER_HOST           Docker's socket [default: unix:///var/run/docker.sock]
   NO_COLOR              Turns colour off"
 )]

@@ -17,6 +17,7 @@ mod manual;
 mod metrics;
 mod name;
 mod output;
+mod pod;
 mod repair;
 mod show;
 mod summary;
@@ -35,7 +36,8 @@ use engine::{Host, Settings};
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    run(Cli::parse().command).unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    pod::on_host(|| run(command)).unwrap_or_else(|error| {
         output::warn(format_args!("{error:#}"));
         if fs::metadata("/proc/self").is_ok_and(|process| process.uid() != 0) {
             output::warn("the journal and the firewall are open only to root: try sudo");

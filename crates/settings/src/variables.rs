@@ -10,6 +10,8 @@ use crate::spelling;
 
 pub(crate) const PREFIX: &str = "HOLDFAST_";
 const FILE: &str = "CONFIG";
+/// Only the command reads it, before there is a settings file to find.
+const HOST_PID: &str = "HOST_PID";
 /// Holdfast's own programs tell each other these.
 const INTERNAL: &str = "INTERNAL_";
 
@@ -49,7 +51,7 @@ impl Variables {
 
     pub fn unknown(&self) -> Vec<UnknownVariable> {
         let keys = Setting::ALL.map(|setting| setting.key().to_ascii_uppercase());
-        let known = || keys.iter().map(String::as_str).chain([FILE]);
+        let known = || keys.iter().map(String::as_str).chain([FILE, HOST_PID]);
         let is_unknown =
             |name: &&String| !name.starts_with(INTERNAL) && known().all(|one| one != *name);
         let unknown = self

@@ -10,7 +10,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::output;
+use crate::{output, pod};
 
 /// tar and install(1) delete a file before they write its successor.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(3);
@@ -19,6 +19,8 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(3);
 pub struct Program {
     path: PathBuf,
     identity: (u64, u64),
+    /// An image's file never changes, and the same path on the host would be another program.
+    is_in_image: bool,
 }
 
 fn identity(path: &Path) -> io::Result<(u64, u64)> {
@@ -31,17 +33,21 @@ impl Program {
             Ok::<_, io::Error>(Self {
                 path: env::current_exe()?,
                 identity: identity(Path::new("/proc/self/exe"))?,
+                is_in_image: pod::has_left_its_image(),
             })
         };
         find().context("cannot find this program's own file")
     }
 
     pub fn is_installed(&self) -> bool {
-        identity(&self.path).is_ok_and(|present| present == self.identity)
+        self.is_in_image || identity(&self.path).is_ok_and(|present| present == self.identity)
     }
 
     /// Becomes the file that is now in its place, if there is another, and fails if there is none.
     pub fn follow_its_file(&self) -> Result<()> {
+        if self.is_in_image {
+            return Ok(());
+        }
         let exists = deadline::poll(LONGEST_ABSENCE, || self.path.try_exists());
         ensure!(
             exists.with_context(|| format!("cannot look at {:?}", self.path))?,
