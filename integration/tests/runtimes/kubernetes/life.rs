@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 
-use holdfast_integration::{SETTINGS_FILE, need};
+use holdfast_integration::{BIN_DIR, Flavour, SETTINGS_FILE, need, product};
 
 use super::lists::PodNetwork;
 use super::traffic::{
-    OUTSIDE_PORT, all_paths, assert_limited_as_annotated, assert_no_gap, direct_paths,
-    wait_until_open,
+    all_paths, assert_limited_as_annotated, assert_no_gap, direct_paths, wait_until_open,
 };
 use crate::rig::kubernetes::{Cluster, Pod, PodSpec};
 
@@ -35,44 +34,37 @@ fn pods_on_a_list_like_calicos_outlast_a_swap_a_flush_and_a_reboot_and_leave_not
 }
 
 fn live_through(network: PodNetwork) {
-    let t = std::time::Instant::now();
-    let mut cluster = need!(Cluster::start(|node| network.install(node)));
-    dbg!(t.elapsed());
-    cluster.control.host.serve(OUTSIDE_PORT);
+    let mut cluster = need!(Cluster::start(Flavour::Nft, |node| network.install(node)));
     // These take the first addresses, so that the others cannot get theirs back by counting.
     let first = cluster.start_pods(&PodSpec::pair("first", 1));
     let mut pods = cluster.start_pods(&PodSpec::pair("old", 2));
-    dbg!(t.elapsed());
 
     assert_no_gap(&all_paths(&cluster, network, &pods), || swap(&cluster));
-    dbg!(t.elapsed());
     pods.extend(cluster.start_pods(&PodSpec::pair("new", 3)));
     cluster.delete_pods(first);
     assert_all_works(&cluster, network, &pods);
-    dbg!(t.elapsed());
 
     assert_flush_is_healed(&cluster, network, &pods);
-    dbg!(t.elapsed());
 
-    let before = addresses(&pods);
+    let before = sticky_addresses(network, &pods);
     let pods = reboot(&mut cluster, network, pods);
-    dbg!(t.elapsed());
-    assert_eq!(addresses(&pods), before);
+    assert_eq!(sticky_addresses(network, &pods), before);
     assert_all_works(&cluster, network, &pods);
-    dbg!(t.elapsed());
 
     cluster.delete_pods(pods);
     for node in &cluster.nodes {
         node.machine.wait_until_clean();
     }
-    dbg!(t.elapsed());
 }
 
 fn swap(cluster: &Cluster) {
+    let ours = product::directory().display();
     for node in &cluster.nodes {
         node.host().write(SETTINGS_FILE, STICKY);
-        node.host().install_ours();
-        eprintln!("{}", node.system().sh("exec holdfast adopt"));
+        let report = node.system().sh(&format!(
+            "{ours}/holdfast install; ln -s {ours}/holdfast {BIN_DIR}; holdfast adopt"
+        ));
+        assert!(report.contains("adopted 2 attachments"), "{report}");
     }
 }
 
@@ -81,7 +73,7 @@ fn assert_all_works(cluster: &Cluster, network: PodNetwork, pods: &[Pod]) {
     assert_limited_as_annotated(cluster, pods);
     for node in &cluster.nodes {
         let report = node.system().sh("exec holdfast doctor");
-        eprintln!("{report}");
+        assert_eq!(report, "2 attachments checked: no problems\n");
     }
 }
 
@@ -117,7 +109,9 @@ fn reboot(cluster: &mut Cluster, network: PodNetwork, pods: Vec<Pod>) -> Vec<Pod
     cluster.enter_pods(&specs)
 }
 
-fn addresses(pods: &[Pod]) -> Vec<(String, Vec<IpAddr>)> {
+/// Adoption goes by the list, so it knows nothing of the leases that a foreign plugin has taken.
+fn sticky_addresses(network: PodNetwork, pods: &[Pod]) -> Vec<(String, Vec<IpAddr>)> {
+    let is_sticky = |pod: &&Pod| !(network.has_foreign_plugin() && pod.name().starts_with("old"));
     let of = |pod: &Pod| (pod.spec.name.clone(), pod.addresses("eth0"));
-    pods.iter().map(of).collect()
+    pods.iter().filter(is_sticky).map(of).collect()
 }

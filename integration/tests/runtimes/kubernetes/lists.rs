@@ -9,7 +9,7 @@ use crate::rig::kubernetes::{CLUSTER_RANGE, KubeNode};
 pub enum PodNetwork {
     /// A dual-stack bridge that masquerades, as containerd's own script writes it.
     Containerd,
-    /// ptp, with its leases in `/run`.
+    /// ptp, with its leases in `/run`: here in `/run/cni`, where the harness looks for leftovers.
     Kind,
     /// flannel, which runs bridge and host-local.
     K3s,
@@ -24,6 +24,7 @@ ADD) mkdir -p ${saved%/*}; cp /run/host/delegate.json $saved; exec $CNI_PATH/bri
 DEL) [ ! -e $saved ] || { $CNI_PATH/bridge <$saved && rm $saved; } ;;
 esac"#;
 
+/// Calico's agent, too, turns `route_localnet` on for each pod's link.
 const CALICO: &str = r#"set -e
 link=cali$(printf %.11s $CNI_CONTAINERID)
 if [ $CNI_COMMAND = DEL ]; then
@@ -50,7 +51,10 @@ impl PodNetwork {
         let host = node.host();
         match self {
             Self::K3s => {
-                host.write("/run/host/delegate.json", flannel_delegate(node).to_string());
+                host.write(
+                    "/run/host/delegate.json",
+                    flannel_delegate(node).to_string(),
+                );
                 host.install_script("flannel", FLANNEL);
             }
             Self::Calico => host.install_script("calico", CALICO),
@@ -71,6 +75,10 @@ impl PodNetwork {
                 node.pod_range()
             ));
         }
+    }
+
+    pub fn has_foreign_plugin(self) -> bool {
+        matches!(self, Self::K3s | Self::Calico)
     }
 
     /// Whether a pod keeps its address on the way to another node's pod.

@@ -11,10 +11,7 @@ use serde_json::Value;
 
 use super::lists::PodNetwork;
 use crate::rig::eventually;
-use crate::rig::kubernetes::{CONTROL_PLANE_V4, Cluster, POD_PORT, Pod};
-
-/// Where the control plane's host answers pods, as the world outside the cluster.
-pub const OUTSIDE_PORT: u16 = 9000;
+use crate::rig::kubernetes::{CONTROL_PLANE_V4, Cluster, OUTSIDE_PORT, POD_PORT, Pod};
 
 /// A client, an address, and who should answer there.
 pub struct Path<'a> {
@@ -47,7 +44,10 @@ impl<'a> Path<'a> {
                 let answer = self.client.ask_briefly(protocol, self.address);
                 let answer = answer.with_context(|| format!("{protocol:?}"))?;
                 ensure!(answer.server == self.server.name(), "{answer:?}");
-                ensure!(self.seen_as.is_none_or(|it| it == answer.peer), "{answer:?}");
+                ensure!(
+                    self.seen_as.is_none_or(|it| it == answer.peer),
+                    "{answer:?}"
+                );
                 Ok(())
             });
         }
@@ -158,6 +158,10 @@ pub fn assert_limited_as_annotated(cluster: &Cluster, pods: &[Pod]) {
         let filters = tc(format!("filter show dev {veth} ingress"));
         let mut actions = filters.iter().map(|one| &one["options"]["actions"][0]);
         let ifb = actions.find_map(|action| action["to_dev"].as_str());
-        assert_eq!(ifb.and_then(rate_of), Some(pod.spec.egress_rate()), "{veth}");
+        assert_eq!(
+            ifb.and_then(rate_of),
+            Some(pod.spec.egress_rate()),
+            "{veth}"
+        );
     }
 }

@@ -8,10 +8,12 @@ use holdfast_integration::{Host, Missing, Plugins, Protocol, SCRATCH};
 use serde_json::{Value, json};
 
 use super::KUBERNETES;
-use crate::rig::{DEADLINE, eventually};
 use crate::rig::system::System;
+use crate::rig::{DEADLINE, eventually};
 
 pub const CONTROL_PLANE_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 254));
+/// Where its host answers pods, as the world outside the cluster.
+pub const OUTSIDE_PORT: u16 = 9000;
 pub(super) const KUBECONFIG: &str = "/run/host/kubeconfig";
 
 const OPENSSL: Package = Package::debian(&["openssl"], &["openssl"]);
@@ -40,6 +42,7 @@ impl ControlPlane {
              ip link set lan up
              openssl ecparam -name prime256v1 -genkey -noout -out {SCRATCH}/accounts.key"
         ));
+        host.serve(OUTSIDE_PORT);
 
         let system = System::boot(&host)?;
         system.start(
@@ -67,8 +70,7 @@ impl ControlPlane {
     pub(super) fn wait_for_api(&self) {
         eventually("the API server", || {
             // Far cheaper than starting kubectl.
-            self.host
-                .connect(Protocol::Tcp, (CONTROL_PLANE_V4, 6443))?;
+            self.host.connect(Protocol::Tcp, (CONTROL_PLANE_V4, 6443))?;
             self.try_kubectl("get --raw /readyz")
         });
     }

@@ -16,9 +16,9 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
 
 use holdfast_integration::tools::Package;
-use holdfast_integration::Missing;
+use holdfast_integration::{Flavour, Missing};
 
-pub use control_plane::{CONTROL_PLANE_V4, ControlPlane};
+pub use control_plane::{CONTROL_PLANE_V4, ControlPlane, OUTSIDE_PORT};
 pub use node::{CLUSTER_RANGE, KubeNode};
 pub use pod::{POD_PORT, Pod, PodSpec};
 
@@ -48,13 +48,13 @@ pub struct Cluster {
 
 impl Cluster {
     /// Nodes start with the reference plugins, and with what `prepare` gives them. Returns once both
-    /// have registered. One that has no list stays NotReady.
-    pub fn start(prepare: impl Fn(&KubeNode)) -> Result<Self, Missing> {
+    /// have registered. One that has no list stays NotReady. The second node's iptables is iptables-nft.
+    pub fn start(first_iptables: Flavour, prepare: impl Fn(&KubeNode)) -> Result<Self, Missing> {
         let turn = Turn::wait();
         let control = ControlPlane::start()?;
         let nodes = [
-            KubeNode::new(1, "iptables")?,
-            KubeNode::new(2, "nftables")?,
+            KubeNode::new(1, "iptables", first_iptables)?,
+            KubeNode::new(2, "nftables", Flavour::Nft)?,
         ];
         nodes.iter().for_each(prepare);
         on_each(&nodes, |node| node.boot(&control));

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use holdfast_integration::{
-    BIN_DIR, Host, Missing, Network, Plugins, SCRATCH, SETTINGS_FILE, tools,
+    BIN_DIR, Flavour, Host, Missing, Network, Plugins, SCRATCH, SETTINGS_FILE, tools,
 };
 use serde_json::json;
 
@@ -36,8 +36,10 @@ impl KubeNode {
     pub(super) fn new(
         number: u8,
         proxy_mode: &'static str,
+        iptables: Flavour,
     ) -> Result<Self, Missing> {
-        let machine = Machine::without_network(Host::options().plugins(Plugins::Reference))?;
+        let options = Host::options().plugins(Plugins::Reference);
+        let machine = Machine::without_network(options.flavour(iptables))?;
         let host = &machine.host;
         host.add_tool(&tools::CONTAINERD.get()?);
         host.add_tool(&KUBERNETES.get()?);
@@ -76,10 +78,12 @@ impl KubeNode {
         self.host().write(list, network.0.to_string());
     }
 
-    /// Loads the images of an archive, as `docs/kubernetes.md` has it.
-    pub fn import(&self, archive: &str) {
-        self.system()
-            .sh(&format!("exec ctr -n k8s.io images import {archive}"));
+    /// Loads an archive that has `image`, as `docs/kubernetes.md` says to.
+    pub fn import(&self, archive: &str, image: &str) {
+        let system = self.system();
+        system.sh(&format!("exec ctr -n k8s.io images import {archive}"));
+        // CRI learns of images by events, and would try to pull one that it has yet to hear of.
+        system.wait_for_log("containerd", &["ImageUpdate event", image]);
     }
 
     pub(super) fn boot(&self, control: &ControlPlane) {
@@ -91,9 +95,7 @@ impl KubeNode {
         let containerd = format!("containerd --config {SCRATCH}/containerd.toml");
         system.start("containerd", &containerd);
         system.wait_for_log("containerd", &["successfully booted"]);
-        self.import(&workload::archive());
-        // CRI learns of images by events, and would try to pull one that it has yet to hear of.
-        system.wait_for_log("containerd", &["ImageUpdate event", PAUSE_IMAGE]);
+        self.import(&workload::archive(), PAUSE_IMAGE);
 
         control.wait_for_api();
         let common = format!("--kubeconfig {KUBECONFIG} --hostname-override {name}");

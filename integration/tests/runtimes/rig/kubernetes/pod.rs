@@ -125,7 +125,9 @@ impl Cluster {
     }
 
     pub fn start_pods(&self, specs: &[PodSpec]) -> Vec<Pod> {
-        let objects = specs.iter().flat_map(|spec| spec.objects(self.node_of(spec)));
+        let objects = specs
+            .iter()
+            .flat_map(|spec| spec.objects(self.node_of(spec)));
         self.control.create(&Vec::from_iter(objects));
         let names = names(specs.iter());
         self.control
@@ -160,7 +162,8 @@ fn enter(node: &KubeNode, spec: &PodSpec) -> Result<Pod> {
     let read = |file| serde_json::from_slice(&host.enter(|| std::fs::read(&file)).ok()?).ok();
     let is_its_own = |call: &Value| {
         let mut arguments = call["cniArgs"].as_array().into_iter().flatten();
-        call["ifName"] == "eth0" && arguments.any(|pair| *pair == json!(["K8S_POD_NAME", spec.name]))
+        call["ifName"] == "eth0"
+            && arguments.any(|pair| *pair == json!(["K8S_POD_NAME", spec.name]))
     };
     let open = |call: Value| {
         let mut interfaces = call["result"]["interfaces"].as_array()?.iter();
