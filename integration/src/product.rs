@@ -25,7 +25,7 @@ pub const PLUGINS: [&str; 13] = [
 ];
 
 /// The profile in which the product is built for programs that are not optimised themselves.
-const TESTED_PROFILE: &str = "tested";
+pub(crate) const TESTED_PROFILE: &str = "tested";
 
 /// The directory of the plugins and the command: `HOLDFAST_BIN`, or else what one `cargo build` gives.
 pub fn directory() -> &'static Path {

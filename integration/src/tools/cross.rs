@@ -8,6 +8,7 @@ use std::process::Command;
 use super::unpack::run;
 use super::{Package, Tool, search_path, workspace};
 use crate::Missing;
+use crate::product::{self, TESTED_PROFILE};
 
 /// The oldest Rust that Holdfast supports, so building with it checks `rust-version` too.
 const RUST: Package = Package::conda(
@@ -58,13 +59,14 @@ impl CrossToolchain {
         command
     }
 
-    /// Builds the plugins and the command in the dev profile, and returns their directory.
+    /// Builds the plugins and the command as `make` does, and returns their directory.
     pub fn product(&self) -> anyhow::Result<PathBuf> {
+        // Given a command that runs here, make does not build another.
+        let native = product::directory().join("holdfast");
         run(self
-            .command("cargo")
-            .args(["build", "--profile", "dev", "--target", Self::TARGET])
-            .args(["--target-dir", "target/arm64"])
-            .args(["--package", "holdfast-plugins", "--package", "holdfast"]))?;
-        Ok(Self::target_dir().join(Self::TARGET).join("debug"))
+            .command("make")
+            .args(["build", "ARCH=arm64", &format!("PROFILE={TESTED_PROFILE}")])
+            .arg(format!("HOLDFAST={}", native.display())))?;
+        Ok(Self::target_dir().join(Self::TARGET).join(TESTED_PROFILE))
     }
 }
