@@ -3,8 +3,6 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::format::{self, Entry, Members, Replay};
 use crate::{Disk, Error, FORMAT, RealDisk, Result};
@@ -46,7 +44,7 @@ impl<D: Disk + Clone> Store<D> {
     }
 
     /// Replays a journal, which need not exist. To write to it, hold a lock from before this call.
-    pub fn open<R: DeserializeOwned>(&self, name: &str) -> Result<(Journal<D>, Option<R>)> {
+    pub fn open(&self, name: &str) -> Result<Journal<D>> {
         let path = self.root.join(DIRECTORY).join(format!("{name}{EXTENSION}"));
         let bytes = self
             .disk
@@ -57,27 +55,19 @@ impl<D: Disk + Clone> Store<D> {
             why,
         };
         let replay = Replay::of(bytes.as_deref().unwrap_or_default()).map_err(newer)?;
-        let mut record = None;
-        if !replay.members.is_empty() {
-            let json = serde_json::to_vec(&replay.members);
-            let read = json.and_then(|json| serde_json::from_slice(&json));
-            record = Some(read.map_err(|error| newer(error.to_string()))?);
-        }
+        let has_record = !replay.members.is_empty();
         let condition = match bytes {
             None => Condition::Absent,
-            Some(bytes) if record.is_some() && bytes.len() == replay.length => Condition::Whole,
+            Some(bytes) if has_record && bytes.len() == replay.length => Condition::Whole,
             Some(_) => Condition::Damaged,
         };
-        Ok((
-            Journal {
-                store: self.clone(),
-                path,
-                replay,
-                condition,
-                uncommitted: false,
-            },
-            record,
-        ))
+        Ok(Journal {
+            store: self.clone(),
+            path,
+            replay,
+            condition,
+            uncommitted: false,
+        })
     }
 
     /// Makes the directory of journals, durably.
@@ -160,6 +150,11 @@ impl<D: Disk + Clone> Journal<D> {
         &self.path
     }
 
+    /// Its record. There is none if this is empty.
+    pub fn members(&self) -> &Members {
+        &self.replay.members
+    }
+
     /// The format that its record was written in. The next write makes that [`FORMAT`].
     pub fn format(&self) -> u64 {
         self.replay.format
@@ -178,15 +173,14 @@ impl<D: Disk + Clone> Journal<D> {
         self.condition == Condition::Damaged
     }
 
-    /// Makes `record`, which must serialise as an object, the journal's record.
+    /// Makes these the members of its record, but for any that are `null`.
     /// It then survives a kill; [`Journal::commit`] makes it survive a power cut.
-    pub fn write(&mut self, record: &impl Serialize) -> Result<()> {
-        self.try_write(record)
+    pub fn write(&mut self, members: Members) -> Result<()> {
+        self.try_write(members)
             .map_err(Error::on("write the journal", &self.path))
     }
 
-    fn try_write(&mut self, record: &impl Serialize) -> io::Result<()> {
-        let wanted: Members = serde_json::from_slice(&serde_json::to_vec(record)?)?;
+    fn try_write(&mut self, wanted: Members) -> io::Result<()> {
         if self.condition != Condition::Whole || self.format() != FORMAT {
             return self.rewrite(FORMAT, wanted);
         }

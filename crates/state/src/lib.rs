@@ -24,8 +24,8 @@ pub struct RecordFile<D = RealDisk> {
 impl<D: Disk + Clone> RecordFile<D> {
     /// The file need not exist. To write to it, hold the attachment's lock from before this call.
     pub fn open(store: &Store<D>, name: &str) -> Result<(Self, Option<Record>)> {
-        let (journal, members) = store.open::<Members>(name)?;
-        let mut unknown = members.unwrap_or_default();
+        let journal = store.open(name)?;
+        let mut unknown = journal.members().clone();
         let record = match journal.format() {
             _ if unknown.is_empty() => Ok(None),
             1 => format1::Record::take(&mut unknown).map(|old| Some(migrate::from_format1(old))),
@@ -42,7 +42,7 @@ impl<D: Disk + Clone> RecordFile<D> {
         let mut members = format2::members(record.clone())
             .map_err(|error| Error::on("write the journal", self.journal.path())(error.into()))?;
         members.extend(self.unknown.clone());
-        self.journal.write(&members)
+        self.journal.write(members)
     }
 }
 

@@ -39,7 +39,7 @@ impl State {
     }
 
     fn members(&self) -> Outcome<Value> {
-        Ok(self.store().open(NAME)?.1.ok_or("no record")?)
+        Ok(serde_json::to_value(self.store().open(NAME)?.members())?)
     }
 
     fn write(&self, record: &Record) -> Outcome {

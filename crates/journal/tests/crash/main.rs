@@ -7,7 +7,7 @@ mod simulated;
 
 use std::collections::BTreeSet;
 
-use holdfast_journal::{Journal, Store};
+use holdfast_journal::{Journal, Members, Store};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,15 @@ impl Record {
             slow: serial / 3,
             sometimes,
         }
+    }
+
+    fn of(members: &Members) -> Option<Self> {
+        let json = serde_json::to_string(members).unwrap();
+        (!members.is_empty()).then(|| serde_json::from_str(&json).unwrap())
+    }
+
+    fn members(&self) -> Members {
+        serde_json::from_str(&serde_json::to_string(self).unwrap()).unwrap()
     }
 }
 
@@ -77,7 +86,11 @@ impl World {
     }
 
     fn current(&self, index: usize) -> Option<Record> {
-        self.disk.peek(|| self.store.open(NAMES[index]).unwrap().1)
+        Record::of(
+            self.disk
+                .peek(|| self.store.open(NAMES[index]).unwrap())
+                .members(),
+        )
     }
 
     fn live_through(&mut self, history: &[Event]) -> Verdict {
@@ -93,7 +106,7 @@ impl World {
 
     fn run(&mut self, index: usize, actions: &[Action], fault: Fault) -> Verdict {
         self.disk.set_fault(fault);
-        let Ok((mut journal, _)) = self.store.open::<Record>(NAMES[index]) else {
+        let Ok(mut journal) = self.store.open(NAMES[index]) else {
             return self
                 .disk
                 .has_faulted()
@@ -116,9 +129,9 @@ impl World {
             (Action::Write, _) | (Action::Repeat, None) => {
                 self.serial += 1;
                 let record = Record::number(self.serial);
-                (journal.write(&record), Some(record))
+                (journal.write(record.members()), Some(record))
             }
-            (Action::Repeat, Some(record)) => (journal.write(record), before.clone()),
+            (Action::Repeat, Some(record)) => (journal.write(record.members()), before.clone()),
             (Action::Commit, Some(_)) => (journal.commit(), before.clone()),
             (Action::Commit, None) => return Ok(()),
             (Action::Remove, _) => (journal.remove(), None),
@@ -181,7 +194,7 @@ fn strike_each_operation(fault: fn(usize) -> Fault, ignored: Ignored) -> Verdict
             let mut world = World::new(seed + 100 * operation as u64, ignored);
             let mut struck = Ok(());
             world.disk.set_fault(fault(operation));
-            if let Ok((mut journal, _)) = world.store.open::<Record>(NAMES[0]) {
+            if let Ok(mut journal) = world.store.open(NAMES[0]) {
                 for &action in &life {
                     if struck.is_ok() && !world.disk.has_faulted() {
                         struck = world.act(0, &mut journal, action);
@@ -218,7 +231,7 @@ fn what_was_committed_survives_a_kill_in_any_operation() {
 #[test]
 fn a_commit_after_a_failed_sync_is_not_fooled_by_the_cache() {
     let mut world = World::new(0, Ignored::Nothing);
-    let (mut journal, _) = world.store.open::<Record>(NAMES[0]).unwrap();
+    let mut journal = world.store.open(NAMES[0]).unwrap();
     for action in [Action::Write, Action::Commit, Action::Write] {
         world.act(0, &mut journal, action).unwrap();
     }
