@@ -4,11 +4,14 @@
 //! address and by owner. It is a hint and no more: each rule is then read from the kernel, and the
 //! chains are listed whole if the file is missing, or anything differs from what it says.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use kernel::Family;
+use memchr::memmem;
 
 use super::chain::{Chain, Entry, Site};
 use super::layout::{FORWARD, OWNERS};
@@ -67,14 +70,35 @@ fn read(stem: &Path, family: Family) -> String {
     fs::read_to_string(path_of(stem, family)).unwrap_or_default()
 }
 
-/// The lines about `owner` or about nobody, and the others.
-fn split<'i>(lines: &'i str, owner: &Owner) -> (Vec<&'i str>, Vec<&'i str>) {
-    let address_in = |line: &'i str| line.split(' ').nth(2).unwrap_or_default();
-    let marked = lines.lines().filter(|line| line.ends_with(&*owner.key));
-    let mut addresses: Vec<_> = marked.map(|line| address_in(line).to_owned()).collect();
+/// Where the lines that contain `text` are. Taking each line apart would cost a millisecond a call
+/// among a thousand containers.
+fn lines_with<'a>(lines: &'a str, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    memmem::find_iter(lines.as_bytes(), text).filter_map(|at| {
+        let (before, after) = lines.split_at_checked(at)?;
+        let start = before.rfind('\n').map_or(0, |end| end + 1);
+        Some(start..after.find('\n').map_or(lines.len(), |end| at + end + 1))
+    })
+}
+
+/// The lines about `owner` or about nobody, and the text of the others.
+fn split<'i>(lines: &'i str, owner: &Owner) -> (Vec<&'i str>, String) {
+    let marked = lines_with(lines, &owner.key).filter_map(|line| lines.get(line));
+    let marked = marked.filter_map(|line| line.split(' ').nth(2));
+    let mut addresses: Vec<_> = marked.chain([NONE]).map(String::from).collect();
     addresses.extend(owner.addresses.iter().map(IpAddr::to_string));
-    addresses.push(NONE.into());
-    (lines.lines()).partition(|&line| addresses.iter().any(|address| address == address_in(line)))
+    let mut places = BTreeMap::new();
+    for address in addresses {
+        places
+            .extend(lines_with(lines, &format!(" {address} ")).map(|line| (line.start, line.end)));
+    }
+    let (mut wanted, mut others, mut next) = (Vec::new(), String::new(), 0);
+    for (start, end) in places {
+        others.extend(lines.get(next..start));
+        wanted.extend(lines.get(start..end).map(str::trim_end));
+        next = end;
+    }
+    others.extend(lines.get(next..));
+    (wanted, others)
 }
 
 impl Table<'_> {
@@ -103,7 +127,8 @@ impl Table<'_> {
         let Some((revision, lines)) = index.split_once('\n') else {
             return Ok(());
         };
-        if !self.chains.is_empty() || self.revision()?.as_deref() != Some(revision) {
+        let is_whole = index.ends_with('\n');
+        if !is_whole || !self.chains.is_empty() || self.revision()?.as_deref() != Some(revision) {
             return Ok(());
         }
         let (wanted, others) = split(lines, owner);
@@ -140,7 +165,7 @@ impl Table<'_> {
                 .or_default()
                 .insert(usize::MAX, entry);
         }
-        self.unread = Some(others.into_iter().flat_map(|line| [line, "\n"]).collect());
+        self.unread = Some(others);
         Ok(())
     }
 
@@ -258,7 +283,9 @@ mod tests {
             "CNI-FORWARD 6 10.1.0.22 -",
             "HOLDFAST-OWNERS 7 10.1.0.22 0123",
         ];
-        let index = [&ours[..], &others].concat().join("\n");
-        assert_eq!(split(&index, &owner), (ours.into(), others.into()));
+        let [a, b, c, d] = ours;
+        let index = [a, others[0], b, c, d, others[1], ""].join("\n");
+        let others = others.join("\n") + "\n";
+        assert_eq!(split(&index, &owner), (ours.into(), others));
     }
 }
