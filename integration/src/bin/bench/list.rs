@@ -20,19 +20,20 @@ pub enum List {
 impl List {
     pub fn network(self, contender: Contender) -> Network {
         let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
-        let ipam = |directory| {
+        let ipam = |directory, destination| {
             json!({
                 "type": "host-local",
                 "dataDir": directory,
                 "ranges": [[{"subnet": "10.244.0.0/20"}]],
-                "routes": [{"dst": "0.0.0.0/0"}],
+                "routes": [{"dst": destination}],
             })
         };
         // kind's own list is of a version that has no CHECK.
         let network = match self {
             Self::Nomad | Self::NomadInCheckpoint => Network::nomad(),
             Self::Kind => {
-                let ptp = json!({"type": "ptp", "mtu": 1500, "ipam": ipam("/run/cni-ipam-state")});
+                let ipam = ipam("/run/cni-ipam-state", "0.0.0.0/0");
+                let ptp = json!({"type": "ptp", "mtu": 1500, "ipam": ipam});
                 Network::new("kindnet", "1.0.0", [ptp, portmap])
             }
             Self::K3s => {
@@ -42,7 +43,7 @@ impl List {
                     "forceAddress": true,
                     "hairpinMode": true,
                     "mtu": 1450,
-                    "ipam": ipam("/var/lib/cni/networks"),
+                    "ipam": ipam("/var/lib/cni/networks", "10.244.0.0/16"),
                 });
                 Network::new("cbr0", "1.0.0", [bridge, portmap]).shaped()
             }

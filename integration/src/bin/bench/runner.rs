@@ -1,7 +1,7 @@
 //! Ways to run one process of a chain: plainly, against a deadline, or watched for its memory.
 
 use std::fs;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::{Child, Command, Output};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -59,5 +59,8 @@ pub fn with_peak_memory(call: &Call, mut command: Command) -> (Output, u64) {
 /// Every contender reads all of its input before it prints, so this cannot deadlock.
 fn feed(child: &mut Child, call: &Call) {
     let mut stdin = child.stdin.take().expect("a piped stdin");
-    stdin.write_all(&call.stdin).expect("feeding a plugin");
+    if let Err(error) = stdin.write_all(&call.stdin) {
+        // VERSION may have been answered without it.
+        assert_eq!(error.kind(), ErrorKind::BrokenPipe, "feeding a plugin");
+    }
 }

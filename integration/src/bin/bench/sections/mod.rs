@@ -2,6 +2,7 @@
 
 mod burst;
 mod crowd;
+mod floor;
 mod footprint;
 mod lists;
 mod ports;
@@ -18,7 +19,9 @@ use crate::Run;
 pub enum Section {
     /// ADD, CHECK and DEL of a container with one port
     Verbs,
-    /// The same inside `checkpoint`, and on kind's and k3s's chains
+    /// The same plugins, started only to print their versions
+    Floor,
+    /// ADD, CHECK and DEL inside `checkpoint`, and on kind's and k3s's chains
     Lists,
     /// The same among many containers, and among many foreign rules
     Crowd,
@@ -39,6 +42,7 @@ impl Section {
     pub fn measure(self, run: &mut Run) -> Result<()> {
         match self {
             Self::Verbs => verbs::measure(run),
+            Self::Floor => floor::measure(run),
             Self::Lists => lists::measure(run),
             Self::Crowd => crowd::measure(run),
             Self::Burst => burst::measure(run),
