@@ -6,9 +6,10 @@ use holdfast_integration::{
 };
 
 use crate::scene::{
-    Chain, Guest, Job, assert_no_address_twice, assert_no_rule_twice, repairing, serve_outside,
+    Chain, Guest, Job, assert_no_address_twice, assert_no_rule_twice, forward_only_by_rule,
+    repairing, serve_outside,
 };
-use crate::sweep::{Axe, sweep};
+use crate::sweep::{Axe, sweep_by_plainness};
 
 /// The victim's, and also that of whoever came before it and comes after.
 const PORT: u16 = 8080;
@@ -74,7 +75,7 @@ impl Stage {
             departed: Vec::new(),
         };
         if case.is_busy {
-            stage.forward_only_by_rule();
+            forward_only_by_rule(&stage.host);
             for port in (9000..).take(bystanders.into()) {
                 let job = Job::new(&stage.network, &format!("bystander-{port}"), port);
                 let guest = job.start(&stage.host);
@@ -84,14 +85,6 @@ impl Stage {
             stage.baseline = stage.host.leftovers();
         }
         stage
-    }
-
-    fn forward_only_by_rule(&self) {
-        let rules = "*filter\n:FORWARD DROP\n:NOMAD-ADMIN -\n\
-                     -A NOMAD-ADMIN -i eth0 -j ACCEPT\nCOMMIT\n";
-        let load = |program| format!("{program} --noflush <<END\n{rules}END\n");
-        self.host
-            .sh(&(load("iptables-restore") + &load("ip6tables-restore")));
     }
 
     /// Brings the host to where `work` is due, and returns its subject.
@@ -110,7 +103,7 @@ impl Stage {
                 let victim = victim.start(host);
                 host.flush_firewall();
                 if case.is_busy {
-                    self.forward_only_by_rule();
+                    forward_only_by_rule(host);
                 }
                 for (bystander, _) in &self.bystanders {
                     bystander.repair(host);
@@ -224,63 +217,62 @@ fn cases(work: Work, backend: Backend) -> Vec<Case> {
     cases
 }
 
-fn sweep_thinly(work: Work, backend: Backend, stride: usize) {
-    need!(Host::new());
-    sweep(&cases(work, backend), stride, trial);
+impl Case {
+    /// A retry on a fresh host, and for the chain with the most steps also the opposite verb.
+    fn is_plain(&self) -> bool {
+        let has_plain_sequel = match self.sequel {
+            Sequel::Retry => true,
+            Sequel::Reverse => self.chain == Chain::Last,
+            Sequel::Abandon => false,
+        };
+        let is_plain_work = matches!(self.work, Work::Add | Work::Del);
+        is_plain_work && self.backend == Backend::Nftables && !self.is_busy && has_plain_sequel
+    }
 }
 
-/// The plainest cases get every point. Those inside `checkpoint` share the points between them.
-fn sweep_closely(work: Work) {
+fn sweep_over(work: Work, backend: Backend) {
     need!(Host::new());
-    let mut cases = cases(work, Backend::Nftables);
-    for (chain, stride) in [(Chain::Last, 1), (Chain::Around, 2)] {
-        let is_plain = |case: &mut Case| {
-            case.chain == chain && !case.is_busy && case.sequel != Sequel::Abandon
-        };
-        let plain: Vec<_> = cases.extract_if(.., is_plain).collect();
-        sweep(&plain, stride, trial);
-    }
-    sweep(&cases, cases.len(), trial);
+    sweep_by_plainness(cases(work, backend), Case::is_plain, trial);
 }
 
 #[test]
 fn a_killed_add_ends_right() {
-    sweep_closely(Work::Add);
+    sweep_over(Work::Add, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_del_ends_right() {
-    sweep_closely(Work::Del);
+    sweep_over(Work::Del, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_repair_after_a_flush_ends_right() {
-    sweep_thinly(Work::RepairAfterFlush, Backend::Nftables, 18);
+    sweep_over(Work::RepairAfterFlush, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_repair_into_an_empty_namespace_ends_right() {
-    sweep_thinly(Work::RepairIntoEmptyNamespace, Backend::Nftables, 36);
+    sweep_over(Work::RepairIntoEmptyNamespace, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_reclaim_ends_right() {
-    sweep_thinly(Work::Reclaim, Backend::Nftables, 54);
+    sweep_over(Work::Reclaim, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_gc_ends_right() {
-    sweep_thinly(Work::Gc, Backend::Nftables, 24);
+    sweep_over(Work::Gc, Backend::Nftables);
 }
 
 #[test]
 fn a_killed_add_or_del_ends_right_on_iptables_nft() {
-    sweep_thinly(Work::Add, Backend::IptablesNft, 90);
-    sweep_thinly(Work::Del, Backend::IptablesNft, 36);
+    sweep_over(Work::Add, Backend::IptablesNft);
+    sweep_over(Work::Del, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_add_or_del_ends_right_on_iptables_legacy() {
-    sweep_thinly(Work::Add, Backend::IptablesLegacy, 90);
-    sweep_thinly(Work::Del, Backend::IptablesLegacy, 36);
+    sweep_over(Work::Add, Backend::IptablesLegacy);
+    sweep_over(Work::Del, Backend::IptablesLegacy);
 }

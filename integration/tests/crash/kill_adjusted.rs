@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::kill::{SEQUELS, Sequel};
 use crate::scene::repairing;
-use crate::sweep::{Axe, sweep};
+use crate::sweep::{Axe, sweep_by_plainness};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Work {
@@ -126,36 +126,37 @@ fn trial(case: &Case, expected: &Outfit, axe: &mut Axe) {
     assert_eq!(container.sysctl("core/somaxconn"), untuned);
 }
 
-/// `stride` of a verb's cases share its points between them.
-fn sweep_list(list: List, stride: usize) {
+fn sweep_list(list: List) {
     let host = need!(Host::new());
     let victim = host.launch(list.attachment("victim"));
     let expected = outfit(&host, &victim.container);
+    let mut cases = Vec::new();
     for work in [Work::Add, Work::Del, Work::RepairIntoEmptyNamespace] {
-        let cases = SEQUELS.map(|sequel| Case { list, work, sequel });
-        sweep(&cases, stride, |case, axe| trial(case, &expected, axe));
+        cases.extend(SEQUELS.map(|sequel| Case { list, work, sequel }));
     }
+    let is_plain =
+        |case: &Case| case.work != Work::RepairIntoEmptyNamespace && case.sequel == Sequel::Retry;
+    sweep_by_plainness(cases, is_plain, |case, axe| trial(case, &expected, axe));
 }
 
 #[test]
 fn a_killed_call_on_an_adjusted_ptp_ends_right() {
-    sweep_list(List::Ptp, 6);
+    sweep_list(List::Ptp);
 }
 
 #[test]
 fn a_killed_call_with_static_inside_checkpoint_ends_right() {
-    sweep_list(List::StaticInsideCheckpoint, 9);
+    sweep_list(List::StaticInsideCheckpoint);
 }
 
 #[test]
 fn a_killed_call_on_a_macvlan_ends_right() {
-    sweep_list(List::Stacked("macvlan"), 3);
+    sweep_list(List::Stacked("macvlan"));
 }
 
-/// It runs under emulation.
 #[test]
 fn a_killed_call_on_an_ipvlan_ends_right() {
     if need!(Host::new()).has_links("ipvlan") {
-        sweep_list(List::Stacked("ipvlan"), 30);
+        sweep_list(List::Stacked("ipvlan"));
     }
 }

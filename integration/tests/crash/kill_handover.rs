@@ -3,7 +3,7 @@
 use holdfast_integration::*;
 use serde_json::json;
 
-use crate::sweep::{Axe, sweep};
+use crate::sweep::{Axe, SAMPLE, sweep};
 
 /// What comes between the kill and the next run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,11 +133,11 @@ fn hand_back(case: &Case, axe: &mut Axe) {
 #[test]
 fn a_killed_adopt_leaves_traffic_flowing_and_the_next_one_ends_right() {
     need!(Host::options().plugins(Plugins::Reference).start());
-    sweep(&CASES, 12, adopt);
+    sweep(&CASES, SAMPLE, adopt);
 }
 
 #[test]
 fn a_killed_hand_back_leaves_traffic_flowing_and_the_next_one_ends_right() {
     need!(Host::options().plugins(Plugins::Reference).start());
-    sweep(&CASES, 12, hand_back);
+    sweep(&CASES, SAMPLE, hand_back);
 }

@@ -4,7 +4,7 @@ use holdfast_integration::{Attachment, CniError, HOST_V4, Host, Network, Verb, n
 use serde_json::{Value, json};
 
 use crate::scene::{Chain, Job};
-use crate::sweep::{Axe, sweep};
+use crate::sweep::{Axe, EVERY_POINT, sweep};
 
 const INPUT_BYTES: usize = 16 << 20;
 const JSON_DEPTH: usize = 128;
@@ -132,7 +132,7 @@ fn an_add_has_at_most_131072_mappings() {
 fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
     const COUNT: u16 = 20_000;
     need!(Host::new());
-    sweep(&[COUNT], 1, |&count, axe: &mut Axe| {
+    sweep(&[COUNT], EVERY_POINT, |&count, axe: &mut Axe| {
         let host = Host::new().unwrap();
         let web = host.container("web");
         web.serve(80);

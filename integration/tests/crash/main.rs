@@ -8,6 +8,8 @@ mod fixtures;
 mod kill;
 mod kill_adjusted;
 mod kill_handover;
+mod kill_ipam;
+mod kill_upgrade;
 mod limits;
 mod model;
 mod power_cut;

@@ -194,6 +194,14 @@ pub fn repairing(check: &Call) -> Call {
     check.clone().with_env("HOLDFAST_REPAIR", "always")
 }
 
+/// Drops what is forwarded, but for what `firewall` accepts and what comes from the outside.
+pub fn forward_only_by_rule(host: &Host) {
+    let rules = "*filter\n:FORWARD DROP\n:NOMAD-ADMIN -\n\
+                 -A NOMAD-ADMIN -i eth0 -j ACCEPT\nCOMMIT\n";
+    let load = |program| format!("{program} --noflush <<END\n{rules}END\n");
+    host.sh(&(load("iptables-restore") + &load("ip6tables-restore")));
+}
+
 pub fn serve_outside(host: &Host) {
     host.outside().serve(SERVICE_PORT);
 }

@@ -1,5 +1,6 @@
 //! What the guest runs, packed as its initramfs.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,6 +14,9 @@ use crate::{Suite, System, qemu, run};
 
 /// The guest's last line, if all went well.
 pub const PASSED: &str = "Every test passed in the guest.";
+
+/// Emulation is slow, so a kill sweep tries one point in this many, unless told otherwise.
+const EMULATED_STRIDE: &str = "30";
 
 /// Enough to mount this machine's files. The kernel loads the rest from there as it needs them.
 const EARLY_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
@@ -87,12 +91,13 @@ fn tests_script(system: &System, autoload: &Path, suites: &[Suite]) -> String {
         format!("suite {} {}\n", quoted(&suite.program), filters.join(" "))
     });
     let runs: String = runs.collect();
+    let sweep = quoted(env::var_os("HOLDFAST_SWEEP").unwrap_or(EMULATED_STRIDE.into()));
     // The links prove that no test will settle for less here. A test that was renamed would
     // drop out of the selection unnoticed, if its filter were not looked for.
     format!(
         r#"#!/bin/sh -e
         {environment}
-        export CI=true TERM=dumb
+        export CI=true TERM=dumb HOLDFAST_SWEEP={sweep}
         echo {autoload} > /proc/sys/kernel/modprobe
         {autoload} --all br_netfilter tun veth
         {ip} link add filtering type bridge vlan_filtering 1
