@@ -117,6 +117,30 @@ fn only_add_syncs_and_no_more_than_it_must() {
 }
 
 #[test]
+fn a_del_leaves_children_only_for_its_link_and_its_rules() {
+    let host = need!(warm_host());
+    let network = Network::nomad().tuned().shaped();
+    let web = host.launch(Attachment::nomad_on(&network, "web").port(8080, 80));
+    let mut children = Vec::new();
+    let traced = |call: &Call| {
+        let (output, calls) = run_traced(call, Style::Symbolic);
+        let forks = calls.iter().filter(|call| call.starts_with("clone"));
+        children.push(format!("{} {}", call.plugin, forks.count()));
+        output
+    };
+    host.del_with(&web.attachment, traced).unwrap();
+    let expected = [
+        "bandwidth 1",
+        "tuning 0",
+        "portmap 1",
+        "firewall 1",
+        "bridge 2",
+        "loopback 0",
+    ];
+    assert_eq!(children, expected);
+}
+
+#[test]
 fn counting_an_add_is_one_write_for_the_whole_list() {
     let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
     let is_a_count = |call: &&str| call.contains("/run/holdfast/count-");

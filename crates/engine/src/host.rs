@@ -62,4 +62,11 @@ impl Host {
         let opened = Netfilter::open(Path::new(RUN_DIRECTORY).join(name))?;
         Ok(self.netfilter.get_or_init(|| opened))
     }
+
+    /// For a process that is about to exit, and may have deleted rules.
+    pub(crate) fn close_netfilter_later(&self) {
+        if let Some(socket) = self.netfilter.get().and_then(Netfilter::socket) {
+            socket.close_later();
+        }
+    }
 }

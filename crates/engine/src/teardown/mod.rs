@@ -123,9 +123,7 @@ pub(crate) fn delete_parts(
         events::log(host, Action::Del, &attachment.record, summary);
     }
     if removal.is_exiting && !summaries.is_empty() {
-        host.netfilter()?
-            .socket()
-            .inspect(|socket| socket.close_later());
+        host.close_netfilter_later();
     }
     Ok(())
 }
