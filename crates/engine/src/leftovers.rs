@@ -1,4 +1,4 @@
-//! Finding every attachment that has left a trace: a journal, a lease or a rule.
+//! Finding every attachment that has left a trace: a journal, a lease, a rule or a tagged link.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,12 +8,12 @@ use ipam::LeaseDirectory;
 use model::{Liveness, Origin};
 
 use crate::leases::{self, Links};
-use crate::{Host, Result, journals, liveness};
+use crate::{Host, Result, journals, liveness, tags};
 
 #[derive(Clone, Debug)]
 pub struct Leftover {
     pub key: Key,
-    /// Unknown if only rules or a ruined journal are left.
+    /// Unknown if only rules, a link or a ruined journal are left.
     pub id: Option<AttachmentId>,
     pub liveness: Liveness,
     pub lease_directory: Option<PathBuf>,
@@ -90,7 +90,7 @@ fn is_unrecorded(host: &Host, key: &Key) -> bool {
     matches!(journals::open(host, key), Ok((_, None)))
 }
 
-/// The keys on rules, and then those of journals, with what is known of their origins.
+/// The keys on rules, and then those on links or of journals, with what is known of their origins.
 fn nameless(host: &Host, network: Option<&str>) -> Result<Vec<(Key, Option<Origin>)>> {
     let mut markers = host.netfilter()?.plan()?.owner_markers()?;
     markers.retain(|marker| network.is_none_or(|network| marker.is_on(network)));
@@ -99,7 +99,12 @@ fn nameless(host: &Host, network: Option<&str>) -> Result<Vec<(Key, Option<Origi
             .into_iter()
             .map(|one| (one.key, Origin::parse(&one.origin))),
     );
-    if network.is_none() {
+    if let Some(network) = network {
+        // A running container may have lost all else.
+        let mut links = host.socket.links()?;
+        links.retain(|link| !tags::addresses_on(link, network).is_empty());
+        keys.extend(links.iter().filter_map(tags::key_on).map(|key| (key, None)));
+    } else {
         // With no lease, rule or link beside it, a ruined journal stands for nothing.
         keys.extend(
             journals::keys(host)?

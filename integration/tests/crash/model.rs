@@ -113,9 +113,13 @@ impl World {
                 let valid = (0..JOBS).filter(|&job| listed[job]);
                 let valid: Vec<_> = valid.map(|job| &self.jobs[job].attachment).collect();
                 self.host.gc(&self.network, Some(&valid)).expect("GC");
-                (0..JOBS)
-                    .filter(|&job| !listed[job])
-                    .for_each(|job| self.forget(job));
+                let is_empty = valid.is_empty();
+                for job in (0..JOBS).filter(|&job| !listed[job]) {
+                    // An empty list spares a container that has a socket, as each of these has.
+                    if !is_empty || self.model[job].live.is_none() {
+                        self.forget(job);
+                    }
+                }
             }
             Step::Die(job) => self.die(job),
             Step::Flush => {

@@ -48,6 +48,24 @@ fn gc_with_no_list_frees_only_the_dead(host: Host) {
 }
 
 #[test]
+fn gc_finds_an_unlisted_container_by_its_link_alone() {
+    let host = need!(Host::new());
+    let launch = |id| host.launch(Attachment::new(&ipv4(), id));
+    let [listed, unlisted] = ["listed", "unlisted"].map(launch);
+    let elsewhere = host.launch(Attachment::nomad("elsewhere"));
+    host.sh("exec rm -r /var/lib/cni /run/cni");
+    host.flush_firewall();
+    let have_links =
+        || [&listed, &unlisted, &elsewhere].map(|one| one.container.link("eth0").is_some());
+
+    host.gc(&ipv4(), Some(&[])).unwrap();
+    assert_eq!(have_links(), [true; 3]);
+
+    host.gc(&ipv4(), Some(&[&listed.attachment])).unwrap();
+    assert_eq!(have_links(), [true, false, true]);
+}
+
+#[test]
 fn gc_reads_both_spellings_of_the_list() {
     let host = need!(Host::new());
     let network = ipv4()
