@@ -19,6 +19,22 @@ use crate::convert::Convert;
 /// Each plugin's edits are a member of their own, so that a later plugin does not write them again.
 const STEP_PREFIX: &str = "plugin.";
 
+/// The members besides those.
+const FIXED: [&str; 7] = [
+    "id",
+    "placement",
+    "dead_since",
+    "partial",
+    "claimed",
+    "displaced",
+    "chains",
+];
+
+/// Whether a member of this name has a meaning.
+pub(crate) fn defines(name: &str) -> bool {
+    name.starts_with(STEP_PREFIX) || FIXED.contains(&name)
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Step {

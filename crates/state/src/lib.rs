@@ -28,7 +28,7 @@ impl<D: Disk + Clone> RecordFile<D> {
         let mut unknown = journal.members().clone();
         let record = match journal.format() {
             _ if unknown.is_empty() => Ok(None),
-            1 => format1::Record::take(&mut unknown).map(|old| Some(migrate::from_format1(old))),
+            1 => take_format1(&mut unknown).map(Some),
             _ => format2::take(&mut unknown).map(Some),
         };
         let record = record.map_err(|error| Error::NewerFormat {
@@ -43,6 +43,17 @@ impl<D: Disk + Clone> RecordFile<D> {
             .map_err(|error| Error::on("write the journal", self.journal.path())(error.into()))?;
         members.extend(self.unknown.clone());
         self.journal.write(members)
+    }
+}
+
+fn take_format1(members: &mut Members) -> serde_json::Result<Record> {
+    let old = format1::Record::take(members)?;
+    // Kept through the migration, it would be read as something else.
+    match members.keys().find(|name| format2::defines(name)) {
+        Some(name) => Err(serde::de::Error::custom(format_args!(
+            "format 1 has no {name:?}"
+        ))),
+        None => Ok(migrate::from_format1(old)),
     }
 }
 

@@ -161,6 +161,21 @@ fn an_unknown_member_outlasts_a_migration_and_a_change() -> Outcome {
 }
 
 #[test]
+fn a_member_that_only_format_2_has_is_refused_in_format_1() -> Outcome {
+    for members in [json!({"plugin.later": 1}), json!({"claimed": 1})] {
+        for state in fixtures(1)? {
+            state.set(&members)?;
+            let opened = RecordFile::open(&state.store(), NAME);
+            assert!(
+                matches!(opened, Err(Error::NewerFormat { .. })),
+                "{members}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn an_unknown_edit_or_field_means_a_newer_format() -> Outcome {
     let id = json!({"network": "a", "container": "b", "ifname": "c", "later": 1});
     for members in [
