@@ -198,8 +198,10 @@ impl World {
 
     fn check(&self, job: usize) {
         let expected = &self.model[job];
+        // Any call that finds the directory changed writes lost leases again, from the journals.
+        let lacks_a_lease = expected.has_damaged_leases && !self.has_whole_leases(job);
         let verdict = self.host.check(&self.jobs[job].attachment);
-        if expected.live.is_none() || expected.lacks_rules || expected.has_damaged_leases {
+        if expected.live.is_none() || expected.lacks_rules || lacks_a_lease {
             assert_ne!(verdict.expect_err("CHECK should fail").code, 0, "a crash");
         } else if let Err(error) = verdict {
             assert!(
@@ -207,6 +209,13 @@ impl World {
                 "CHECK: {error}"
             );
         }
+    }
+
+    fn has_whole_leases(&self, job: usize) -> bool {
+        let attachment = &self.jobs[job].attachment;
+        let mut leases = self.jobs[job].leases(&self.host);
+        leases.retain(|lease| self.host.read(lease).starts_with(&attachment.id));
+        leases.len() == attachment.added().addresses().len()
     }
 
     fn die(&mut self, job: usize) {
