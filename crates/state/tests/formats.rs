@@ -160,17 +160,23 @@ fn an_unknown_member_outlasts_a_migration_and_a_change() -> Outcome {
     Ok(())
 }
 
+/// Sets `members` in each fixture of a format, and asserts that it is then refused.
+fn assert_taken_for_newer(format: u64, members: &Value) -> Outcome {
+    for state in fixtures(format)? {
+        state.set(members)?;
+        let opened = RecordFile::open(&state.store(), NAME);
+        assert!(
+            matches!(opened, Err(Error::NewerFormat { .. })),
+            "{members}"
+        );
+    }
+    Ok(())
+}
+
 #[test]
 fn a_member_that_only_format_2_has_is_refused_in_format_1() -> Outcome {
     for members in [json!({"plugin.later": 1}), json!({"claimed": 1})] {
-        for state in fixtures(1)? {
-            state.set(&members)?;
-            let opened = RecordFile::open(&state.store(), NAME);
-            assert!(
-                matches!(opened, Err(Error::NewerFormat { .. })),
-                "{members}"
-            );
-        }
+        assert_taken_for_newer(1, &members)?;
     }
     Ok(())
 }
@@ -182,14 +188,7 @@ fn an_unknown_edit_or_field_means_a_newer_format() -> Outcome {
         json!({"plugin.later": {"place": 9, "edits": ["later"]}}),
         json!({"id": id}),
     ] {
-        for state in fixtures(2)? {
-            state.set(&members)?;
-            let opened = RecordFile::open(&state.store(), NAME);
-            assert!(
-                matches!(opened, Err(Error::NewerFormat { .. })),
-                "{members}"
-            );
-        }
+        assert_taken_for_newer(2, &members)?;
     }
     Ok(())
 }
