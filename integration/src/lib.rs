@@ -35,6 +35,7 @@ mod root;
 mod skip;
 pub mod subjects;
 pub mod tools;
+mod trace;
 mod wait;
 mod workload;
 
@@ -49,5 +50,6 @@ pub use outfit::Outfit;
 pub use probe::{Answer, Connection, Protocol};
 pub use root::{DIST_DIR, PLUGIN_DIR};
 pub use skip::Missing;
+pub use trace::Trace;
 pub use wait::{wait_for, wait_until};
 pub use workload::{SERVED_PORT, Workload};

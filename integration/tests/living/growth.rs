@@ -44,14 +44,15 @@ fn trace_add(host: &Host, mut attachment: Attachment) -> Trace {
 /// but for indexing so many leases.
 #[track_caller]
 fn assert_changes_no_more(usual: &Trace, crowded: &Trace, leases: usize) {
-    let kinds: [(&str, &[&str], usize); 4] = [
-        ("netlink requests", &["sendto", "sendmsg"], SLACK),
-        ("writes", &["write", "pwrite64"], SLACK + leases),
-        ("syncs", &["fsync", "fdatasync"], 1),
-        ("programs run", &["fork", "vfork", "clone", "clone3"], SLACK),
-    ];
-    for (what, names, slack) in kinds {
-        let [before, after] = [usual, crowded].map(|trace| trace.calls_to(names).count());
+    let calls_to = |names: &[&str]| [usual, crowded].map(|trace| trace.calls_to(names).count());
+    let requests = [usual, crowded].map(|trace| trace.netlink_requests().len());
+    let forks = calls_to(&["fork", "vfork", "clone", "clone3"]);
+    for (what, [before, after], slack) in [
+        ("netlink requests", requests, SLACK),
+        ("writes", calls_to(&["write", "pwrite64"]), SLACK + leases),
+        ("syncs", calls_to(&["fsync", "fdatasync"]), 1),
+        ("programs run", forks, SLACK),
+    ] {
         assert!(
             after < before + slack,
             "{what} went from {before} to {after}"
@@ -123,7 +124,7 @@ fn assert_costs_about_the_same_beside(backend: Backend, other: Attachment) {
         after < before + SLACK,
         "journals opened went from {before} to {after}"
     );
-    let (before, after) = (alone.0.len(), beside.0.len());
+    let (before, after) = (alone.calls().count(), beside.calls().count());
     assert!(
         after < 2 * before,
         "system calls went from {before} to {after}"

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::{Command, Output, Stdio};
+use std::process::{Output, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -172,47 +172,6 @@ impl Docker {
 
     pub fn restart(&self, allocation: &str, container: &Container) {
         *self.0.lock().unwrap() = Some((format!("nomad_init_{allocation}"), container.path()));
-    }
-}
-
-/// System calls, as strace prints them. The host must have been given strace.
-#[derive(Default)]
-pub struct Trace(pub Vec<String>);
-
-impl Trace {
-    /// A launcher that records the plugin's own calls: those that its caller waits for.
-    pub fn of_the_plugin(&mut self) -> impl Launcher {
-        self.launcher("-qqy")
-    }
-
-    /// A launcher that also records the calls of every process that the plugin starts.
-    pub fn with_children(&mut self) -> impl Launcher {
-        self.launcher("-ffqqy")
-    }
-
-    fn launcher(&mut self, options: &'static str) -> impl Launcher {
-        move |call: &Call| {
-            let directory = tempfile::tempdir_in("/run").unwrap();
-            let mut strace = Command::new(format!("{BIN_DIR}/strace"));
-            strace.args([options, "-s", "256", "-o"]);
-            strace.arg(directory.path().join("trace"));
-            let output = call.output_under(strace);
-            for file in fs::read_dir(&directory).unwrap() {
-                let text = fs::read_to_string(file.unwrap().path()).unwrap();
-                self.0.extend(text.lines().map(String::from));
-            }
-            output
-        }
-    }
-
-    pub fn calls_to(&self, names: &[&str]) -> impl Iterator<Item = &str> {
-        let is_named = |call: &&str| call.split_once('(').is_some_and(|c| names.contains(&c.0));
-        self.0.iter().map(String::as_str).filter(is_named)
-    }
-
-    pub fn journals_opened(&self) -> usize {
-        let opens = self.calls_to(&["open", "openat"]);
-        opens.filter(|call| call.contains(".jsonl\"")).count()
     }
 }
 

@@ -3,6 +3,8 @@
 
 mod netlink;
 mod syscall;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
@@ -109,7 +111,8 @@ struct Tree {
     plugin: Pid,
     /// Not yet reaped, so none of these IDs can belong to anything else.
     threads: BTreeSet<Pid>,
-    under_way: BTreeMap<Pid, Syscall>,
+    /// Each thread's latest call among those that are watched.
+    latest: BTreeMap<Pid, Syscall>,
     is_doomed: bool,
 }
 
@@ -132,7 +135,7 @@ impl Tree {
         Self {
             plugin,
             threads: BTreeSet::from([plugin]),
-            under_way: BTreeMap::new(),
+            latest: BTreeMap::new(),
             is_doomed: false,
         }
     }
@@ -166,23 +169,28 @@ impl Tree {
         let mut pending = None;
         match stop {
             WaitStatus::PtraceEvent(_, _, libc::PTRACE_EVENT_SECCOMP) => {
-                if let Some(syscall) = Syscall::of(thread) {
+                if let Some(syscall) = self.new_call_of(thread) {
                     match observer.before(&syscall) {
                         Verdict::Run => {}
-                        Verdict::RunAndReport => {
-                            self.under_way.insert(thread, syscall);
-                            return resumed(ptrace::syscall(thread, None));
-                        }
+                        Verdict::RunAndReport => return resumed(ptrace::syscall(thread, None)),
                         Verdict::Kill => return self.kill_all(),
                     }
                 }
             }
-            WaitStatus::PtraceSyscall(_) => observer.after(&self.under_way[&thread]),
+            WaitStatus::PtraceSyscall(_) => observer.after(&self.latest[&thread]),
             // The kernel greets each new tracee with a SIGSTOP that is meant for us.
             WaitStatus::Stopped(_, signal) if !is_new => pending = Some(signal),
             _ => {}
         }
         resumed(ptrace::cont(thread, pending));
+    }
+
+    /// None if the observer has seen it already.
+    fn new_call_of(&mut self, thread: Pid) -> Option<Syscall> {
+        let syscall = Syscall::of(thread)?;
+        let last = self.latest.insert(thread, syscall.clone());
+        let is_new = last.is_none_or(|last| !syscall.restarts(&last));
+        is_new.then_some(syscall)
     }
 
     fn kill_all(&mut self) {

@@ -79,6 +79,7 @@ fn exists(path: &str) -> Option<bool> {
         .then(|| fs::symlink_metadata(path).is_ok())
 }
 
+#[derive(Clone, PartialEq, Eq)]
 pub struct Syscall {
     thread: Pid,
     pub number: i64,
@@ -100,6 +101,17 @@ impl Syscall {
             number,
             arguments,
         })
+    }
+
+    /// Whether the kernel has started `last`, the thread's call before this one, over again. It does
+    /// that to a write to some of its settings for as long as anyone holds the RTNL lock.
+    pub(super) fn restarts(&self, last: &Self) -> bool {
+        // A procfs that is mounted nowhere has its sysctls under `/sys` too.
+        let is_a_setting =
+            |file: String| file.starts_with("/proc/sys/") || file.starts_with("/sys/");
+        self == last
+            && self.number == libc::SYS_write
+            && self.descriptor().is_some_and(is_a_setting)
     }
 
     /// What the call would change, such as `write /var/lib/cni/x`. None if it only reads, or
