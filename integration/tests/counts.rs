@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
-use std::process::{Command, Output};
+use std::process::Output;
 
 use holdfast_integration::*;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -12,29 +12,11 @@ use nix::sys::ptrace;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{Pid, close};
 
-/// The system calls of one plugin for one verb, as strace prints them.
-struct Trace {
+/// The system calls of one plugin for one verb.
+struct Step {
     /// Such as "ADD bridge".
-    step: String,
-    calls: Vec<String>,
-}
-
-impl Trace {
-    fn calls_to(&self, names: &[&str]) -> impl Iterator<Item = &str> {
-        let is_named = |call: &&str| call.split_once('(').is_some_and(|c| names.contains(&c.0));
-        self.calls.iter().map(String::as_str).filter(is_named)
-    }
-
-    /// A request that is repeated while a plugin waits for the kernel counts once.
-    fn netlink_requests(&self) -> usize {
-        let varies = |field: &str| field.starts_with("nlmsg_seq=");
-        let without_sequence = |call: &str| -> String {
-            let fields = call.split(", ");
-            fields.filter(|f| !varies(f)).collect()
-        };
-        let sent = self.calls_to(&["sendto", "sendmsg"]).map(without_sequence);
-        sent.collect::<BTreeSet<_>>().len()
-    }
+    name: String,
+    trace: Trace,
 }
 
 /// A host that has strace, and a container that has made the shared rules.
@@ -55,37 +37,28 @@ fn publishing(id: &str, port: u16) -> Attachment {
 #[derive(Clone, Copy)]
 enum Style {
     Symbolic,
-    /// A link's index then reads the same before and after the link has gone.
     Raw,
 }
 
-fn run_traced(call: &Call, style: Style) -> (Output, Vec<String>) {
-    let directory = tempfile::tempdir_in("/run").unwrap();
-    let mut strace = Command::new(format!("{BIN_DIR}/strace"));
-    // A file for each process keeps their lines whole.
-    strace.args(["-ffqqy", "-s", "256"]);
-    strace.args(match style {
-        Style::Symbolic => ["-Xabbrev", "-o"],
-        Style::Raw => ["-Xraw", "-o"],
-    });
-    strace.arg(directory.path().join("trace"));
-    let output = call.output_under(strace);
-    let files = fs::read_dir(&directory).unwrap();
-    let read = files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
-    let text: String = read.collect();
-    (output, text.lines().map(String::from).collect())
+fn run_traced(call: &Call, style: Style) -> (Output, Trace) {
+    let mut trace = Trace::default();
+    let output = match style {
+        Style::Symbolic => trace.with_children()(call),
+        Style::Raw => trace.with_children_in_numbers()(call),
+    };
+    (output, trace)
 }
 
 /// Traces ADD, a repeated ADD, CHECK, DEL and a repeated DEL of a new container.
-fn life_of(host: &Host, id: &str, style: Style) -> Vec<Trace> {
+fn life_of(host: &Host, id: &str, style: Style) -> Vec<Step> {
     let _container = host.container(id);
     let mut attachment = publishing(id, 8080);
-    let mut traces = Vec::new();
+    let mut steps = Vec::new();
     for verb in ["ADD", "second ADD", "CHECK", "DEL", "second DEL"] {
         let traced = |call: &Call| {
-            let (output, calls) = run_traced(call, style);
-            let step = format!("{verb} {}", call.plugin);
-            traces.push(Trace { step, calls });
+            let (output, trace) = run_traced(call, style);
+            let name = format!("{verb} {}", call.plugin);
+            steps.push(Step { name, trace });
             output
         };
         let outcome = match verb {
@@ -95,14 +68,16 @@ fn life_of(host: &Host, id: &str, style: Style) -> Vec<Trace> {
         };
         outcome.expect(verb);
     }
-    traces
+    steps
 }
 
 #[test]
 fn only_add_syncs_and_no_more_than_it_must() {
     const SYNCS: [&str; 5] = ["fsync", "fdatasync", "sync", "syncfs", "sync_file_range"];
     let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
-    let counts = life.iter().map(|t| (&*t.step, t.calls_to(&SYNCS).count()));
+    let counts = life
+        .iter()
+        .map(|step| (&*step.name, step.trace.calls_to(&SYNCS).count()));
     let counts: Vec<_> = counts.filter(|&(_, syncs)| syncs > 0).collect();
     let expected = [
         // The journal, and its entry in the directory.
@@ -123,8 +98,8 @@ fn a_del_leaves_children_only_for_its_link_and_its_rules() {
     let web = host.launch(Attachment::nomad_on(&network, "web").port(8080, 80));
     let mut children = Vec::new();
     let traced = |call: &Call| {
-        let (output, calls) = run_traced(call, Style::Symbolic);
-        let forks = calls.iter().filter(|call| call.starts_with("clone"));
+        let (output, trace) = run_traced(call, Style::Symbolic);
+        let forks = trace.calls_to(&["clone", "clone3"]);
         children.push(format!("{} {}", call.plugin, forks.count()));
         output
     };
@@ -144,11 +119,30 @@ fn a_del_leaves_children_only_for_its_link_and_its_rules() {
 fn counting_an_add_is_one_write_for_the_whole_list() {
     let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
     let is_a_count = |call: &&str| call.contains("/run/holdfast/count-");
-    let writes = life.iter().flat_map(|trace| {
+    let writes = life.iter().flat_map(|Step { name, trace }| {
         let writes = trace.calls_to(&["write", "pwrite64"]).filter(is_a_count);
-        writes.map(|_| &*trace.step)
+        writes.map(move |_| name)
     });
     assert_eq!(Vec::from_iter(writes), ["ADD bridge", "second ADD bridge"]);
+}
+
+#[test]
+fn the_elements_of_many_ports_are_read_several_to_a_send() {
+    const PORTS: u16 = 200;
+    let host = need!(warm_host());
+    let _container = host.container("web");
+    let publish = |attachment: Attachment, port| attachment.port(port, 80);
+    let mut attachment = (8081..8080 + PORTS).fold(publishing("web", 8080), publish);
+    let mut traces = <[Trace; 3]>::default();
+    let [add, check, del] = &mut traces;
+    host.add_with(&mut attachment, add.with_children()).unwrap();
+    host.check_with(&attachment, check.with_children()).unwrap();
+    host.del_with(&attachment, del.with_children()).unwrap();
+
+    // Each port is on two protocols, and so is six elements.
+    let sends = traces.map(|trace| trace.netlink_requests().len());
+    let limit = 2 * usize::from(PORTS);
+    assert!(sends.iter().all(|&sends| sends < limit), "{sends:?}");
 }
 
 /// Asserts that no plugin does more for any verb once `crowd` has filled the host.
@@ -159,11 +153,13 @@ fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {
     crowd(&host);
     let crowded = life_of(&host, "crowded", Style::Raw);
 
-    let work = |trace: &Trace| {
+    let work = |Step { trace, .. }: &Step| {
+        // How often the same request is made depends on how soon the kernel is ready.
+        let requests = BTreeSet::from_iter(trace.netlink_requests());
         [
             ("files opened", trace.calls_to(&["open", "openat"]).count()),
             ("directory reads", trace.calls_to(&["getdents64"]).count()),
-            ("netlink requests", trace.netlink_requests()),
+            ("netlink requests", requests.len()),
         ]
     };
     let mut growth = Vec::new();
@@ -172,13 +168,17 @@ fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {
             if after > before {
                 growth.push(format!(
                     "{}: {what} went from {before} to {after}",
-                    alone.step
+                    alone.name
                 ));
             }
         }
     }
     assert!(growth.is_empty(), "{growth:#?}");
-    assert!(alone.iter().any(|trace| trace.netlink_requests() > 0));
+    assert!(
+        alone
+            .iter()
+            .any(|step| !step.trace.netlink_requests().is_empty())
+    );
 }
 
 #[test]
@@ -204,16 +204,19 @@ fn foreign_rules_add_no_file_and_no_request_to_any_call() {
 /// Nomad's CHECK may repair, so it must first find that there is nothing to do.
 #[test]
 fn a_check_that_finds_nothing_wrong_writes_no_file_and_asks_for_no_change() {
-    let is_a_change = |call: &&String| {
+    let is_a_change = |call: &&str| {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|p| call.starts_with(p));
         let requests = ["RTM_NEW", "RTM_SET", "RTM_DEL", "NFNL_MSG_BATCH_BEGIN"];
         starts(&["write", "pwrite", "rename", "ftruncate"])
             || starts(&["send"]) && requests.iter().any(|request| call.contains(request))
     };
     let life = life_of(&need!(warm_host()), "web", Style::Symbolic);
-    let changes = |verb: &str| -> Vec<&String> {
-        let traces = life.iter().filter(|trace| trace.step.starts_with(verb));
-        traces.flat_map(|t| &t.calls).filter(is_a_change).collect()
+    let changes = |verb: &str| -> Vec<&str> {
+        let steps = life.iter().filter(|step| step.name.starts_with(verb));
+        steps
+            .flat_map(|step| step.trace.calls())
+            .filter(is_a_change)
+            .collect()
     };
     assert_eq!(changes("CHECK"), [""; 0]);
     for sign in [STATE_DIR, "RTM_NEWLINK", "NFNL_MSG_BATCH_BEGIN"] {

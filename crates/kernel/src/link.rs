@@ -396,7 +396,8 @@ impl RouteSocket {
     /// caller for tens more before it frees the memory. A child process is that
     /// caller. Of the caller's descriptors it holds only `kept`.
     pub fn delete_link_without_waiting(&self, link: &Link, kept: Option<BorrowedFd>) -> Result<()> {
-        let message = deletion(link).frame(0, 0);
+        let mut message = Vec::new();
+        deletion(link).frame(0, 0, &mut message);
         // Without a child, or if it fails, the plain way either works or names the error.
         let socket = self.socket.as_fd();
         if let Ok(child) = sys::leave_behind(

@@ -74,9 +74,7 @@ impl Plan<'_> {
                     contested.extend(self.narrower_than(port)?);
                 }
             }
-            for port in contested {
-                conflicts.extend(self.holder_in_our_table(port)?);
-            }
+            conflicts.extend(self.holders_in_our_table(family, contested)?);
             conflicts.extend(self.holders_in_other_tables(family, Some(owner), Some(&topics))?);
         }
         let overlaps = |conflict: &PortConflict| {
@@ -113,22 +111,31 @@ impl Plan<'_> {
                 false => covered.extend([port]),
             }
         }
-        for port in covered {
-            holders.extend(self.holder_in_our_table(port)?);
-        }
+        holders.extend(self.holders_in_our_table(family, covered)?);
         Ok(holders)
     }
 
-    fn holder_in_our_table(&mut self, port: HostPort) -> Result<Option<PortConflict>> {
-        let (table, map) = (Table::ours(port.family()), Scope::of(port).holders());
-        let holder = self.nft.element(table, map.name, &Scope::key_of(port))?;
-        Ok(holder.map(|listed| PortConflict {
-            port,
-            key: Owner::named_in(&listed.comment),
-            name: listed.comment.rsplit(' ').next().unwrap_or_default().into(),
-            target: None,
-            site: Site::Element,
-        }))
+    fn holders_in_our_table(
+        &mut self,
+        family: Family,
+        ports: HashSet<HostPort>,
+    ) -> Result<Vec<PortConflict>> {
+        let table = Table::ours(family);
+        let place = |port| (port, Scope::of(port).holders().name, Scope::key_of(port));
+        let places: Vec<_> = ports.into_iter().map(place).collect();
+        (self.nft).read_ahead(table, places.iter().map(|(_, map, key)| (*map, &**key)))?;
+        let mut holders = Vec::new();
+        for (port, map, key) in places {
+            let holder = self.nft.element(table, map, &key)?;
+            holders.extend(holder.map(|listed| PortConflict {
+                port,
+                key: Owner::named_in(&listed.comment),
+                name: listed.comment.rsplit(' ').next().unwrap_or_default().into(),
+                target: None,
+                site: Site::Element,
+            }));
+        }
+        Ok(holders)
     }
 
     /// The same port on the single addresses where our table may have it.

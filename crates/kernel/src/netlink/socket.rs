@@ -11,15 +11,18 @@ use netlink_packet_core::{
 use netlink_packet_netfilter::NetfilterMessage;
 use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 
-use super::{Attributes, number_at};
+use super::{Attributes, Writer, number_at};
 use crate::{During, Error, Result, sys};
 
 const HEADER_LENGTH: usize = 16;
 /// The kernel fills no datagram of a dump beyond 32 KiB, unless one message needs it.
 const DATAGRAM_LIMIT: usize = 96 * 1024;
+/// The kernel allots at most 8 KiB to a reply about one object, and charges its bookkeeping too.
+const ROOM_FOR_A_REPLY: usize = 12 * 1024;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 
 /// One encoded request, still without its netlink header.
+#[derive(Debug, PartialEq, Eq)]
 pub struct Request {
     kind: u16,
     flags: u16,
@@ -34,6 +37,14 @@ impl Request {
             kind,
             flags,
             payload,
+        }
+    }
+
+    pub fn written(kind: u16, flags: u16, body: Writer) -> Self {
+        Self {
+            kind,
+            flags,
+            payload: body.0,
         }
     }
 
@@ -62,16 +73,17 @@ impl Request {
         HEADER_LENGTH + self.payload.len()
     }
 
-    pub(crate) fn frame(&self, flags: u16, sequence: u32) -> Vec<u8> {
+    /// Appends it to `datagram`, with its header.
+    pub(crate) fn frame(&self, flags: u16, sequence: u32, datagram: &mut Vec<u8>) {
         let mut header = NetlinkHeader::default();
         header.length = self.size() as u32;
         header.message_type = self.kind;
         header.flags = NLM_F_REQUEST | self.flags | flags;
         header.sequence_number = sequence;
-        let mut bytes = vec![0; HEADER_LENGTH];
+        let mut bytes = [0; HEADER_LENGTH];
         header.emit(&mut bytes);
-        bytes.extend(&self.payload);
-        bytes
+        datagram.extend_from_slice(&bytes);
+        datagram.extend_from_slice(&self.payload);
     }
 }
 
@@ -80,6 +92,7 @@ pub struct Socket {
     inner: netlink_sys::Socket,
     filters_dumps: bool,
     sequence: Cell<u32>,
+    /// The last one sent or received.
     datagram: RefCell<Vec<u8>>,
 }
 
@@ -140,6 +153,33 @@ impl Socket {
     /// Asks for one object and returns its payload.
     pub fn get(&self, request: &Request) -> Result<Vec<u8>> {
         self.send([request], 0)?;
+        self.reply()
+    }
+
+    /// Asks for many objects, several in a datagram. Returns what `read` makes of each payload, in
+    /// order, and `None` for an object that does not exist.
+    pub fn get_each<T>(
+        &self,
+        mut requests: impl Iterator<Item = Request>,
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<Option<T>>> {
+        // The kernel answers a whole datagram at once, and drops what the socket has no room for.
+        let at_once = (getsockopt(self, sockopt::RcvBuf)? / ROOM_FOR_A_REPLY).max(1);
+        let mut objects = Vec::new();
+        loop {
+            let next: Vec<_> = requests.by_ref().take(at_once).collect();
+            if next.is_empty() {
+                return Ok(objects);
+            }
+            self.send(&next, 0)?;
+            for _ in next {
+                let reply = self.reply().unless(&[libc::ENOENT])?;
+                objects.push(reply.as_deref().and_then(&read));
+            }
+        }
+    }
+
+    fn reply(&self) -> Result<Vec<u8>> {
         let mut reply = None;
         while !self.receive(0, |_, payload| reply = Some(payload.to_vec()))? && reply.is_none() {}
         reply.ok_or_else(|| io::Error::other("the reply was empty").into())
@@ -223,11 +263,12 @@ impl Socket {
     fn send<'a>(&self, requests: impl IntoIterator<Item = &'a Request>, flags: u16) -> Result<()> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
-        let frames: Vec<_> = requests
-            .into_iter()
-            .map(|one| one.frame(flags, sequence))
-            .collect();
-        self.inner.send(&frames.concat(), 0)?;
+        let mut datagram = self.datagram.borrow_mut();
+        datagram.clear();
+        for request in requests {
+            request.frame(flags, sequence, &mut datagram);
+        }
+        self.inner.send(&datagram, 0)?;
         Ok(())
     }
 

@@ -7,18 +7,18 @@ use std::collections::HashSet;
 
 use kernel::During;
 use kernel::netlink::{Request, Socket};
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_ECHO, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_ECHO};
 use netlink_packet_netfilter::nftables::{
-    self, ChainAttribute, DataAttribute, HookNumber, NfTablesMessage, RuleAttribute, SetAttribute,
-    SetElementAttribute, SetFlags, TableAttribute, TableFlags, TableMessage, VerdictAttribute,
+    self, ChainAttribute, HookNumber, NfTablesMessage, RuleAttribute, SetAttribute, SetFlags,
+    TableAttribute, TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 
-use super::client::{chain_named, echo_in, element_of, request, rules_of, set_named};
+use super::client::{chain_named, echo_in, request, rules_of, set_named};
 use super::encode::{self, comment_as_user_data};
 use super::model::Datatype;
-use super::{Echo, Field, Hook, Listed, Rule, Set, Step, Table, Value};
+use super::{Echo, Field, Hook, Listed, Rule, Set, Step, Table, element};
 use crate::{Error, Result};
 
 /// Where in its chain a new rule goes.
@@ -196,28 +196,11 @@ impl Batch {
     }
 
     pub fn add_element(&mut self, table: Table, set: &str, element: &Listed) {
-        let comment = comment_as_user_data(&element.comment);
-        let mut rest = vec![SetElementAttribute::UserData(comment)];
-        let data = match &element.value {
-            Value::None => None,
-            Value::Bytes(bytes) => Some(DataAttribute::Value(bytes.clone())),
-            Value::Jump(chain) => Some(DataAttribute::Verdict(vec![
-                VerdictAttribute::Code(nftables::Verdict::Jump),
-                VerdictAttribute::Chain(chain.clone()),
-            ])),
-        };
-        rest.extend(data.map(SetElementAttribute::Data));
-        // Without EXCL, an element that appeared meanwhile would silently keep its owner.
-        self.push(
-            table,
-            NLM_F_CREATE | NLM_F_EXCL,
-            NfTablesMessage::NewSetElement(element_of(table, set, Some(&element.key), rest)),
-        );
+        self.requests.push(element::add(table, set, element));
     }
 
     pub fn delete_element(&mut self, table: Table, set: &str, key: &[u8]) {
-        let message = element_of(table, set, Some(key), Vec::new());
-        self.push(table, 0, NfTablesMessage::DeleteSetElement(message));
+        self.requests.push(element::delete(table, set, key));
     }
 
     pub fn commit(self, socket: &Socket) -> Result<Vec<Echo>> {

@@ -1,20 +1,18 @@
 //! Reads nftables. Every question is about one object or one chain, never the whole ruleset.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use kernel::During;
 use kernel::netlink::{Attributes, Request, Socket};
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, DataAttribute, ListAttribute, NfTablesMessage, RuleAttribute,
-    RuleMessage, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage, SetMessage,
-    TableAttribute, TableMessage,
+    ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute,
+    SetMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage};
 
 use super::model::{ChainHead, Shape};
-use super::wire::{self, DATA_VALUE, LIST_ELEM};
-use super::{Echo, Hook, Listed, ListedRule, Table, Value, Verdict, decode};
+use super::{Echo, Hook, Listed, ListedRule, Table, decode, element, wire};
 use crate::Result;
 
 // From linux/netfilter/nf_tables.h.
@@ -38,10 +36,6 @@ const NFTA_SET_KEY_TYPE: u16 = 4;
 const NFTA_SET_KEY_LEN: u16 = 5;
 const NFTA_SET_DATA_TYPE: u16 = 6;
 const NFTA_SET_DATA_LEN: u16 = 7;
-const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
-const NFTA_SET_ELEM_KEY: u16 = 1;
-const NFTA_SET_ELEM_DATA: u16 = 2;
-const NFTA_SET_ELEM_USERDATA: u16 = 6;
 
 pub(super) fn request(table: Table, flags: u16, message: NfTablesMessage) -> Request {
     Request::netfilter(
@@ -77,53 +71,8 @@ pub(super) fn set_named(table: Table, set: &str) -> SetMessage {
     }
 }
 
-/// A message about one element, or without `key` about the whole set.
-pub(super) fn element_of(
-    table: Table,
-    set: &str,
-    key: Option<&[u8]>,
-    rest: Vec<SetElementAttribute>,
-) -> SetElementMessage {
-    let mut attributes = vec![
-        SetElementList::Table(table.name().into()),
-        SetElementList::Set(set.into()),
-    ];
-    if let Some(key) = key {
-        let element = [
-            vec![SetElementAttribute::Key(DataAttribute::Value(key.into()))],
-            rest,
-        ]
-        .concat();
-        attributes.push(SetElementList::Elements(vec![ListAttribute::Element(
-            element,
-        )]));
-    }
-    SetElementMessage { attributes }
-}
-
 fn body(payload: &[u8]) -> Attributes<'_> {
     Attributes::after(4, payload)
-}
-
-fn elements_in(payload: &[u8]) -> Vec<Listed> {
-    let elements = body(payload)
-        .nested(NFTA_SET_ELEM_LIST_ELEMENTS)
-        .all(LIST_ELEM)
-        .map(Attributes);
-    let read = |element: Attributes| {
-        let data = element.nested(NFTA_SET_ELEM_DATA);
-        let value = match (data.bytes(DATA_VALUE), decode::verdict_in(data)) {
-            (Some(bytes), _) => Value::Bytes(bytes.into()),
-            (None, Some(Verdict::Jump(chain))) => Value::Jump(chain),
-            (None, _) => Value::None,
-        };
-        Some(Listed {
-            key: element.nested(NFTA_SET_ELEM_KEY).bytes(DATA_VALUE)?.into(),
-            value,
-            comment: decode::comment_in(element.bytes(NFTA_SET_ELEM_USERDATA)),
-        })
-    };
-    elements.filter_map(read).collect()
 }
 
 /// The rule that the kernel has echoed, if it is one of `table`.
@@ -183,12 +132,14 @@ impl Client<'_> {
     }
 
     fn get(self, table: Table, message: NfTablesMessage) -> kernel::Result<Option<Vec<u8>>> {
+        self.get_by(table, &request(table, 0, message))
+    }
+
+    fn get_by(self, table: Table, request: &Request) -> kernel::Result<Option<Vec<u8>>> {
         let Some(socket) = self.0 else {
             return Ok(None);
         };
-        let reply = socket
-            .get(&request(table, 0, message))
-            .unless(&[libc::ENOENT]);
+        let reply = socket.get(request).unless(&[libc::ENOENT]);
         reply.during(|| format!("read the nftables table {table}"))
     }
 
@@ -198,12 +149,19 @@ impl Client<'_> {
         message: NfTablesMessage,
         read: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<Vec<T>> {
+        self.dump_by(table, &request(table, 0, message), read)
+    }
+
+    fn dump_by<T>(
+        self,
+        table: Table,
+        request: &Request,
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let Some(socket) = self.0 else {
             return Ok(Vec::new());
         };
-        let listed = socket
-            .dump(&request(table, 0, message), read)
-            .unless(&[libc::ENOENT]);
+        let listed = socket.dump(request, read).unless(&[libc::ENOENT]);
         Ok(listed
             .during(|| format!("list the nftables table {table}"))?
             .unwrap_or_default())
@@ -234,7 +192,7 @@ impl Client<'_> {
     }
 
     /// The table's sets and maps, by name.
-    pub fn sets(self, table: Table) -> Result<HashMap<String, Shape>> {
+    pub fn sets(self, table: Table) -> Result<BTreeMap<String, Shape>> {
         let attributes = vec![SetAttribute::Table(table.name().into())];
         let read = |payload: &[u8]| {
             body(payload)
@@ -362,19 +320,27 @@ impl Client<'_> {
     }
 
     pub fn element(self, table: Table, set: &str, key: &[u8]) -> Result<Option<Listed>> {
-        let reply = self.get(
-            table,
-            NfTablesMessage::GetSetElement(element_of(table, set, Some(key), Vec::new())),
-        )?;
-        Ok(reply.and_then(|reply| elements_in(&reply).pop()))
+        let reply = self.get_by(table, &element::get(table, set, key))?;
+        Ok(reply.and_then(|reply| element::listed_in(body(&reply)).pop()))
+    }
+
+    /// The same for many pairs of a set and a key, in their order.
+    pub fn elements_at(
+        self,
+        table: Table,
+        places: &[(&str, &[u8])],
+    ) -> Result<Vec<Option<Listed>>> {
+        let Some(socket) = self.0 else {
+            return Ok(vec![None; places.len()]);
+        };
+        let requests = (places.iter()).map(|(set, key)| element::get(table, set, key));
+        let found = socket.get_each(requests, |reply| element::listed_in(body(reply)).pop());
+        Ok(found.during(|| format!("read the nftables table {table}"))?)
     }
 
     pub fn elements(self, table: Table, set: &str) -> Result<Vec<Listed>> {
-        let message = NfTablesMessage::GetSetElement(element_of(table, set, None, Vec::new()));
-        Ok(self
-            .dump(table, message, |payload| Some(elements_in(payload)))?
-            .into_iter()
-            .flatten()
-            .collect())
+        let read = |payload: &[u8]| Some(element::listed_in(body(payload)));
+        let parts = self.dump_by(table, &element::get_all(table, set), read)?;
+        Ok(parts.into_iter().flatten().collect())
     }
 }

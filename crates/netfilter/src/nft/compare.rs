@@ -42,6 +42,7 @@ impl Plan<'_> {
         let sets = [layout::sets(purpose), &[OWNERS]].concat();
         self.want_chains(table, &sets, &share.chains)?;
         self.want_marker(owner, purpose, share)?;
+        self.nft.read_ahead(table, share.places())?;
         let comment = owner.comment();
         for element in &share.elements {
             let problem = match self.nft.element(table, element.set.name, &element.key)? {
@@ -79,9 +80,7 @@ impl Plan<'_> {
         match self.nft.element(table, OWNERS.name, &wanted.key)? {
             Some(actual) if actual.comment == wanted.comment => return Ok(()),
             Some(actual) if !actual.comment.ends_with(&fingerprint) => {
-                let places = share.elements.iter();
-                let kept = places.map(|element| (element.set.name, element.key.as_slice()));
-                self.search_and_delete(owner, purpose, table, &kept.collect())?;
+                self.search_and_delete(owner, purpose, table, &share.places().collect())?;
             }
             _ => {}
         }
@@ -148,6 +147,7 @@ impl Plan<'_> {
         table: Table,
         recorded: Option<&Share>,
     ) -> Result<()> {
+        (self.nft).read_ahead(table, recorded.into_iter().flat_map(Share::places))?;
         for element in recorded.iter().flat_map(|share| &share.elements) {
             let actual = self.nft.element(table, element.set.name, &element.key)?;
             if actual.is_some_and(|actual| is_owned(&actual, owner)) {

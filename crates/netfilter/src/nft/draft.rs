@@ -2,7 +2,7 @@
 //! most once, and a read sees the changes drafted before it.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, btree_map};
 
 use cni::Key;
 
@@ -40,8 +40,8 @@ pub(crate) struct Draft<'a> {
     pub client: Client<'a>,
     pub batch: Batch,
     active: HashSet<Table>,
-    sets: HashMap<Table, HashMap<String, Shape>>,
-    elements: HashMap<(Table, &'static str), Elements>,
+    sets: BTreeMap<Table, BTreeMap<String, Shape>>,
+    elements: BTreeMap<(Table, &'static str), Elements>,
     heads: HashMap<(Table, String), Option<ChainHead>>,
     rules: HashMap<(Table, String), Vec<ListedRule>>,
     /// How much the batch adds to a chain's [`ChainHead::uses`].
@@ -56,8 +56,8 @@ impl<'a> Draft<'a> {
             client,
             batch: Batch::default(),
             active: HashSet::new(),
-            sets: HashMap::new(),
-            elements: HashMap::new(),
+            sets: BTreeMap::new(),
+            elements: BTreeMap::new(),
             heads: HashMap::new(),
             rules: HashMap::new(),
             more_uses: HashMap::new(),
@@ -78,10 +78,10 @@ impl<'a> Draft<'a> {
         Ok(was_active)
     }
 
-    fn sets(&mut self, table: Table) -> Result<&mut HashMap<String, Shape>> {
+    fn sets(&mut self, table: Table) -> Result<&mut BTreeMap<String, Shape>> {
         Ok(match self.sets.entry(table) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(slot) => slot.insert(self.client.sets(table)?),
+            btree_map::Entry::Occupied(known) => known.into_mut(),
+            btree_map::Entry::Vacant(slot) => slot.insert(self.client.sets(table)?),
         })
     }
 
@@ -125,11 +125,40 @@ impl<'a> Draft<'a> {
             return Ok(None);
         }
         let elements = self.elements.entry((table, set)).or_default();
-        Ok(match elements.known.entry(key.into()) {
-            Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(_) if elements.is_complete => None,
-            Entry::Vacant(slot) => slot.insert(self.client.element(table, set, key)?).clone(),
+        Ok(match elements.known.get(key) {
+            Some(known) => known.clone(),
+            None if elements.is_complete => None,
+            None => {
+                let element = self.client.element(table, set, key)?;
+                elements.known.insert(key.into(), element.clone());
+                element
+            }
         })
+    }
+
+    /// Reads these elements together, which costs less than asking for each in its turn.
+    pub fn read_ahead<'k>(
+        &mut self,
+        table: Table,
+        places: impl IntoIterator<Item = (&'static str, &'k [u8])>,
+    ) -> Result<()> {
+        let mut unknown = Vec::new();
+        for (set, key) in places {
+            let is_known = (self.elements.get(&(table, set)))
+                .is_some_and(|elements| elements.is_complete || elements.known.contains_key(key));
+            if !is_known && self.shape(table, set)?.is_some() {
+                unknown.push((set, key));
+            }
+        }
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        let found = self.client.elements_at(table, &unknown)?;
+        for ((set, key), element) in unknown.into_iter().zip(found) {
+            let elements = self.elements.entry((table, set)).or_default();
+            elements.known.insert(key.into(), element);
+        }
+        Ok(())
     }
 
     fn all_elements(&mut self, table: Table, set: &'static str) -> Result<&mut Elements> {

@@ -6,6 +6,7 @@ mod client;
 mod compare;
 mod decode;
 mod draft;
+mod element;
 mod encode;
 pub(crate) mod layout;
 mod model;

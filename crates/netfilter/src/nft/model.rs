@@ -147,6 +147,13 @@ pub(crate) enum Value {
     Jump(String),
 }
 
+impl Share {
+    /// The set and the key of each element.
+    pub fn places(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        (self.elements.iter()).map(|element| (element.set.name, element.key.as_slice()))
+    }
+}
+
 /// An element that an attachment wants.
 pub(crate) struct Element {
     pub set: Set,

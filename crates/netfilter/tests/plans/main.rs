@@ -5,5 +5,6 @@
 
 mod growth;
 mod handover;
+mod lookups;
 mod stale_markers;
 mod support;
