@@ -27,7 +27,7 @@ impl<'de> Visitor<'de> for Reader {
         while let Some(member) = map.next_entry()? {
             members.push(member);
         }
-        let mut backwards = Map::new();
+        let mut backwards = Map::with_capacity(members.len());
         for (key, LastWins(value)) in members.into_iter().rev() {
             backwards.entry(key).or_insert(value);
         }
