@@ -275,6 +275,57 @@ fn explore(chain: Chain) {
     assert!(outcome.is_ok(), "{outcome:?}");
 }
 
+/// Random histories seldom damage both of one job's files, so each next step after that is tried.
+fn lose_journal_and_leases(chain: Chain) {
+    need!(Host::new());
+    let del = |is_bare| Step::Del { job: 0, is_bare };
+    let gc = |is_listed| Step::Gc {
+        listed: std::array::from_fn(|job| job != 0 || is_listed),
+    };
+    let sequels = [
+        vec![Step::Add(0)],
+        vec![Step::Repair(0)],
+        vec![Step::Flush, Step::Repair(0)],
+        vec![del(false)],
+        vec![del(true)],
+        vec![gc(true)],
+        vec![gc(false)],
+        vec![Step::Die(0), Step::Add(0)],
+        vec![Step::Reboot, Step::Add(0)],
+    ];
+    for journal in [Damage::Deleted, Damage::Flipped(0), Damage::Truncated(50)] {
+        for leases in [Damage::Deleted, Damage::Zeroed(0)] {
+            for sequel in &sequels {
+                let mut history = vec![
+                    Step::Add(0),
+                    Step::DamageJournal(0, journal),
+                    Step::DamageLeases(0, leases),
+                ];
+                history.extend_from_slice(sequel);
+                history.push(Step::Check(0));
+                history.extend((1..=ROOM.into()).map(Step::Add));
+                println!("{history:?}");
+                live_through(chain, &history);
+            }
+        }
+    }
+}
+
+#[test]
+fn losing_journal_and_leases_keeps_the_promises_on_nomads_list() {
+    lose_journal_and_leases(Chain::Nomad);
+}
+
+#[test]
+fn losing_journal_and_leases_keeps_the_promises_with_checkpoint_last() {
+    lose_journal_and_leases(Chain::Last);
+}
+
+#[test]
+fn losing_journal_and_leases_keeps_the_promises_inside_checkpoint() {
+    lose_journal_and_leases(Chain::Around);
+}
+
 #[test]
 fn any_history_keeps_the_promises_on_nomads_list() {
     explore(Chain::Nomad);

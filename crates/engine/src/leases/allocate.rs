@@ -25,18 +25,17 @@ pub(crate) fn allocate(
     links: Links,
 ) -> Result<Vec<IpAddr>> {
     let (host, id) = (attachment.host, attachment.record.id.clone());
-    let required = with_addresses_in_use(attachment, wanted, required)?;
-    let recorded = attachment
-        .record
-        .leases()
-        .map(|leases| leases.addresses.clone());
+    let in_use = addresses_in_use(attachment)?;
+    let required = keeping(&in_use, wanted, required);
+    let recorded = (attachment.record.leases()).map_or(Vec::new(), |one| one.addresses.clone());
+    let own = [&*recorded, &in_use].concat();
     let mut candidates = Candidates::new(host, &wanted.directory, links);
     let start = Instant::now();
     let mut backoff = Backoff::new(deadline::for_locks());
     let mut has_surveyed = false;
     loop {
         let mut pool = Pool::open(host, &wanted.directory)?.whole()?;
-        let mut preferred = recorded.clone().unwrap_or_default();
+        let mut preferred = recorded.clone();
         preferred.extend(pool.held_by(&id)?);
         if let (Some(sticky), true) = (&wanted.sticky, preferred.is_empty()) {
             match predecessor(attachment, &pool, sticky, &candidates)? {
@@ -62,7 +61,7 @@ pub(crate) fn allocate(
             required: &required,
             preferred: &preferred,
         };
-        let shortage = match choose(attachment, &pool, wanted, wish)? {
+        let shortage = match choose(attachment, &pool, wanted, wish, &own)? {
             Chosen::Addresses(addresses) => {
                 let leases = Leases {
                     addresses: addresses.clone(),
@@ -101,12 +100,8 @@ pub(crate) fn allocate(
     }
 }
 
-/// A container that runs keeps its addresses, unless it asks for others.
-fn with_addresses_in_use(
-    attachment: &Attachment,
-    wanted: &Leases,
-    asked: &[IpAddr],
-) -> Result<Vec<IpAddr>> {
+/// Those that the attachment's link is tagged with, which outlast its journal and its leases.
+fn addresses_in_use(attachment: &Attachment) -> Result<Vec<IpAddr>> {
     let Attachment {
         host, record, key, ..
     } = attachment;
@@ -115,16 +110,15 @@ fn with_addresses_in_use(
         Tag::OnHost | Tag::Nowhere => attachment.link()?,
     };
     let tagged = link.map(|link| tags::addresses_on(&link, &record.id.network));
-    let mut in_use = tagged.unwrap_or_default();
+    Ok(tagged.unwrap_or_default())
+}
+
+/// A container that runs keeps its addresses, unless it asks for others.
+fn keeping(in_use: &[IpAddr], wanted: &Leases, asked: &[IpAddr]) -> Vec<IpAddr> {
     let is_open = |set: &&ipam::RangeSet| !asked.iter().any(|&one| set.offers(one));
-    in_use.retain(|&address| {
-        wanted
-            .sets
-            .iter()
-            .filter(is_open)
-            .any(|set| set.offers(address))
-    });
-    Ok([asked, &in_use].concat())
+    let open = wanted.sets.iter().filter(is_open);
+    let kept = (in_use.iter()).filter(|&&address| open.clone().any(|set| set.offers(address)));
+    asked.iter().chain(kept).copied().collect()
 }
 
 /// The last attachment of the same workload.
@@ -171,10 +165,11 @@ fn choose<'a>(
     pool: &Pool,
     wanted: &'a Leases,
     wish: Wish,
+    own: &[IpAddr],
 ) -> Result<Chosen<'a>> {
     let preferences = Preferences::of(attachment.host, &attachment.record.id.network);
     let availability = |address| -> Result<Availability<Stamp>> {
-        if !is_available(attachment, pool, address, wish)? {
+        if !is_available(attachment, pool, address, wish, own)? {
             return Ok(Availability::Taken);
         }
         let last_user = preferences.last_user(address)?;
@@ -193,16 +188,23 @@ fn choose<'a>(
     Ok(Chosen::Addresses(chosen))
 }
 
-fn is_available(attachment: &Attachment, pool: &Pool, address: IpAddr, wish: Wish) -> Result<bool> {
+/// `own` are the addresses that the journal or the link shows to be the attachment's. It may write
+/// over a garbled lease on one of those.
+fn is_available(
+    attachment: &Attachment,
+    pool: &Pool,
+    address: IpAddr,
+    wish: Wish,
+    own: &[IpAddr],
+) -> Result<bool> {
     let (host, id) = (attachment.host, &attachment.record.id);
-    let is_recorded =
-        (attachment.record.leases()).is_some_and(|leases| leases.addresses.contains(&address));
+    let is_own = own.contains(&address);
     let is_untagged = || Ok(tags::other_link_with(host, id, address)?.is_none());
     match pool.leases.lease(address)? {
         Some(lease) if lease.is_held_by(id) => is_untagged(),
-        Some(Lease { holder, .. }) if holder.is_some() || !is_recorded => Ok(false),
+        Some(Lease { holder, .. }) if holder.is_some() || !is_own => Ok(false),
         // An unmanaged link that has it may be this attachment's own, from the reference plugins.
-        _ if is_recorded && wish.required.contains(&address) => is_untagged(),
+        _ if is_own && wish.required.contains(&address) => is_untagged(),
         _ => Ok(!pool.is_in_use(id, address)?),
     }
 }
