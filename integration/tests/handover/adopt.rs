@@ -90,7 +90,7 @@ fn a_container_that_differs_from_its_list_is_left_as_it_is_but_lost_rules_come_b
         &[
             "cannot adopt net/changed/eth0",
             "route",
-            "restored the rules",
+            "repaired its rules",
         ],
     );
     host.assert_outfit(&changed.container, &outfit);

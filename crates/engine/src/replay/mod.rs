@@ -47,7 +47,7 @@ impl Run {
 }
 
 pub enum Adopted {
-    /// With the rules that it had lost, and has been given back.
+    /// With what was wrong with its rules, which have been repaired.
     Now(Vec<Difference>),
     Before,
     /// The container has gone, or its DEL has begun.
@@ -111,7 +111,7 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
         adoption: Some(&adoption),
         ..Options::new(Mode::Repair, Some(&namespace))
     };
-    let lost = lost_rules(&mut attachment, &scope, options)?;
+    let faults = rule_faults(&mut attachment, &scope, options)?;
     if run == Run::Real {
         readiness::can_record(host)?;
         Flag::Adopting.set(&attachment.key);
@@ -128,7 +128,7 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
         );
         Flag::Adopting.clear(&attachment.key);
     }
-    Ok(Adopted::Now(lost))
+    Ok(Adopted::Now(faults))
 }
 
 /// Whether an ADD of ours has recorded this very container.
@@ -159,7 +159,7 @@ fn installed_definitions(
 }
 
 /// Fails if anything else differs.
-fn lost_rules(
+fn rule_faults(
     attachment: &mut Attachment,
     scope: &Scope,
     options: Options,

@@ -48,20 +48,20 @@ pub fn quietly() {
 pub fn run(options: &Handover) -> Result<ExitCode> {
     let cache = Cache::read(&options.cache, &options.cni_path)?;
     cache.unreadable.iter().for_each(output::warn);
-    let (run, style, verb, restores) = if options.dry_run {
-        (Run::Dry, DOUBTFUL, "would adopt", "would restore")
+    let (run, style, verb, repairs) = if options.dry_run {
+        (Run::Dry, DOUBTFUL, "would adopt", "would repair")
     } else {
-        (Run::Real, GOOD, "adopted", "restored")
+        (Run::Real, GOOD, "adopted", "repaired")
     };
 
     let mut text = String::new();
     let [mut adopted, mut failed, mut known, mut gone, mut foreign] = [0; 5];
     for (title, outcome) in adopt_all(&cache, run)? {
         match outcome {
-            Ok(Adopted::Now(lost)) => {
+            Ok(Adopted::Now(faults)) => {
                 adopted += 1;
-                let restored = format!("{restores} the rules that it had lost");
-                let notes = Vec::from_iter((!lost.is_empty()).then_some(restored));
+                let repaired = format!("{repairs} its rules");
+                let notes = Vec::from_iter((!faults.is_empty()).then_some(repaired));
                 text += &paragraph(&styled(style, verb), &title, &notes);
             }
             Ok(Adopted::Before) => known += 1,
