@@ -62,3 +62,19 @@ fn it_says_what_it_cannot_see_of_a_macvlan() {
     assert_mentions(&why.0.to_string(), &["the host does not route it"]);
     Why::of(&host, "web").is_clear_through("container");
 }
+
+#[test]
+fn it_says_that_a_second_interface_leaves_the_ports_to_the_first() {
+    let host = need!(Host::new());
+    let _web = launch(&host);
+    let back = Network::bridged("back", &["10.2.0.0/24"])
+        .set("bridge", "isDefaultGateway", false)
+        .set("bridge", "isGateway", true);
+    host.attach(web_on(&back).ifname("eth1"));
+
+    let why = Why::of(&host, "web");
+    why.is_clear_through("container");
+    let ways = why.0.to_string();
+    assert_mentions(&ways, &["another interface of the container holds"]);
+    assert!(!ways.contains("publishes no port"), "{ways}");
+}

@@ -81,6 +81,7 @@ fn trails(options: &Why) -> Result<Vec<Trail>> {
             id: attachment.id().container.clone(),
             container,
             ways: own,
+            has_claims: claims.iter().any(|claim| claim.id == *attachment.id()),
         });
     }
     let inquiry = Inquiry {
@@ -131,6 +132,14 @@ struct Subject {
     id: String,
     container: Container,
     ways: Vec<Way>,
+    has_claims: bool,
+}
+
+fn why_no_ways(has_claims: bool) -> &'static str {
+    match has_claims {
+        true => "another interface of the container holds its ports",
+        false => "it publishes no port",
+    }
 }
 
 struct Inquiry<'a> {
@@ -153,7 +162,8 @@ impl Inquiry<'_> {
         let (mut prober, mut trails) = (Prober::new(self.host), Vec::new());
         for subject in &self.subjects {
             if subject.ways.is_empty() {
-                trails.push(judge::without_ports(&subject.container.facts));
+                let reason = why_no_ways(subject.has_claims);
+                trails.push(judge::without_ports(&subject.container.facts, reason));
             }
             for way in &subject.ways {
                 if !trails.iter().all(Trail::is_clear) {
@@ -188,10 +198,10 @@ impl Inquiry<'_> {
                 watched.push((way, &subject.container));
             }
         }
-        anyhow::ensure!(
-            !open.is_empty(),
-            "there is no client to wait for: it publishes no port"
-        );
+        if open.is_empty() {
+            let reason = why_no_ways(self.subjects.iter().any(|one| one.has_claims));
+            anyhow::bail!("there is no client to wait for: {reason}");
+        }
         let (place, journey) = follow::next_client(self.host, &watched, limit)?.unzip();
         let mut trails = Vec::new();
         if let Some((subject, way, mut trail)) = open.into_iter().nth(place.unwrap_or_default()) {

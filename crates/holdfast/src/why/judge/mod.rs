@@ -69,11 +69,14 @@ pub fn no_client(limit: Duration) -> Box<Failure> {
     )
 }
 
-pub fn without_ports(facts: &ContainerFacts) -> Trail {
-    let mut trail = Trail::new(&facts.title);
+pub fn without_ports(facts: &ContainerFacts, reason: &str) -> Trail {
+    let title = &facts.title;
+    let mut trail = Trail::new(title);
     trail.walk(|trail| {
         container(trail, facts)?;
-        trail.cannot_see("any packet: it publishes no port. --outbound ADDRESS follows one out.");
+        trail.cannot_see(format!(
+            "any packet for {title}: {reason}. --outbound ADDRESS follows one out."
+        ));
         Ok(())
     });
     trail
