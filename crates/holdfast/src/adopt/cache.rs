@@ -14,8 +14,7 @@ use engine::CachedCall;
 use plugins::checkpoint::{self, Checkpoint};
 use serde_json::{Map, Value};
 
-use crate::cli;
-use crate::doctor::podman;
+use crate::{cli, podman};
 
 /// Far above a call with every port mapped.
 const LARGEST: u64 = 64 << 20;

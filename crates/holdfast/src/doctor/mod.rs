@@ -16,7 +16,6 @@ use anyhow::Result;
 use engine::Host;
 use serde::Serialize;
 
-pub use self::configs::podman;
 use crate::cli::Doctor;
 use crate::inventory::Inventory;
 use crate::output::{

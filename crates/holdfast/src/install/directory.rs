@@ -190,6 +190,7 @@ fn remove(path: &Path) -> Result<()> {
     removed.with_context(|| format!("cannot remove {path:?}"))
 }
 
+/// Unlike `if_present`, it reports a plain file that stands where a directory belongs.
 fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -1,6 +1,5 @@
 //! Finding and reading configurations as libcni does.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -9,23 +8,16 @@ use cni::{Config, json};
 use journal::if_present;
 use serde_json::Value;
 
+use crate::listing::files_in;
+
 const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
 
 /// The file itself, or those in the directory.
 pub fn at(path: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::metadata(path)?.is_dir() {
-        true => in_directory(path, &EXTENSIONS),
+        true => files_in(path, &EXTENSIONS),
         false => Ok(vec![path.to_owned()]),
     }
-}
-
-fn in_directory(path: &Path, extensions: &[&str]) -> io::Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
-    let mut files = entries.collect::<io::Result<Vec<_>>>()?;
-    let is_config = |extension: &OsStr| extensions.iter().any(|known| extension == *known);
-    files.retain(|file| file.is_file() && file.extension().is_some_and(is_config));
-    files.sort();
-    Ok(files)
 }
 
 /// A list's own plugins are followed by those in the folder beside it that has the network's name.
@@ -35,7 +27,7 @@ pub fn read(file: &Path) -> Result<Config> {
         return Ok(list);
     }
     let folder = file.with_file_name(&list.network);
-    let files = if_present(in_directory(&folder, &["conf"]));
+    let files = if_present(files_in(&folder, &["conf"]));
     let files = files.with_context(|| format!("cannot list {folder:?}"))?;
     let raw = |plugin: json::Field| Ok(plugin.raw().cloned().unwrap_or_default());
     let mut plugins: Vec<Value> = list.get("plugins").each(raw)?;

@@ -3,7 +3,6 @@
 
 mod files;
 mod overlap;
-pub mod podman;
 mod remarks;
 
 use std::collections::BTreeMap;
@@ -21,6 +20,7 @@ use serde_json::Value;
 use self::remarks::Remark;
 use super::{Finding, Severity};
 use crate::cli::{self, Doctor};
+use crate::podman;
 
 /// containerd's and Nomad's.
 const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];

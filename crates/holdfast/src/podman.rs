@@ -9,8 +9,11 @@ use cni::{Args, Config, Version};
 use journal::if_present;
 use serde::Deserialize;
 
+use crate::listing::files_in;
+
 const DEFAULT_PATH: &str =
     "/usr/local/libexec/cni:/usr/libexec/cni:/usr/local/lib/cni:/usr/lib/cni:/opt/cni/bin";
+const DROP_INS: &str = "/etc/containers/containers.conf.d";
 /// Where Podman notes its choice, if its settings name no back end.
 const CHOSEN_BACKEND: &str = "/var/lib/containers/storage/defaultNetworkBackend";
 /// Podman writes every list in 0.4.0.
@@ -84,20 +87,19 @@ fn settings() -> Result<Vec<Network>> {
             toml::from_str(&text.unwrap_or_default()).with_context(failed)?;
         Ok(settings.network)
     };
-    settings_files().iter().map(read).collect()
+    settings_files()?.iter().map(read).collect()
 }
 
-fn settings_files() -> Vec<PathBuf> {
+fn settings_files() -> Result<Vec<PathBuf>> {
     if let Some(only) = env::var_os("CONTAINERS_CONF") {
-        return vec![only.into()];
+        return Ok(vec![only.into()]);
     }
-    let drop_ins = super::files::at("/etc/containers/containers.conf.d".as_ref());
-    let mut drop_ins = drop_ins.unwrap_or_default();
-    drop_ins.retain(|file| file.extension() == Some("conf".as_ref()));
+    let drop_ins = if_present(files_in(DROP_INS.as_ref(), &["conf"]))
+        .with_context(|| format!("cannot list Podman's {DROP_INS:?}"))?;
     let usual = ["/usr/share", "/etc"].map(|root| format!("{root}/containers/containers.conf"));
-    usual
+    Ok(usual
         .into_iter()
         .map(PathBuf::from)
-        .chain(drop_ins)
-        .collect()
+        .chain(drop_ins.unwrap_or_default())
+        .collect())
 }
