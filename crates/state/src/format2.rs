@@ -336,3 +336,17 @@ disk_struct!(Call = model::Call {
     result: Option<CniResult>,
     in_process: bool,
 });
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_member_that_is_written_is_defined() {
+        let id = cni::AttachmentId::new("net", "web", "eth0").unwrap();
+        let written = members(Record::new(id)).unwrap();
+        let mut fixed = FIXED;
+        fixed.sort_unstable();
+        assert_eq!(Vec::from_iter(written.keys()), fixed);
+    }
+}
