@@ -5,7 +5,7 @@ use holdfast_integration::{Call, Host, Network, Verb, need};
 use crate::disk::{Disk, Filesystem};
 use crate::kill::{SEQUELS, Sequel};
 use crate::scene::{Chain, Guest, Job, assert_no_address_twice};
-use crate::sweep::{Axe, sweep};
+use crate::sweep::{Axe, SAMPLE, sweep};
 use crate::tracer::Syncs;
 
 /// For two elders, the victim and a newcomer.
@@ -130,7 +130,7 @@ fn sweep_over(verb: Verb) {
             }
         }
     }
-    sweep(&cases, cases.len(), trial);
+    sweep(&cases, SAMPLE, trial);
 }
 
 #[test]

@@ -17,7 +17,7 @@ const WORKERS: usize = 3;
 
 /// The stride for each plugin's plain ADD and DEL.
 pub const EVERY_POINT: usize = 1;
-/// The stride for the other kills.
+/// The stride for the other kills, and for power cuts.
 pub const SAMPLE: usize = 5;
 
 /// The stride that `HOLDFAST_SWEEP` gives every case, in place of its own.
