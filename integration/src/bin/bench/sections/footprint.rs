@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use anyhow::Result;
-use holdfast_integration::{CNI_PATH, Call, CniResult};
+use anyhow::{Context, Result};
+use holdfast_integration::product::PLUGINS;
+use holdfast_integration::{Attachment, CNI_PATH, Call, Host, Network};
+use serde_json::json;
 
 use crate::contender::Contender;
 use crate::report::{Goal, Measured, Table};
@@ -21,16 +23,6 @@ struct Footprint {
     disk: Sizes,
 }
 
-/// Nomad's five, and `checkpoint`.
-const MEASURED: [&str; 6] = [
-    "bridge",
-    "checkpoint",
-    "firewall",
-    "host-local",
-    "loopback",
-    "portmap",
-];
-
 pub fn measure(run: &mut Run) -> Result<()> {
     let ours = Footprint::of(Contender::Holdfast)?;
     let theirs = run.references().first().copied().map(Footprint::of);
@@ -43,7 +35,7 @@ pub fn measure(run: &mut Run) -> Result<()> {
         columns.extend([&theirs.memory, &theirs.disk]);
     }
     let mut table = Table::new("Memory and disk, in MB.", &header);
-    for plugin in MEASURED {
+    for plugin in PLUGINS {
         let cell = |sizes: &&Sizes| sizes.get(plugin).copied().map_or("none".into(), figure);
         table.row(plugin, columns.iter().map(cell));
     }
@@ -82,24 +74,54 @@ impl Footprint {
             stage.assert_effect(verb, &guest);
         }
 
-        // host-local is not in the list, so it is called here as a foreign bridge would call it.
-        let mut lease = stage.guest().attachment;
-        for verb in VERBS {
-            let mut call = stage.host.call("bridge", verb, &lease);
-            call.plugin = "host-local".to_owned();
-            let output = stage.host.enter(|| watched(&call, call.command()));
-            let result = CniResult(call.interpret(&output)?);
-            lease.result.get_or_insert(result);
+        let host = &stage.host;
+        for network in other_lists(host) {
+            let _container = host.container(network.name());
+            let mut attachment = Attachment::new(&network, network.name());
+            let mut launch = |call: &Call| watched(call, call.command());
+            let what = || format!("the list {} of {contender}", network.name());
+            host.add_with(&mut attachment, &mut launch)
+                .with_context(what)?;
+            // The reference fails its own CHECK once sbr has moved the routes.
+            if contender == Contender::Holdfast || network.name() != "sbr" {
+                host.check_with(&attachment, &mut launch)
+                    .with_context(what)?;
+            }
+            host.del_with(&attachment, &mut launch).with_context(what)?;
         }
 
         let mut disk = Sizes::new();
-        for plugin in memory.keys() {
-            let path = format!("{CNI_PATH}/{plugin}");
-            let file = stage.host.enter(|| fs::metadata(path))?;
-            disk.insert(plugin.clone(), megabytes(file.len()));
+        for plugin in PLUGINS {
+            if contender == Contender::Holdfast || plugin != "checkpoint" {
+                let file = host.enter(|| fs::metadata(format!("{CNI_PATH}/{plugin}")))?;
+                disk.insert(plugin.into(), megabytes(file.len()));
+            }
         }
         Ok(Self { memory, disk })
     }
+}
+
+/// Between them, they have each plugin that Nomad's chain lacks and the kernel can run.
+fn other_lists(host: &Host) -> Vec<Network> {
+    let ptp = |name| Network::routed(name, &[json!([{"subnet": "10.1.0.0/24"}])]);
+    let mut lists = vec![
+        ptp("adjusted").tuned().shaped(),
+        ptp("sbr").routed_by_source(),
+    ];
+    for driver in ["macvlan", "ipvlan"] {
+        if host.has_links(driver) {
+            lists.push(Network::stacked(driver, driver, 1));
+        }
+    }
+    // The IPAM plugins run as programs only for a foreign plugin, which gives them its own input.
+    for (name, key, value) in [
+        ("host-local", "subnet", json!("10.2.0.0/24")),
+        ("static", "addresses", json!([{"address": "10.3.0.2/24"}])),
+    ] {
+        let plugin = json!({"type": name, "ipam": {"type": name, key: value}});
+        lists.push(Network::new(name, "1.0.0", [plugin]));
+    }
+    lists
 }
 
 fn megabytes(bytes: u64) -> f64 {
