@@ -147,13 +147,6 @@ pub(crate) enum Value {
     Jump(String),
 }
 
-impl Share {
-    /// The set and the key of each element.
-    pub fn places(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        (self.elements.iter()).map(|element| (element.set.name, element.key.as_slice()))
-    }
-}
-
 /// An element that an attachment wants.
 pub(crate) struct Element {
     pub set: Set,
@@ -259,4 +252,11 @@ pub(crate) struct Share {
     /// A chain comes before those that jump to it.
     pub chains: Vec<Chain>,
     pub elements: Vec<Element>,
+}
+
+impl Share {
+    /// The set and the key of each element.
+    pub fn places(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        (self.elements.iter()).map(|element| (element.set.name, element.key.as_slice()))
+    }
 }
