@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use crate::netlink::{Attributes, Request, Socket, number_at};
+use crate::netlink::{Attributes, Request, Socket, Writer, number_at};
 use crate::{During, Family, Result, Transport, address_from};
 
 // From linux/sock_diag.h, linux/inet_diag.h and net/tcp_states.h.
@@ -48,7 +48,7 @@ impl Listener {
                 let mut filter = vec![family.on_wire().into(), transport.number(), 0, 0];
                 filter.extend((1_u32 << state).to_ne_bytes());
                 filter.resize(REQUEST_LENGTH, 0);
-                let request = Request::raw(SOCK_DIAG_BY_FAMILY, filter);
+                let request = Request::written(SOCK_DIAG_BY_FAMILY, 0, Writer::after(&filter));
                 found.extend(socket.dump(&request, |payload| Self::read(payload, family))?);
             }
             Ok::<_, crate::Error>(found)

@@ -55,15 +55,6 @@ impl Request {
         request
     }
 
-    /// For a request that is one C structure.
-    pub(crate) fn raw(kind: u16, payload: Vec<u8>) -> Self {
-        Self {
-            kind,
-            flags: 0,
-            payload,
-        }
-    }
-
     pub fn netfilter(flags: u16, message: &NetfilterMessage) -> Self {
         Self::new(message.message_type(), flags, message)
     }
