@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use holdfast_netfilter::*;
+use kernel::netlink::{Request, Writer};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::support::*;
@@ -23,5 +24,31 @@ fn each_of_many_ports_gets_its_own_answer_however_small_the_socket() {
             assert_eq!(contested, holder.ports(), "in {room} bytes");
             holder.assert_holds(netfilter, &[], &format!("in {room} bytes"));
         }
+    });
+}
+
+/// A request of nftables, about the table of that name or about nothing.
+fn request(message: i32, table: Option<&str>) -> Request {
+    const NFTA_TABLE_NAME: u16 = 1;
+    let mut body = Writer::after(&[libc::NFPROTO_IPV4 as u8, 0, 0, 0]);
+    if let Some(name) = table {
+        body.text(NFTA_TABLE_NAME, name);
+    }
+    Request::written((libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16, 0, body)
+}
+
+#[test]
+fn a_refusal_among_many_lookups_is_no_absence_and_leaves_no_reply_for_the_next() {
+    isolated(|netfilter| {
+        let socket = netfilter.socket().unwrap();
+        let ask = |requests: Vec<Request>| socket.get_each(requests.into_iter(), |_| Some(()));
+        let found = || request(libc::NFT_MSG_GETGEN, None);
+        let absent = || request(libc::NFT_MSG_GETTABLE, Some("absent"));
+        let refused = request(libc::NFT_MSG_GETTABLE, None);
+
+        let error = ask(vec![found(), refused, found()]).unwrap_err();
+        assert!(error.is(&[libc::EINVAL]), "{error}");
+
+        assert_eq!(ask(vec![absent(), found()]).unwrap(), [None, Some(())]);
     });
 }
