@@ -187,3 +187,16 @@ fn plugins_that_podman_finds_before_ours_are_named() {
     );
     assert_mentions(&report(), &["no problems"]);
 }
+
+#[test]
+fn podmans_drop_ins_that_cannot_be_listed_are_not_taken_for_none() {
+    let host = need!(Host::new());
+    host.sh("mkdir -p /run/etc/containers
+         ln -s containers.conf.d /run/etc/containers/containers.conf.d
+         mount -t overlay -o lowerdir=/run/etc:/etc overlay /etc");
+    save(&host, ipv4().set("bridge", "bridge", "cni-podman0").0);
+
+    let report = refusal(&host, &format!("doctor --config {CONFIG_DIR}"));
+
+    assert_mentions(&report, &["cannot list", "containers.conf.d"]);
+}
