@@ -22,6 +22,7 @@
 
 mod breakage;
 mod cni;
+mod command;
 pub mod daemons;
 mod handover;
 mod host;
@@ -41,6 +42,7 @@ mod workload;
 
 pub use breakage::Breakage;
 pub use cni::{Attachment, Call, CniError, CniResult, Launcher, Network, Verb};
+pub use command::{refusal, try_holdfast};
 pub use handover::CACHE_DIR;
 pub use host::*;
 pub use leftovers::Leftovers;

@@ -1,4 +1,4 @@
-//! Building our packages on a throwaway host, and installing them there.
+//! Making a throwaway host's root writable, and building and installing our packages there.
 
 use std::env;
 
@@ -11,6 +11,12 @@ pub const PLUGIN_DIR: &str = "/opt/cni/bin";
 pub const DIST_DIR: &str = "/run/host/dist";
 
 impl Host {
+    /// Lets this boot write in `/etc`. The real one is only the lower layer.
+    pub fn detach_etc(&self) {
+        self.sh("mkdir /run/etc /run/etc.work
+             mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc.work etc /etc");
+    }
+
     /// Lets this boot write wherever a package manager does, with no effect on the real machine.
     /// No package is known to be installed, but the `programs` are there in their usual places.
     pub fn detach_root(&self, programs: &[Package]) -> Result<(), Missing> {

@@ -191,9 +191,10 @@ fn plugins_that_podman_finds_before_ours_are_named() {
 #[test]
 fn podmans_drop_ins_that_cannot_be_listed_are_not_taken_for_none() {
     let host = need!(Host::new());
-    host.sh("mkdir -p /run/etc/containers
-         ln -s containers.conf.d /run/etc/containers/containers.conf.d
-         mount -t overlay -o lowerdir=/run/etc:/etc overlay /etc");
+    host.detach_etc();
+    host.sh("mkdir -p /etc/containers
+         mount -t tmpfs tmpfs /etc/containers
+         ln -s containers.conf.d /etc/containers/containers.conf.d");
     save(&host, ipv4().set("bridge", "bridge", "cni-podman0").0);
 
     let report = refusal(&host, &format!("doctor --config {CONFIG_DIR}"));

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::process::{Child, Command, Output};
+use std::process::{Child, Command};
 
 use holdfast_integration::*;
 use serde_json::Value;
@@ -24,28 +24,12 @@ pub fn launch_cached(host: &Host, network: Network, name: &str, port: u16) -> Wo
     host.launch_cached(attachment.port(port, SERVED_PORT))
 }
 
-pub fn try_holdfast(host: &Host, arguments: &str) -> Output {
-    host.try_sh(&format!("exec holdfast {arguments}"))
-}
-
 /// What a run that must succeed printed.
 #[track_caller]
 pub fn holdfast(host: &Host, arguments: &str) -> String {
     let output = try_holdfast(host, arguments);
     assert!(output.status.success(), "holdfast {arguments}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
-}
-
-/// Everything that a run that must exit with 1 printed.
-#[track_caller]
-pub fn refusal(host: &Host, arguments: &str) -> String {
-    let output = try_holdfast(host, arguments);
-    assert_eq!(
-        output.status.code(),
-        Some(1),
-        "holdfast {arguments}: {output:?}"
-    );
-    String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
 }
 
 #[track_caller]

@@ -116,15 +116,6 @@ pub fn listed(host: &Host, id: &str) -> Value {
         .clone()
 }
 
-/// Everything that a run of the command that must exit with 1 printed.
-#[track_caller]
-pub fn refusal(host: &Host, arguments: &str) -> String {
-    let output = host.try_sh(&format!("exec holdfast {arguments} 2>&1"));
-    let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert_eq!(output.status.code(), Some(1), "{arguments}: {printed}");
-    printed
-}
-
 /// Starts `holdfast watch`, and waits for its first look to end.
 pub fn watch(host: &Host) -> Daemon {
     let mut command = host.command(format!("{BIN_DIR}/holdfast"));

@@ -112,8 +112,7 @@ fn nothing_outside_the_containers_network_namespace_can_be_set() {
 #[test]
 fn only_what_the_allow_list_matches_is_set() {
     let host = need!(Host::new());
-    host.sh("mkdir -p /run/etc/upper/cni/tuning /run/etc/work
-             mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work etc /etc");
+    host.detach_etc();
     let list = "/etc/cni/tuning/allowlist.conf";
     host.write(list, "^net\\.ipv4\\.conf\\.IFNAME\\.[a-z_]*$\n");
     assert_refused(&host, &bridge().tuned(), &["net.core.somaxconn", list]);

@@ -22,9 +22,7 @@ fn uses_our_tables(host: &Host) -> bool {
 fn nomads_built_in_list_gets_the_keys_of_the_file_in_etc() {
     let host = need!(Host::new());
     host.unset_env("HOLDFAST_CONFIG");
-    // The throwaway host's own mounts: the real /etc is only the lower layer.
-    host.sh("mkdir /run/etc /run/work
-             mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/work etc /etc");
+    host.detach_etc();
     host.write(
         "/etc/holdfast/config.toml",
         "\u{feff}Backend = \"iptables\"\r\n\

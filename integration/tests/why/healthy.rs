@@ -78,7 +78,7 @@ fn it_says_that_a_second_interface_leaves_the_ports_to_the_first() {
     assert_mentions(&ways, &["another interface of the container holds"]);
     assert!(!ways.contains("publishes no port"), "{ways}");
 
-    let refusal = host.try_sh("exec holdfast why back/web/eth1 --wait=1");
-    let refusal = String::from_utf8_lossy(&refusal.stderr);
-    assert_mentions(&refusal, &["no client to wait for: another interface"]);
+    let waited = try_holdfast(&host, "why back/web/eth1 --wait=1");
+    let complaint = String::from_utf8_lossy(&waited.stderr);
+    assert_mentions(&complaint, &["no client to wait for: another interface"]);
 }
