@@ -100,7 +100,7 @@ image: stage
 deb: stage
 	cp -al $(STAGE)/root $(STAGE)/deb
 	install -dm755 $(STAGE)/deb/DEBIAN
-	install -m755 $(addprefix packaging/deb/,preinst postinst prerm postrm) $(STAGE)/deb/DEBIAN
+	install -m755 $(addprefix packaging/deb/,postinst prerm postrm) $(STAGE)/deb/DEBIAN
 	install -Dm644 packaging/deb/lintian-overrides $(STAGE)/deb/usr/share/lintian/overrides/holdfast
 	install -Dm644 LICENSE $(STAGE)/deb/usr/share/doc/holdfast/copyright
 	umask 022 && $(FILL) packaging/deb/changelog | gzip -9n > $(STAGE)/deb/usr/share/doc/holdfast/changelog.gz

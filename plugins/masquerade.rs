@@ -5,7 +5,7 @@ use cni::{Config, Result};
 use ipnetwork::IpNetwork;
 use kernel::subnet_of;
 use model::{BackendKind, Edit, Facts, Need};
-use netfilter::Nat;
+use netfilter::Purpose;
 
 /// Each is a rule that every new connection of the container passes.
 const EXCLUSION_LIMIT: usize = 256;
@@ -28,7 +28,7 @@ impl Masquerade {
     }
 
     pub fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
-        let backend = facts.host.backend(Nat::Masquerade, self.backend)?;
+        let backend = facts.host.backend(Purpose::Masquerade, self.backend)?;
         let mut edits = vec![Edit::Masquerade(backend)];
         if !self.excluded.is_empty() {
             edits.push(Edit::KeepSource(self.excluded.clone()));

@@ -10,7 +10,7 @@ use kernel::{Family, Link, Mac, Route, RoutingRule};
 use model::{
     BackendKind, Definition, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Plugin, Side, Spec,
 };
-use netfilter::{Backend, Flavour, Nat};
+use netfilter::{Backend, Flavour, Purpose};
 use serde_json::{Value, json};
 
 pub const RANDOM_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -84,7 +84,7 @@ impl HostFacts for FakeHost {
         RANDOM_MAC
     }
 
-    fn backend(&self, _: Nat, configured: Option<BackendKind>) -> Result<Backend> {
+    fn backend(&self, _: Purpose, configured: Option<BackendKind>) -> Result<Backend> {
         Ok(match configured {
             Some(BackendKind::Iptables) => Backend::Iptables(Flavour::Nft),
             _ => Backend::Nftables,

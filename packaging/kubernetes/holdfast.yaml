@@ -40,7 +40,7 @@ spec:
           type: spc_t
       initContainers:
         - name: install
-          image: localhost/holdfast:0.2.0
+          image: localhost/holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           args: [install, --to, /opt/cni/bin]
           securityContext:
@@ -56,7 +56,7 @@ spec:
               mountPath: /opt/cni/bin
       containers:
         - name: watch
-          image: localhost/holdfast:0.2.0
+          image: localhost/holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           # The metrics have no authentication, so only the node itself gets them.
           args: [watch, --metrics-listen, "127.0.0.1:9810"]

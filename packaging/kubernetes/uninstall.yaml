@@ -40,7 +40,7 @@ spec:
           type: spc_t
       initContainers:
         - name: uninstall
-          image: localhost/holdfast:0.2.0
+          image: localhost/holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           args: [uninstall, --to, /opt/cni/bin]
           env:
@@ -58,7 +58,7 @@ spec:
         # A DaemonSet's pod must keep running, and the image has no `sleep`. This follows the
         # container's own log, which stays empty.
         - name: done
-          image: localhost/holdfast:0.2.0
+          image: localhost/holdfast:0.3.0
           imagePullPolicy: IfNotPresent
           args: [log, --follow]
           securityContext:

@@ -10,7 +10,7 @@ use cni::{CniResult, Result};
 use ipnetwork::IpNetwork;
 use kernel::Family;
 use model::{Definition, Edit, Facts, Hints, Need, Part, Plugin};
-use netfilter::{Nat, PortMappings};
+use netfilter::{PortMappings, Purpose};
 
 use self::config::Portmap;
 
@@ -38,7 +38,7 @@ impl Plugin for Portmap {
             return Ok(Vec::new());
         }
         Ok(vec![Edit::Publish(PortMappings {
-            backend: facts.host.backend(Nat::Ports, self.backend)?,
+            backend: facts.host.backend(Purpose::Ports, self.backend)?,
             targets,
             mappings: self.mappings.clone(),
             snat: self.snat,

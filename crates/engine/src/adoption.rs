@@ -235,7 +235,7 @@ fn presume_leases(
 /// waits behind every claim that an ADD has made, and among the rest the one that gets the packets wins.
 fn presumed_claim(attachment: &Attachment) -> Result<ClaimTimes> {
     let owner = rules::owner(&attachment.record);
-    let mut plan = attachment.host.netfilter()?.plan()?;
+    let mut plan = attachment.host.netfilter()?.plan();
     let ports = attachment.record.host_ports().collect();
     let conflicts = plan.port_conflicts(&owner, &ports, false)?;
     let now = clock::now(attachment.host)?;

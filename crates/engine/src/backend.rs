@@ -2,43 +2,26 @@
 
 use kernel::Family;
 use model::BackendKind;
-use netfilter::{Backend, Flavour, Nat, Netfilter};
+use netfilter::{Backend, Flavour, Netfilter};
 
 use crate::{Host, Result};
 
-/// The back end that the list or else the settings name, or else the usual one.
-pub(crate) fn usual(host: &Host, configured: Option<BackendKind>) -> Result<Backend> {
-    let is_nftables = match configured.or(host.settings.backend) {
-        Some(kind) => kind == BackendKind::Nftables,
-        None => host.netfilter()?.has_nftables(),
-    };
-    if is_nftables {
+/// The back end that the list or else the settings name. With none named it is the reference's:
+/// iptables where that works, since other programs read those chains and put their rules ahead of them.
+pub(crate) fn for_nat(host: &Host, configured: Option<BackendKind>) -> Result<Backend> {
+    let kind = configured.or(host.settings.backend);
+    if kind == Some(BackendKind::Nftables) {
         return Ok(Backend::Nftables);
     }
-    let flavour = Flavour::of_host()?.ok_or(netfilter::Error::NoProgram("iptables".into()))?;
-    Ok(Backend::Iptables(flavour))
-}
-
-/// The back end for new rules. With none named, that is iptables if the operator's rules there exempt
-/// traffic from this kind of NAT: an exemption holds only within its own table.
-pub(crate) fn for_nat(host: &Host, nat: Nat, configured: Option<BackendKind>) -> Result<Backend> {
-    if configured.or(host.settings.backend).is_none() {
-        let exempting = if nat == Nat::Ports && has_local_services(host)? {
-            Flavour::of_host()?
-        } else {
-            host.netfilter()?.exempting_flavour(nat)?
-        };
-        if let Some(flavour) = exempting {
-            return Ok(Backend::Iptables(flavour));
+    match Flavour::in_working_order() {
+        Ok(flavour) => Ok(Backend::Iptables(flavour)),
+        Err(error)
+            if error.is_a_programs() && kind.is_none() && host.netfilter()?.has_nftables() =>
+        {
+            Ok(Backend::Nftables)
         }
+        Err(error) => Err(error.into()),
     }
-    usual(host, configured)
-}
-
-/// In IPVS mode, kube-proxy makes every service's address a local one, and exempts them all in
-/// iptables. A port in nftables would take that port of every service.
-pub fn has_local_services(host: &Host) -> Result<bool> {
-    Ok(host.socket.link_named("kube-ipvs0")?.is_some())
 }
 
 /// The host's flavour of iptables, and the other one if that filters too: a packet must pass both.

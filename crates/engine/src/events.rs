@@ -32,7 +32,7 @@ pub struct Event {
     pub action: Action,
     #[serde(flatten)]
     pub id: AttachmentId,
-    /// The job or pod. The first release did not log it.
+    /// The job or pod, if the runtime named one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workload: Option<String>,
     pub detail: String,

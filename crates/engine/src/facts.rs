@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use kernel::sysctl::Reading;
 use kernel::{Family, Link, Mac, Namespace, Route, RouteSocket, RoutingRule};
 use model::{BackendKind, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Side, Spec, Wiring};
-use netfilter::{Backend, Flavour, Nat, Purpose};
+use netfilter::{Backend, Flavour, Purpose};
 
 use crate::adoption::Adoption;
 use crate::attachment::Attachment;
@@ -143,8 +143,16 @@ impl Lookup<'_> {
         owner
             .addresses
             .extend(self.request.hints.previous_addresses());
-        let mut plan = self.attachment.host.netfilter()?.plan()?;
+        let mut plan = self.attachment.host.netfilter()?.plan();
         Ok(plan.backend_holding(&owner, purpose)?)
+    }
+
+    /// Where a running container has its NAT. A repeated ADD that names no back end leaves it there.
+    fn backend_in_use(&self, purpose: Purpose) -> Result<Option<Backend>> {
+        match self.attachment.record.nat_backend(purpose) {
+            Some(recorded) if self.find_link(&LinkId::Container)?.is_some() => Ok(Some(recorded)),
+            _ => Ok(None),
+        }
     }
 }
 
@@ -201,15 +209,13 @@ impl HostFacts for Lookup<'_> {
         Mac::random()
     }
 
-    fn backend(&self, nat: Nat, configured: Option<BackendKind>) -> cni::Result<Backend> {
-        let purpose = match nat {
-            Nat::Masquerade => Purpose::Masquerade,
-            Nat::Ports => Purpose::Ports,
-        };
-        Ok(match self.adopted_backend(purpose)? {
-            Some(backend) => backend,
-            None => backend::for_nat(self.attachment.host, nat, configured)?,
-        })
+    fn backend(&self, purpose: Purpose, configured: Option<BackendKind>) -> cni::Result<Backend> {
+        let host = self.attachment.host;
+        let mut present = self.adopted_backend(purpose)?;
+        if present.is_none() && configured.or(host.settings.backend).is_none() {
+            present = self.backend_in_use(purpose)?;
+        }
+        Ok(present.map_or_else(|| backend::for_nat(host, configured), Ok)?)
     }
 
     fn require(&self, need: &Need) -> cni::Result<()> {

@@ -92,7 +92,7 @@ fn is_unrecorded(host: &Host, key: &Key) -> bool {
 
 /// The keys on rules, and then those on links or of journals, with what is known of their origins.
 fn nameless(host: &Host, network: Option<&str>) -> Result<Vec<(Key, Option<Origin>)>> {
-    let mut markers = host.netfilter()?.plan()?.owner_markers()?;
+    let mut markers = host.netfilter()?.plan().owner_markers()?;
     markers.retain(|marker| network.is_none_or(|network| marker.is_on(network)));
     let mut keys = Vec::from_iter(
         markers

@@ -48,7 +48,6 @@ mod unleased;
 
 pub use self::settings::{DIAGNOSE, Settings};
 pub use add::{add, log_failed_add};
-pub use backend::has_local_services;
 pub use check::check;
 pub use counters::{Counter, last_look, note_look};
 pub use error::{Error, Result};

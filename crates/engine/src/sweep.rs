@@ -90,7 +90,7 @@ pub fn sweep(host: &Host) -> Result<()> {
 }
 
 fn has_live_rules(host: &Host, key: &cni::Key) -> Result<bool> {
-    let mut markers = Vec::from_iter(host.netfilter()?.plan()?.owner_markers()?);
+    let mut markers = Vec::from_iter(host.netfilter()?.plan().owner_markers()?);
     markers.retain(|marker| marker.key == *key);
     Ok(!liveness::is_dead_by(host, &markers)?)
 }

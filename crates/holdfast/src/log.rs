@@ -1,12 +1,11 @@
 //! `holdfast log`
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use engine::{Action, Event, Host};
+use engine::{Action, Event};
 use journal::Cursor;
 use serde::Serialize;
 
@@ -111,24 +110,6 @@ impl Filter<'_> {
     }
 }
 
-/// The first release logged no job or pod, but a journal or a later event may know the container's.
-fn name_old_events(host: &Host, events: &mut [Event]) -> Result<()> {
-    if events.iter().all(|event| event.workload.is_some()) {
-        return Ok(());
-    }
-    let records = engine::entries(host)?
-        .into_iter()
-        .filter_map(|one| one.record);
-    let recorded =
-        records.filter_map(|one| Some((one.id.container, one.placement.workload_name()?)));
-    let logged = |event: &Event| Some((event.id.container.clone(), event.workload.clone()?));
-    let known = BTreeMap::from_iter(events.iter().filter_map(logged).chain(recorded));
-    for event in events.iter_mut().filter(|event| event.workload.is_none()) {
-        event.workload = known.get(&event.id.container).cloned();
-    }
-    Ok(())
-}
-
 fn in_words(event: &Event) -> String {
     let line = Line::from(event);
     let job = event.workload.as_ref().map(|name| format!(" ({name})"));
@@ -145,8 +126,6 @@ pub fn run(options: &Log) -> Result<()> {
     });
     let mut cursor = Cursor::default();
     let mut events = engine::events(host, &mut cursor)?;
-    // The log is most needed when other things cannot be read.
-    name_old_events(host, &mut events).unwrap_or_else(output::warn);
     loop {
         if let Some(filter) = &mut filter {
             filter.apply(&mut events);

@@ -9,14 +9,11 @@ use crate::{During, Result};
 
 /// A program's notes come straight after its headers.
 const START: u64 = 4096;
-/// The first release has no note, so it is known by its banner. None of its programs is larger.
-const FIRST_RELEASE_SIZE: u64 = 64 << 20;
 
 /// Which release of Holdfast a program is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
     This,
-    First,
     Another,
     /// It is not Holdfast's.
     None,
@@ -28,23 +25,15 @@ impl Release {
         read.during(|| format!("read the program {program:?}"))
     }
 
-    fn read(mut program: impl Read) -> io::Result<Self> {
-        const GO_BUILD_ID: &[u8] = b"\x04\0\0\0Go\0\0";
+    fn read(program: impl Read) -> io::Result<Self> {
         let mut bytes = Vec::with_capacity(START as usize);
-        program.by_ref().take(START).read_to_end(&mut bytes)?;
-        if !bytes.starts_with(b"\x7fELF") {
-            return Ok(Self::None);
-        }
-        if let Some(after_name) = after(&bytes, &RELEASE_NOTE.name) {
-            let is_this = after_name.starts_with(&RELEASE_NOTE.release);
-            return Ok(if is_this { Self::This } else { Self::Another });
-        }
-        if after(&bytes, GO_BUILD_ID).is_some() {
-            return Ok(Self::None);
-        }
-        program.take(FIRST_RELEASE_SIZE).read_to_end(&mut bytes)?;
-        let has_banner = after(&bytes, b"+holdfast.").is_some();
-        Ok(if has_banner { Self::First } else { Self::None })
+        program.take(START).read_to_end(&mut bytes)?;
+        let note = after(&bytes, &RELEASE_NOTE.name).filter(|_| bytes.starts_with(b"\x7fELF"));
+        Ok(match note {
+            Some(release) if release.starts_with(&RELEASE_NOTE.release) => Self::This,
+            Some(_) => Self::Another,
+            None => Self::None,
+        })
     }
 }
 
@@ -71,13 +60,9 @@ mod tests {
 
     #[test]
     fn other_releases_and_other_programs_are_told_apart() {
-        let (elf, gap, banner) = (b"\x7fELF", &[0; 8192], b"v1.9.1+holdfast.0.1.0");
-        assert_eq!(
-            release_of(&[elf, &RELEASE_NOTE.name, b"99.0.0\0"]),
-            Release::Another
-        );
-        assert_eq!(release_of(&[elf, gap, banner]), Release::First);
-        assert_eq!(release_of(&[elf, gap]), Release::None);
-        assert_eq!(release_of(&[b"#!/bin/sh\n", banner]), Release::None);
+        let (elf, name, release) = (b"\x7fELF", &RELEASE_NOTE.name, b"99.0.0\0");
+        assert_eq!(release_of(&[elf, name, release]), Release::Another);
+        assert_eq!(release_of(&[elf, &[0; 8192]]), Release::None);
+        assert_eq!(release_of(&[b"#!/bin/sh\n", name, release]), Release::None);
     }
 }

@@ -8,7 +8,7 @@ use ipam::Request;
 use ipnetwork::IpNetwork;
 use kernel::sysctl::Reading;
 use kernel::{Driver, Family, Link, Mac, Route, RoutingRule};
-use netfilter::{Backend, Flavour, Nat};
+use netfilter::{Backend, Flavour, Purpose};
 
 use crate::{Difference, Edit, LinkId, LinkSetting, Part, Side, Spec};
 
@@ -131,7 +131,7 @@ pub trait HostFacts {
     fn host_end(&self) -> Result<(String, Mac)>;
     fn random_mac(&self) -> Mac;
     /// Where new NAT rules go.
-    fn backend(&self, nat: Nat, configured: Option<BackendKind>) -> Result<Backend>;
+    fn backend(&self, purpose: Purpose, configured: Option<BackendKind>) -> Result<Backend>;
     /// Fails, with the remedy, unless the host has it.
     fn require(&self, need: &Need) -> Result<()>;
     fn firewalld_answers(&self) -> Result<bool>;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use cni::{Args, AttachmentId, CniResult, Invocation};
 use kernel::Mac;
-use netfilter::{Forwarding, HostPort, PortMappings};
+use netfilter::{Backend, Forwarding, HostPort, PortMappings, Purpose};
 
 use crate::{
     Attribute, Chain, ClaimTimes, Displacement, Edit, FinalResult, Hold, Leases, LinkId, LinkKind,
@@ -164,6 +164,15 @@ impl Record {
         }
     }
 
+    /// Where it has its masquerade or its ports.
+    pub fn nat_backend(&self, purpose: Purpose) -> Option<Backend> {
+        self.edits().find_map(|edit| match (edit, purpose) {
+            (Edit::Masquerade(backend), Purpose::Masquerade) => Some(*backend),
+            (Edit::Publish(ports), Purpose::Ports) => Some(ports.backend),
+            _ => None,
+        })
+    }
+
     /// Notes that an ADD has just asked for the ports, which makes this the newest claim.
     pub fn renew_claim(&mut self, now: Stamp) {
         let first = self.claimed.map_or(now, |times| times.first);
@@ -171,8 +180,8 @@ impl Record {
         self.displaced.clear();
     }
 
-    /// A call that has left edits here counts as made in process, if its program is one of ours. The
-    /// first release ran every plugin as a program.
+    /// A call that has left edits here counts as made in process, if its program is one of ours.
+    /// Format 1 has every call as a program's.
     pub fn recognise_own_calls(&mut self, is_our_program: impl Fn(&Invocation) -> bool) {
         for call in self.chains.iter_mut().flat_map(|chain| &mut chain.calls) {
             let has_edits = (self.steps.iter()).any(|step| step.plugin == call.configured.plugin);

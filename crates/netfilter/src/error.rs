@@ -6,7 +6,7 @@ pub enum Error {
     Kernel(#[from] kernel::Error),
     #[error(
         "{0}; the kernel may lack a netfilter module: see the requirements, or set \
-         backend = \"iptables\" in /etc/holdfast/config.toml"
+         backend to the other of iptables and nftables in /etc/holdfast/config.toml"
     )]
     Unsupported(kernel::Error),
     #[error("tracing needs Linux 5.12 with nf_tables: {0}")]
@@ -41,6 +41,11 @@ impl Error {
             Self::Firewalld { cause, .. } => cause.kind() == std::io::ErrorKind::TimedOut,
             _ => false,
         }
+    }
+
+    /// Whether a program is missing or has failed, as opposed to our own failure to run it.
+    pub fn is_a_programs(&self) -> bool {
+        matches!(self, Self::NoProgram(_) | Self::Program { .. })
     }
 
     /// Whether another writer may have changed the rules under a plan, so that a new plan could

@@ -35,7 +35,7 @@ fn comment_for(owner: Option<&Key>) -> String {
     format!("{OUR_COMMENT} route_localnet is on for {whose}")
 }
 
-pub(crate) fn tool(flavour: Flavour) -> Tool {
+fn tool(flavour: Flavour) -> Tool {
     let family = Family::V4;
     Tool { flavour, family }
 }
@@ -102,23 +102,19 @@ impl Plan<'_> {
         let known = self.faults.len();
         let was_whole = match guard.backend {
             Backend::Nftables => self.guard_in_nftables(guard)?,
-            Backend::Iptables(flavour) => {
-                self.upgrade_iptables_ports(flavour)?;
-                self.guard_in_iptables(tool(flavour), guard)?
-            }
+            Backend::Iptables(flavour) => self.guard_in_iptables(tool(flavour), guard)?,
         };
         let was_whole = was_whole && self.faults.len() == known;
         self.faults.truncate(known);
-        // Neither `nft` nor `iptables-save` escapes it. A link that is in use keeps its guard.
-        if guard.link.contains('"') && !was_whole && !inherited && self.wide_guards.is_empty() {
-            return Err(Error::QuoteInLinkName(guard.link.clone()));
+        if was_whole || inherited {
+            return Ok(());
         }
-        let is_covered =
-            (self.wide_guards.iter()).any(|wide| wide.backend == guard.backend && wide.works);
-        if !was_whole && !is_covered && !inherited {
-            let link = guard.link.clone();
-            self.faults.push(Fault::Guard { link });
+        let link = guard.link.clone();
+        // Neither `nft` nor `iptables-save` escapes it.
+        if link.contains('"') {
+            return Err(Error::QuoteInLinkName(link));
         }
+        self.faults.push(Fault::Guard { link });
         Ok(())
     }
 
@@ -232,7 +228,6 @@ impl Plan<'_> {
         // Some plugins give a pod's next veth the same name.
         unguarded.retain(|link| !guarded.contains(link));
         self.unguarded.extend(unguarded);
-        self.leaving.extend(owners.iter().copied().cloned());
         Ok(())
     }
 }

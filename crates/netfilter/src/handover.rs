@@ -95,12 +95,6 @@ impl Plan<'_> {
         Ok(markers.map(|(_, marker)| marker.key).collect())
     }
 
-    /// Plans to convert the first release's guard in iptables, which other plans leave until they
-    /// have NAT there.
-    pub fn upgrade_iptables(&mut self) -> Result<()> {
-        (Flavour::BOTH.into_iter()).try_for_each(|flavour| self.upgrade_iptables_ports(flavour))
-    }
-
     /// Plans to remove our tables, and from iptables all that no DEL of the reference's would.
     /// Returns the links that lose their localhost guard. The plan can serve nothing else.
     pub fn release_shared(&mut self) -> Result<BTreeSet<String>> {

@@ -5,16 +5,9 @@ use kernel::netlink::Socket;
 use kernel::{During, Family};
 
 use crate::iptables::layout::admin_accept;
-use crate::iptables::{Exemption, SavedFilter, Table, Tool, exemptions};
+use crate::iptables::{SavedFilter, Table, Tool};
 use crate::nft::Client;
 use crate::{Error, Flavour, Plan, Result};
-
-/// The two kinds of NAT, each of which has a back end of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Nat {
-    Masquerade,
-    Ports,
-}
 
 /// The firewall of the current network namespace.
 ///
@@ -51,11 +44,8 @@ impl Netfilter {
         Client(self.socket().filter(|_| self.has_nftables))
     }
 
-    /// A plan that starts with the conversion of any rules of an earlier release.
-    pub fn plan(&self) -> Result<Plan<'_>> {
-        let mut plan = Plan::new(self.client(), &self.index);
-        plan.upgrade()?;
-        Ok(plan)
+    pub fn plan(&self) -> Plan<'_> {
+        Plan::new(self.client(), &self.index)
     }
 
     /// Whether a flavour's FORWARD chain has a rule or drops by default.
@@ -97,38 +87,5 @@ impl Netfilter {
             && filter
                 .rules(admin_chain)?
                 .any(|rule| rule.acts_like(&accept)))
-    }
-
-    /// The host's flavour of iptables, if that exempts traffic of either family from this NAT.
-    pub fn exempting_flavour(&self, nat: Nat) -> Result<Option<Flavour>> {
-        for Tool { flavour, family } in Tool::all() {
-            // Either question can take a program's run, so the quicker one goes first.
-            let is_the_hosts = || Ok::<_, Error>(Flavour::of_host()? == Some(flavour));
-            let exempts = || Ok::<_, Error>(!self.exemptions(flavour, family, nat)?.is_empty());
-            let is_found = match flavour {
-                Flavour::Nft => exempts()? && is_the_hosts()?,
-                Flavour::Legacy => {
-                    kernel::legacy_table(family, "nat")?.is_some() && is_the_hosts()? && exempts()?
-                }
-            };
-            if is_found {
-                return Ok(Some(flavour));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The rules by which a flavour's `nat` table keeps traffic from one kind of NAT.
-    pub fn exemptions(&self, flavour: Flavour, family: Family, nat: Nat) -> Result<Vec<Exemption>> {
-        let mut table = Table::new(self.client(), Tool { flavour, family }, "nat");
-        let hooks: &[&str] = match nat {
-            Nat::Masquerade => &["POSTROUTING"],
-            Nat::Ports => &["PREROUTING", "OUTPUT"],
-        };
-        let mut found = Vec::new();
-        for hook in hooks {
-            found.extend(exemptions(&mut table, hook)?.into_iter().map(Exemption));
-        }
-        Ok(found)
     }
 }

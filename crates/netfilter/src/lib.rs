@@ -21,7 +21,6 @@ mod reference;
 mod reference_rules;
 mod ruleset;
 pub mod trace;
-mod upgrade;
 mod wanted;
 
 pub use conflicts::PortConflict;
@@ -29,13 +28,12 @@ pub use error::{Error, Result};
 pub use fault::{ElementProblem, Fault, Role};
 pub use firewalld::answers as firewalld_answers;
 pub use guard::Guard;
-pub use host::{Nat, Netfilter};
-pub use iptables::{ChainName, Exemption, Expected, FilterRules, Flavour, SavedFilter, SavedRule};
+pub use host::Netfilter;
+pub use iptables::{ChainName, Expected, FilterRules, Flavour, SavedFilter, SavedRule};
 pub use owner::{Owner, OwnerMarker, Purpose};
 pub use plan::Plan;
 pub use reference_rules::ReferenceRules;
 pub use ruleset::Ruleset;
-pub use upgrade::WideGuard;
 pub use wanted::{
     Backend, Forwarding, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, PortMappings,
     Protocol, Snat,

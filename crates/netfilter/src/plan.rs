@@ -11,7 +11,7 @@ use crate::iptables::{self, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
     Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
-    WideGuard, bypass, reference_rules,
+    bypass, reference_rules,
 };
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -32,11 +32,6 @@ pub struct Plan<'a> {
     pub(crate) iptables: Tables<'a>,
     /// The stem of the files that index the forwarding rules.
     index: &'a Path,
-    /// Chains that the upgrade writes afresh, and that did not work before it.
-    pub(crate) found_broken: HashSet<(nft::Table, String)>,
-    pub(crate) wide_guards: Vec<WideGuard>,
-    /// The owners whose veths are to have no guard.
-    pub(crate) leaving: HashSet<Key>,
     pub(crate) guarded: HashMap<Backend, GuardedLinks>,
     /// Once a family's map has been listed: for each wildcard, the same port on single addresses
     /// that our table has or had.
@@ -79,9 +74,6 @@ impl<'a> Plan<'a> {
             nft: Draft::new(client),
             iptables: Tables::new(client, index),
             index,
-            found_broken: HashSet::new(),
-            wide_guards: Vec::new(),
-            leaving: HashSet::new(),
             guarded: HashMap::new(),
             narrower_ports: HashMap::new(),
             moved: HashSet::new(),
@@ -121,7 +113,6 @@ impl<'a> Plan<'a> {
             }
         }
         for share in &rules.iptables {
-            self.upgrade_beside(share.tool, rules.purpose)?;
             self.want_rules(owner, rules.purpose, share, inherited)?;
         }
         for source in sources(Some(rules)) {
@@ -222,17 +213,6 @@ impl<'a> Plan<'a> {
             }
         }
         Ok(addresses)
-    }
-
-    /// Looking in iptables for an earlier release's rules takes time. So that is left to the plans
-    /// that have NAT there.
-    pub(crate) fn upgrade_beside(&mut self, tool: Tool, purpose: Purpose) -> Result<()> {
-        match (tool.family, purpose) {
-            (Family::V4, Purpose::Ports | Purpose::Masquerade) => {
-                self.upgrade_iptables_ports(tool.flavour)
-            }
-            _ => Ok(()),
-        }
     }
 
     pub fn is_empty(&self) -> bool {

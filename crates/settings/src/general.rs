@@ -19,17 +19,14 @@ pub(crate) enum Setting {
     Repair,
     StateDirectory,
     Timeout,
-    /// The first release had it. It does nothing.
-    ForwardMarkBit,
 }
 
 impl Setting {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 4] = [
         Self::Backend,
         Self::Repair,
         Self::StateDirectory,
         Self::Timeout,
-        Self::ForwardMarkBit,
     ];
 
     pub fn key(self) -> &'static str {
@@ -38,7 +35,6 @@ impl Setting {
             Self::Repair => "repair",
             Self::StateDirectory => "state_dir",
             Self::Timeout => "timeout",
-            Self::ForwardMarkBit => "forward_mark_bit",
         }
     }
 
@@ -122,7 +118,6 @@ impl Settings {
                 Ok(seconds @ 1..) => self.timeout = Some(Duration::from_secs(seconds.into())),
                 _ => return Err(refusal("whole seconds, from 1 to 65535")),
             },
-            Setting::ForwardMarkBit => return Ok(()),
         }
         let key = setting.key();
         self.chosen.retain(|earlier| earlier.key != key);

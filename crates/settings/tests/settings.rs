@@ -219,7 +219,6 @@ fn an_unknown_variable_is_reported_and_fails_nothing() {
     let names = [
         "HOLDFAST_BACKEN",
         "HOLDFAST_SERVICE_HOST",
-        "HOLDFAST_FORWARD_MARK_BIT",
         "HOLDFAST_INTERNAL_LOCK",
         "HOME",
     ];

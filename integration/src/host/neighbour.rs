@@ -48,7 +48,7 @@ impl Host {
     /// Shuts the network's ports to `client`, in the syntax of this host's back end.
     pub fn excluding(&self, client: &Neighbour, network: Network) -> Network {
         let (ipv4, ipv6) = (client.ipv4, client.ipv6);
-        let [v4, v6] = if self.is_set_to_iptables() {
+        let [v4, v6] = if self.uses_iptables() {
             [json!(["!", "-s", ipv4]), json!(["!", "-s", ipv6])]
         } else {
             [

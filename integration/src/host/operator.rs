@@ -31,10 +31,10 @@ impl Host {
         findings
     }
 
-    /// Whether `HOLDFAST_BACKEND` asks for iptables.
-    pub fn is_set_to_iptables(&self) -> bool {
+    /// Whether NAT goes in iptables, as it does unless `HOLDFAST_BACKEND` asks for nftables.
+    pub fn uses_iptables(&self) -> bool {
         let backend = self.env().remove(OsStr::new("HOLDFAST_BACKEND"));
-        backend.is_some_and(|backend| backend == "iptables")
+        backend.is_none_or(|backend| backend != "nftables")
     }
 }
 

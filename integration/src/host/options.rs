@@ -26,7 +26,7 @@ impl Flavour {
     }
 }
 
-/// Where the plugins put their rules.
+/// Where the plugins put their rules. Only `Nftables` takes a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
     Nftables,
@@ -85,12 +85,11 @@ impl HostOptions {
     }
 
     pub fn backend(self, backend: Backend) -> Self {
-        let flavour = match backend {
-            Backend::Nftables => return self,
-            Backend::IptablesNft => Flavour::Nft,
-            Backend::IptablesLegacy => Flavour::Legacy,
-        };
-        self.flavour(flavour).env("HOLDFAST_BACKEND", "iptables")
+        match backend {
+            Backend::Nftables => self.env("HOLDFAST_BACKEND", "nftables"),
+            Backend::IptablesNft => self.flavour(Flavour::Nft),
+            Backend::IptablesLegacy => self.flavour(Flavour::Legacy),
+        }
     }
 
     pub fn start(self) -> Result<Host, Missing> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use super::{BIN_DIR, CNI_PATH, FOREIGN_IPAM, Flavour, Host, HostOptions, Plugins, SETTINGS_FILE};
-use crate::tools::{self, Release, Tool};
+use crate::tools::{self, Tool};
 use crate::{Missing, Node, product};
 
 /// What every host has.
@@ -101,12 +101,10 @@ impl Host {
         link_all(self, vec![command]);
     }
 
-    /// Puts a past release's plugins on `CNI_PATH`, and the reference's where it had none.
-    pub fn install_release(&self, release: Release) -> Result<(), Missing> {
-        self.install_plugins(&release.binaries()?, release.plugins);
-        let mut others = product::PLUGINS.to_vec();
-        others.retain(|name| !release.plugins.contains(name));
-        self.install_reference(&others)
+    /// Puts the last release's plugins on `CNI_PATH`.
+    pub fn install_last_release(&self) -> Result<(), Missing> {
+        self.install_plugins(&tools::last_release()?, &product::PLUGINS);
+        Ok(())
     }
 
     /// Puts the reference's `static` on `CNI_PATH` as [`FOREIGN_IPAM`].

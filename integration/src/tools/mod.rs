@@ -22,7 +22,7 @@ use std::process::Command;
 use crate::Missing;
 
 pub use cross::CrossToolchain;
-pub use release::Release;
+pub use release::{LAST_RELEASE, last_release};
 
 pub const BUSYBOX: Package = Package::debian(&["busybox-static"], &["busybox"]).never_from_path();
 pub const CNITOOL: Package = Package::conda(&["cni"], &["cnitool"]);

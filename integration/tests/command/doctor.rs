@@ -163,29 +163,6 @@ fn a_forward_drop_that_shuts_published_ports_is_a_warning(host: Host) {
 }
 
 #[test]
-fn an_exemption_from_masquerade_is_a_warning_only_where_it_is_not_heeded() {
-    let exempt = |host: &Host, source| {
-        host.sh(&format!(
-            "iptables -t nat -I POSTROUTING -s {source} -d 192.0.2.0/24 -j ACCEPT"
-        ))
-    };
-    let host = need!(Host::new());
-    let _web = launch(&host, "web", 8080);
-    exempt(&host, "10.9.0.0/24");
-    assert_healthy(&host);
-    exempt(&host, "10.1.0.0/24");
-    let finding = Diagnosis::of(&host)
-        .only("warning nat-exemption")
-        .to_string();
-    assert_mentions(&finding, &["-s 10.1.0.0/24", "backend = "]);
-
-    let host = need!(Host::options().backend(Backend::IptablesNft).start());
-    let _web = launch(&host, "web", 8080);
-    exempt(&host, "10.1.0.0/24");
-    assert_healthy(&host);
-}
-
-#[test]
 fn rules_in_the_other_flavour_of_iptables_are_a_warning() {
     let host = need!(Host::new());
     host.sh("iptables-legacy -A FORWARD -s 203.0.113.7 -j DROP");

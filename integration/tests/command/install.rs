@@ -1,6 +1,5 @@
 //! `holdfast install` and `holdfast uninstall`.
 
-use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 
 use crate::support::*;
@@ -240,16 +239,4 @@ fn from_a_root_with_no_journals_uninstall_leaves_the_machines_rules_alone() {
 
     assert_eq!(everything(&host), before);
     host.assert_works(&web);
-}
-
-#[test]
-fn plugins_whose_former_files_the_first_release_destroyed_stay() {
-    let host = need!(Host::options().plugins(Plugins::None).start());
-    need!(host.install_release(Release::FIRST));
-    install_in_cni_path(&host);
-
-    let said = holdfast(&host, &format!("uninstall --to {CNI_PATH}"));
-
-    assert_mentions(&said, &["put back 7 former files and removed 1 plugin"]);
-    host.assert_works(&launch(&host, "web", 8080));
 }

@@ -1,7 +1,6 @@
 //! What made the reference slow or flaky on busy hosts. Work is counted, never timed.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::process::Command;
 use std::thread;
@@ -95,8 +94,7 @@ on_each_backend!(
 
 fn thousands_of_ports_run_no_more_programs_than_one(host: Host) {
     // In a debug build, reading back three iptables rules a port takes seconds.
-    let on_iptables = host.env().contains_key(OsStr::new("HOLDFAST_BACKEND"));
-    let end = if on_iptables { 12_000 } else { 20_000 };
+    let end = if host.uses_iptables() { 12_000 } else { 20_000 };
     let with_ports = |id, ports: std::ops::Range<u16>| {
         let attachment = Attachment::new(&ipv4_network(), id);
         ports.fold(attachment, |a, port| a.mapping("tcp", "", port, 80))

@@ -1,4 +1,4 @@
-//! Journals of format 1, as the first release wrote them. Every later release must open them.
+//! Journals of format 1, as 0.1.0 wrote them. Every later release must open them.
 
 use std::fs;
 use std::net::IpAddr;

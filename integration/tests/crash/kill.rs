@@ -226,7 +226,7 @@ impl Case {
             Sequel::Abandon => false,
         };
         let is_plain_work = matches!(self.work, Work::Add | Work::Del);
-        is_plain_work && self.backend == Backend::Nftables && !self.is_busy && has_plain_sequel
+        is_plain_work && self.backend == Backend::IptablesNft && !self.is_busy && has_plain_sequel
     }
 }
 
@@ -237,38 +237,38 @@ fn sweep_over(work: Work, backend: Backend) {
 
 #[test]
 fn a_killed_add_ends_right() {
-    sweep_over(Work::Add, Backend::Nftables);
+    sweep_over(Work::Add, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_del_ends_right() {
-    sweep_over(Work::Del, Backend::Nftables);
+    sweep_over(Work::Del, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_repair_after_a_flush_ends_right() {
-    sweep_over(Work::RepairAfterFlush, Backend::Nftables);
+    sweep_over(Work::RepairAfterFlush, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_repair_into_an_empty_namespace_ends_right() {
-    sweep_over(Work::RepairIntoEmptyNamespace, Backend::Nftables);
+    sweep_over(Work::RepairIntoEmptyNamespace, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_reclaim_ends_right() {
-    sweep_over(Work::Reclaim, Backend::Nftables);
+    sweep_over(Work::Reclaim, Backend::IptablesNft);
 }
 
 #[test]
 fn a_killed_gc_ends_right() {
-    sweep_over(Work::Gc, Backend::Nftables);
+    sweep_over(Work::Gc, Backend::IptablesNft);
 }
 
 #[test]
-fn a_killed_add_or_del_ends_right_on_iptables_nft() {
-    sweep_over(Work::Add, Backend::IptablesNft);
-    sweep_over(Work::Del, Backend::IptablesNft);
+fn a_killed_add_or_del_ends_right_on_nftables() {
+    sweep_over(Work::Add, Backend::Nftables);
+    sweep_over(Work::Del, Backend::Nftables);
 }
 
 #[test]

@@ -30,13 +30,14 @@ const fn case(backend: Backend, is_stacked: bool, meanwhile: Meanwhile) -> Case 
     }
 }
 
-const CASES: [Case; 6] = [
+const CASES: [Case; 7] = [
+    case(Backend::IptablesNft, false, Meanwhile::Repair),
+    case(Backend::IptablesNft, false, Meanwhile::Del),
     case(Backend::Nftables, false, Meanwhile::Nothing),
     case(Backend::Nftables, false, Meanwhile::Repair),
-    case(Backend::IptablesNft, false, Meanwhile::Del),
     case(Backend::IptablesLegacy, false, Meanwhile::Nothing),
-    case(Backend::Nftables, true, Meanwhile::Nothing),
-    case(Backend::Nftables, true, Meanwhile::Repair),
+    case(Backend::IptablesNft, true, Meanwhile::Nothing),
+    case(Backend::IptablesNft, true, Meanwhile::Repair),
 ];
 
 impl Case {

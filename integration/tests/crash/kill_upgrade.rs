@@ -1,18 +1,11 @@
-//! The kill sweep for the first call after an upgrade, which converts the host's rules and migrates
-//! its own journal.
+//! The kill sweep for the first call after an upgrade.
 
-use std::path::Path;
-
-use holdfast_integration::tools::Release;
 use holdfast_integration::{
-    Backend, Call, CniError, HOST_V4, Host, Launcher, Plugins, Protocol, need,
+    Backend, Call, CniError, HOST_V4, Host, Launcher, Plugins, Protocol, need, tools,
 };
 
 use crate::scene::{Chain, Job, assert_no_rule_twice, forward_only_by_rule, serve_outside};
 use crate::sweep::{Axe, SAMPLE, sweep};
-
-/// The first release's mark bit, as iptables prints it.
-const OLD_MARK: &str = "0x1000/";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Work {
@@ -37,10 +30,15 @@ fn run(host: &Host, work: Work, job: &mut Job, launch: impl Launcher) -> Result<
     }
 }
 
-fn trial(case: &Case, old_binaries: &Path, axe: &mut Axe) {
+fn trial(case: &Case, axe: &mut Axe) {
     let options = Host::options().backend(case.backend);
     let host = options.plugins(Plugins::None).start().unwrap();
-    host.install_plugins(old_binaries, Release::FIRST.plugins);
+    host.install_last_release().unwrap();
+    match case.backend {
+        // That was its default.
+        Backend::Nftables => host.unset_env("HOLDFAST_BACKEND"),
+        _ => host.set_env("HOLDFAST_BACKEND", "iptables"),
+    }
     serve_outside(&host);
     forward_only_by_rule(&host);
     let network = case.chain.network(2);
@@ -70,11 +68,6 @@ fn trial(case: &Case, old_binaries: &Path, axe: &mut Axe) {
         .ask()
         .expect("the bystander's open connection");
     assert!(identity.is_none_or(|before| before == victim.job.identity()));
-    // Inside `checkpoint`, a repeated ADD that finds nothing wrong changes no rule.
-    if (case.work, case.chain) != (Work::RepeatedAdd, Chain::Around) {
-        let rules = host.iptables_rules().join("\n");
-        assert!(!rules.contains(OLD_MARK), "not converted:\n{rules}");
-    }
     assert_no_rule_twice(&host);
 
     // The command has only the journals to go by, so this shows that they are whole.
@@ -95,7 +88,7 @@ fn trial(case: &Case, old_binaries: &Path, axe: &mut Axe) {
 #[test]
 fn a_killed_first_call_after_an_upgrade_ends_right() {
     need!(Host::new());
-    let old_binaries = need!(Release::FIRST.binaries());
+    need!(tools::last_release());
     let on_nftables = Chain::ALL.map(|chain| (Backend::Nftables, chain));
     let on_iptables = [Backend::IptablesNft, Backend::IptablesLegacy].map(|one| (one, Chain::Last));
     let mut cases = Vec::new();
@@ -107,5 +100,5 @@ fn a_killed_first_call_after_an_upgrade_ends_right() {
             chain,
         }));
     }
-    sweep(&cases, SAMPLE, |case, axe| trial(case, &old_binaries, axe));
+    sweep(&cases, SAMPLE, trial);
 }

@@ -94,12 +94,12 @@ fn stampede(backend: Backend, herd: u8) {
 
 #[test]
 fn a_stampede_has_no_failure_and_no_duplicate() {
-    stampede(Backend::Nftables, HERD);
+    stampede(Backend::IptablesNft, HERD);
 }
 
 #[test]
-fn a_stampede_has_no_failure_and_no_duplicate_on_iptables() {
-    for backend in [Backend::IptablesNft, Backend::IptablesLegacy] {
+fn a_stampede_has_no_failure_and_no_duplicate_on_the_other_back_ends() {
+    for backend in [Backend::Nftables, Backend::IptablesLegacy] {
         stampede(backend, if is_full() { HERD } else { 25 });
     }
 }

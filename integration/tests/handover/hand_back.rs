@@ -1,6 +1,5 @@
 //! What `holdfast hand-back` makes of each kind of attachment.
 
-use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 use serde_json::json;
 
@@ -210,18 +209,6 @@ fn two_interfaces_of_one_container_keep_each_others_rules() {
     for attachment in [&web.attachment, &second] {
         host.run(&host.call("portmap", Verb::Check, attachment))
             .unwrap();
-    }
-}
-
-#[test]
-fn the_first_releases_containers_are_handed_back_with_no_repair_between() {
-    for backend in [Backend::Nftables, Backend::IptablesLegacy] {
-        let host = need!(Host::options().backend(backend).start());
-        need!(host.install_release(Release::FIRST));
-        let web = host.launch_cached(on_port(&network(), "web", 8080));
-        need!(hand_back(&host));
-        host.assert_works(&web);
-        assert_stop_clean(&host, &[&web]);
     }
 }
 

@@ -74,12 +74,16 @@ fn there_and_back(options: HostOptions) {
 
 #[test]
 fn traffic_has_no_gap_on_nftables() {
-    there_and_back(Host::options());
+    there_and_back(Host::options().backend(Backend::Nftables));
 }
 
 #[test]
 fn traffic_has_no_gap_on_nftables_beside_iptables_legacy() {
-    there_and_back(Host::options().flavour(Flavour::Legacy));
+    there_and_back(
+        Host::options()
+            .backend(Backend::Nftables)
+            .flavour(Flavour::Legacy),
+    );
 }
 
 #[test]

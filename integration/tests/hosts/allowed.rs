@@ -106,9 +106,9 @@ struct Sides<'a> {
     lost: &'a Option<Answer>,
 }
 
-/// The reference's NAT is in iptables, and by default Holdfast's is in nftables.
+/// The reference's NAT is in iptables, and so is Holdfast's unless it is set to nftables.
 fn sides<'a>(difference: &'a Difference, state: &State, container: &Living) -> Option<Sides<'a>> {
-    if state.scenario.iptables_backend {
+    if !state.scenario.nftables_backend {
         return None;
     }
     let (kept, lost) = match (container.lost_iptables, container.lost_nftables) {

@@ -29,7 +29,7 @@ use std::{env, fs};
 use holdfast_integration::{Host, Plugins, need, tools};
 
 use parts::Part;
-use scenario::{Reload, Scenario, Step};
+use scenario::{LateRule, Reload, Scenario, Step};
 
 const DEFAULT_HOSTS: u64 = 24;
 
@@ -60,13 +60,14 @@ fn random_hosts_pass_the_same_packets_as_under_the_reference() {
 }
 
 #[test]
-fn the_default_seeds_have_every_part_and_every_reload() {
+fn the_default_seeds_have_every_part_and_every_kind_of_step() {
     let scenarios: Vec<_> = (0..DEFAULT_HOSTS).map(Scenario::from_seed).collect();
     let parts: BTreeSet<_> = scenarios.iter().flat_map(|s| s.parts.clone()).collect();
     assert_eq!(parts, BTreeSet::from_iter(Part::all()));
-    for reload in Reload::ALL {
+    let (reloads, rules) = (Reload::ALL.map(Step::Reload), LateRule::ALL.map(Step::Nat));
+    for wanted in reloads.iter().chain(&rules) {
         let mut steps = scenarios.iter().flat_map(|scenario| &scenario.steps);
-        assert!(steps.any(|s| *s == Step::Reload(reload)), "no {reload:?}");
+        assert!(steps.any(|step| step == wanted), "no step {wanted}");
     }
 }
 

@@ -111,6 +111,10 @@ impl Part {
         parts
     }
 
+    pub fn is_an_exemption(self) -> bool {
+        (PostroutingAccept..=OutputAccept).contains(&self)
+    }
+
     pub fn bystander(self) -> Option<Bystander> {
         match self {
             Lan => Some(Bystander::LAN),

@@ -4,10 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use crate::addresses::{DOCKER, DOCKER_PORT, Family, INTERNET, SERVED_PORT, SERVICES, UPLINK, VPN};
+use crate::addresses::{
+    DOCKER, DOCKER_PORT, Family, HOST_PORTS, INTERNET, SERVED_PORT, SERVICES, UPLINK, VPN,
+};
 use crate::networks::Settings;
 use crate::parts::{Part, ROUTING_MARK};
-use crate::scenario::Scenario;
+use crate::scenario::{LateRule, Scenario};
 
 /// The host's address on the uplink that only [`Part::Snat`] uses.
 pub const SNAT_ADDRESS: u8 = 3;
@@ -19,6 +21,24 @@ pub fn iptables(scenario: &Scenario, family: Family) -> String {
         tables.load(part, family, &scenario.networks);
     }
     tables.into_text()
+}
+
+/// As input for `iptables-restore --noflush`.
+pub fn late(rule: LateRule, family: Family) -> String {
+    let (host, outside) = (UPLINK.host(family), UPLINK.neighbour(family));
+    let dnat = |command: &str| {
+        let ports = HOST_PORTS.map(|port| port.to_string()).join(",");
+        let server = SocketAddr::new(host, SERVED_PORT);
+        let matches = format!("-d {host} -p tcp -m multiport --dports {ports}");
+        format!("{command} PREROUTING {matches} -j DNAT --to {server}")
+    };
+    let command = match rule {
+        LateRule::ExemptFromMasquerade => format!("-I POSTROUTING -d {outside} -j ACCEPT"),
+        LateRule::ExemptFromPorts => format!("-I PREROUTING -s {outside} -j ACCEPT"),
+        LateRule::DnatAhead => dnat("-I"),
+        LateRule::DnatBehind => dnat("-A"),
+    };
+    format!("*nat\n{command}\nCOMMIT\n")
 }
 
 /// The host's own nftables rules, as input for `nft -f`.

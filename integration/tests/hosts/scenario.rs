@@ -11,8 +11,8 @@ use crate::random::Random;
 
 pub struct Scenario {
     pub flavour: Flavour,
-    /// Whether `HOLDFAST_BACKEND=iptables` is set.
-    pub iptables_backend: bool,
+    /// Whether `HOLDFAST_BACKEND=nftables` is set.
+    pub nftables_backend: bool,
     pub parts: Vec<Part>,
     pub networks: Vec<Settings>,
     pub steps: Vec<Step>,
@@ -23,6 +23,8 @@ pub enum Step {
     Add(Workload),
     Del(Workload),
     Reload(Reload),
+    /// Another program adds a rule to the `nat` table, while containers run.
+    Nat(LateRule),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,16 +48,47 @@ impl Reload {
     ];
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LateRule {
+    /// Traffic to the outside keeps its source, as when a tunnel comes up.
+    ExemptFromMasquerade,
+    /// Traffic from the outside keeps its destination.
+    ExemptFromPorts,
+    /// Every host port leads to the host's own server, ahead of the plugins' rules.
+    DnatAhead,
+    /// The same behind them, so that it gets only the ports that no container has.
+    DnatBehind,
+}
+
+impl LateRule {
+    pub const ALL: [Self; 4] = [
+        Self::ExemptFromMasquerade,
+        Self::ExemptFromPorts,
+        Self::DnatAhead,
+        Self::DnatBehind,
+    ];
+}
+
 impl Scenario {
     pub fn from_seed(seed: u64) -> Self {
         let random = &mut Random::new(seed);
         let networks = Settings::draw(random);
+        let (flavour, nftables_backend) = (random.pick(&Flavour::ALL), random.percent(25));
+        let mut parts = Part::draw(random, seed);
+        let mut steps = draw_steps(random, &networks);
+        if nftables_backend {
+            // Rules in iptables' `nat` table do not reach into another table.
+            parts.retain(|part| !part.is_an_exemption());
+        } else {
+            let after_an_add = 1 + random.below(steps.len());
+            steps.insert(after_an_add, Step::Nat(random.pick(&LateRule::ALL)));
+        }
         Self {
-            flavour: random.pick(&Flavour::ALL),
-            iptables_backend: random.percent(25),
-            parts: Part::draw(random, seed),
-            steps: draw_steps(random, &networks),
+            flavour,
+            nftables_backend,
+            parts,
             networks,
+            steps,
         }
     }
 
@@ -119,14 +152,15 @@ impl fmt::Display for Step {
             Self::Add(workload) => write!(f, "ADD {workload}"),
             Self::Del(workload) => write!(f, "DEL {}", workload.name),
             Self::Reload(reload) => write!(f, "reload {reload:?}"),
+            Self::Nat(rule) => write!(f, "another program adds {rule:?}"),
         }
     }
 }
 
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let backend = match self.iptables_backend {
-            true => "HOLDFAST_BACKEND=iptables",
+        let backend = match self.nftables_backend {
+            true => "HOLDFAST_BACKEND=nftables",
             false => "the default back end",
         };
         writeln!(f, "  iptables-{}, {backend}", self.flavour.name())?;

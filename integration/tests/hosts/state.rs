@@ -44,6 +44,7 @@ impl<'a> State<'a> {
             }
             Step::Del(workload) => self.living.retain(|living| living.workload != workload),
             Step::Reload(reload) => self.reload(*reload),
+            Step::Nat(_) => {}
         }
     }
 

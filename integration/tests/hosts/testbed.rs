@@ -33,8 +33,8 @@ pub fn has_br_netfilter() -> Result<(), Missing> {
 impl<'a> Testbed<'a> {
     pub fn start(scenario: &'a Scenario, plugins: Plugins) -> Self {
         let mut options = Host::options().flavour(scenario.flavour).plugins(plugins);
-        if scenario.iptables_backend {
-            options = options.env("HOLDFAST_BACKEND", "iptables");
+        if scenario.nftables_backend {
+            options = options.env("HOLDFAST_BACKEND", "nftables");
         }
         let mut testbed = Self {
             scenario,
@@ -61,6 +61,12 @@ impl<'a> Testbed<'a> {
             Step::Add(workload) => self.add(workload)?,
             Step::Del(workload) => self.del(workload)?,
             Step::Reload(reload) => self.reload(*reload),
+            Step::Nat(rule) => {
+                for &family in self.scenario.families() {
+                    let restore = format!("{}-restore --noflush", family.iptables());
+                    feed(&self.host, &restore, &rules::late(*rule, family));
+                }
+            }
         }
         Ok(())
     }

@@ -11,4 +11,3 @@ mod repair;
 mod sticky;
 mod support;
 mod two_networks;
-mod upgraded;

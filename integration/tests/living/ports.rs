@@ -157,7 +157,7 @@ fn a_port_stays_with_its_holder_when_an_add_fails_for_its_mark_chain(host: Host)
 }
 
 fn a_port_stays_with_its_holder_when_an_add_fails_for_its_conditions(host: Host) {
-    let nonsense = if host.is_set_to_iptables() {
+    let nonsense = if host.uses_iptables() {
         json!(["-m", "nonsense"])
     } else {
         json!(["ip6", "nonsense"])
@@ -298,7 +298,7 @@ fn udp_flows_follow_a_port_that_comes_back(host: Host) {
 
 /// Saves the firewall as such a host's boot scripts would, and returns the script that loads it.
 fn save_ruleset(host: &Host) -> &'static str {
-    if host.is_set_to_iptables() {
+    if host.uses_iptables() {
         host.sh("iptables-save > /run/v4; ip6tables-save > /run/v6");
         "iptables-restore /run/v4; ip6tables-restore /run/v6"
     } else {

@@ -113,7 +113,7 @@ fn restore_program(host: &Host) -> String {
 /// Does `work` while another network's ADD holds the host's rules: it stands in the program that
 /// loads its conditions.
 fn while_the_rules_are_held(host: &Host, work: impl FnOnce()) {
-    let (program, conditions) = if host.is_set_to_iptables() {
+    let (program, conditions) = if host.uses_iptables() {
         (restore_program(host), json!(["!", "-s", "10.9.0.0/16"]))
     } else {
         (

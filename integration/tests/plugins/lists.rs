@@ -3,8 +3,8 @@
 use holdfast_integration::*;
 use serde_json::{Value, json};
 
-/// Those that the first release did not have.
-pub const NEWER_PLUGINS: [&str; 7] = [
+/// Those that Nomad's own list does without.
+pub const LESS_USUAL_PLUGINS: [&str; 7] = [
     "bandwidth",
     "ipvlan",
     "macvlan",

@@ -1,6 +1,5 @@
 //! Containers that other programs attached, and lists that mix those programs with ours.
 
-use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 
 use crate::for_each_list;
@@ -10,9 +9,9 @@ for_each_list!(
     the_references_container_passes_check_and_stops_clean,
     the_references_container_can_be_added_again,
     the_references_container_is_repaired_once_a_check_has_adopted_it,
-    a_chain_of_the_first_release_is_taken_over_by_check,
-    a_chain_of_the_first_release_is_taken_over_by_the_command,
-    a_chain_of_the_first_release_keeps_its_identity_over_a_reboot,
+    a_chain_of_the_references_plugins_is_taken_over_by_check,
+    a_chain_of_the_references_plugins_is_taken_over_by_the_command,
+    a_chain_of_the_references_plugins_keeps_its_identity_over_a_reboot,
     the_reference_stops_our_container,
 );
 
@@ -24,9 +23,9 @@ fn theirs(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing>
     Ok(replaced(host, network))
 }
 
-/// The first release runs the reference's plugins inside its `checkpoint`.
+/// `checkpoint` runs the reference's plugins, which are then replaced.
 fn wrapped(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing> {
-    host.install_release(Release::FIRST)?;
+    host.install_reference(&LESS_USUAL_PLUGINS)?;
     Ok(match network.plugins() {
         [_] => replaced(host, network),
         _ => replaced(host, &network.clone().inside_checkpoint()),
@@ -84,7 +83,7 @@ fn the_references_container_is_repaired_once_a_check_has_adopted_it(host: Host, 
     assert_is_rebuilt(&host, &web, &outfit);
 }
 
-fn a_chain_of_the_first_release_is_taken_over_by_check(host: Host, network: Network) {
+fn a_chain_of_the_references_plugins_is_taken_over_by_check(host: Host, network: Network) {
     let (web, outfit) = need!(wrapped(&host, &network));
     assert_has(&host, &web, &outfit);
     web.container.sh("exec ip link delete eth0");
@@ -93,7 +92,7 @@ fn a_chain_of_the_first_release_is_taken_over_by_check(host: Host, network: Netw
     assert_is_rebuilt(&host, &web, &outfit);
 }
 
-fn a_chain_of_the_first_release_is_taken_over_by_the_command(host: Host, network: Network) {
+fn a_chain_of_the_references_plugins_is_taken_over_by_the_command(host: Host, network: Network) {
     let (web, outfit) = need!(wrapped(&host, &network));
     let index = index_of_eth0(&web);
     host.flush_firewall();
@@ -103,7 +102,10 @@ fn a_chain_of_the_first_release_is_taken_over_by_the_command(host: Host, network
     assert_is_rebuilt(&host, &web, &outfit);
 }
 
-fn a_chain_of_the_first_release_keeps_its_identity_over_a_reboot(mut host: Host, network: Network) {
+fn a_chain_of_the_references_plugins_keeps_its_identity_over_a_reboot(
+    mut host: Host,
+    network: Network,
+) {
     let (old, _) = need!(wrapped(&host, &network));
     let before = old.result().clone();
     host.reboot();
@@ -116,10 +118,8 @@ fn a_chain_of_the_first_release_keeps_its_identity_over_a_reboot(mut host: Host,
 
 /// What it cannot remove, `holdfast gc` does.
 fn the_reference_stops_our_container(host: Host, network: Network) {
-    // The packaged reference's DEL fails unless the masquerade is where it would have put it.
-    host.set_env("HOLDFAST_BACKEND", "iptables");
     let web = host.launch(web_on(&network));
-    need!(host.install_reference(&NEWER_PLUGINS));
+    need!(host.install_reference(&LESS_USUAL_PLUGINS));
     host.del(&web.attachment).unwrap();
     let container = web.container;
     assert_eq!(container.link("eth0"), None);

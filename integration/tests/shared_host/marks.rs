@@ -73,24 +73,3 @@ fn flows_to_the_hosts_own_services_get_no_label(host: Host) {
     }
     host.assert_works(&web);
 }
-
-#[test]
-fn the_retired_mark_bit_setting_takes_any_value_and_does_nothing() {
-    let rules_with = |value: Option<&str>| {
-        let host = Host::new()?;
-        if let Some(value) = value {
-            host.set_env("HOLDFAST_FORWARD_MARK_BIT", value);
-        }
-        let web = host.launch(web_on(&ipv4()));
-        host.assert_works(&web);
-        assert_eq!(host.findings("error"), [""; 0]);
-        let mut iptables = host.iptables_rules();
-        // These name the boot and the link, which differ from host to host.
-        iptables.retain(|rule| !rule.contains("HOLDFAST-OWNERS"));
-        Ok((host.our_chains(), iptables))
-    };
-    let usual = need!(rules_with(None));
-    for value in ["7", "99", "none"] {
-        assert_eq!(need!(rules_with(Some(value))), usual, "with {value}");
-    }
-}

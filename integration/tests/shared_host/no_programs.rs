@@ -88,20 +88,10 @@ fn for_an_ingress_policy() {
 }
 
 #[test]
-fn for_masquerade_behind_an_exemption() {
-    let host = need!(Host::new());
-    let exempt =
-        |host: &Host| drop(host.sh("iptables -t nat -A POSTROUTING -d 10.9.0.0/16 -j ACCEPT"));
-    exempt(&host);
-    assert_no_program_runs(&host, web_on(&ipv4()), |host| {
-        host.flush_firewall();
-        exempt(host);
-    });
-}
-
-#[test]
-fn for_the_iptables_back_end() {
-    let host = need!(Host::options().backend(Backend::IptablesNft).start());
-    let web = web_on(&dual_stack()).port_on(HOST_V4, 8081, SERVED_PORT);
-    assert_no_program_runs(&host, web, Host::flush_firewall);
+fn for_ports_on_one_address_and_on_all() {
+    for backend in [Backend::IptablesNft, Backend::Nftables] {
+        let host = need!(Host::options().backend(backend).start());
+        let web = web_on(&dual_stack()).port_on(HOST_V4, 8081, SERVED_PORT);
+        assert_no_program_runs(&host, web, Host::flush_firewall);
+    }
 }

@@ -39,7 +39,7 @@ impl Reloads {
 
     /// Replaces the ruleset with the one that was last [saved](save).
     pub fn restore(&self, host: &Host) {
-        if host.is_set_to_iptables() {
+        if host.uses_iptables() {
             self.run(host, &restore_iptables(&format!("{SAVED}.$family")));
         } else {
             self.run(host, &format!("exec nft --file {SAVED}"));
@@ -54,7 +54,7 @@ impl Reloads {
 }
 
 pub fn save(host: &Host) {
-    let script = if host.is_set_to_iptables() {
+    let script = if host.uses_iptables() {
         format!("for family in ip ip6; do ${{family}}tables-save > {SAVED}.$family; done")
     } else {
         format!("echo flush ruleset > {SAVED}; exec nft list ruleset >> {SAVED}")

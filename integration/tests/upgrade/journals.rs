@@ -1,4 +1,4 @@
-//! A past release's records say all that this one needs, through an upgrade and a reboot.
+//! The last release's records say all that this one needs, through an upgrade and a reboot.
 
 use std::fs;
 use std::process::Command;
@@ -6,8 +6,6 @@ use std::process::Command;
 use holdfast_integration::subjects::Subject;
 use holdfast_integration::*;
 use serde_json::{Value, json};
-
-use crate::RELEASES;
 
 for_each_subject!(a_container_is_repaired_from_its_old_record_and_survives_a_reboot);
 
@@ -47,51 +45,49 @@ fn rules(host: &Host) -> (Vec<NftChain>, Vec<String>, Vec<String>) {
 }
 
 fn a_container_is_repaired_from_its_old_record_and_survives_a_reboot(subject: Subject) {
-    for &release in RELEASES {
-        let mut host = need!(subject.host_options().start());
-        need!(host.install_release(release));
-        let firewalld = need!(subject.prepare(&host));
-        if !subject.suits_the_kernel(&host) {
-            host.install_ours();
-            let _container = host.container("web");
-            let refusal = host.add(&mut subject.attachment()).unwrap_err();
-            return refusal.assert_mentions(&["CONFIG_BRIDGE_VLAN_FILTERING"]);
-        }
-        // A new lease would not be the old one by chance.
-        let earlier = Attachment::new(&subject.attachment().network, "earlier");
-        host.del(&host.launch(earlier).kill()).unwrap();
-        let web = host.launch(subject.attachment());
-        let before = (inside(&web), bridge_port(&host, &web));
-
+    let mut host = need!(subject.host_options().start());
+    need!(host.install_last_release());
+    let firewalld = need!(subject.prepare(&host));
+    if !subject.suits_the_kernel(&host) {
         host.install_ours();
-        host.check_only(&web.attachment).unwrap();
-        Subject::assert_published(&host, &web);
-
-        if let Some(firewalld) = &firewalld {
-            firewalld.reload();
-        } else {
-            host.flush_firewall();
-            need!(subject.prepare(&host));
-        }
-        if before.1.is_some() {
-            web.container.sh("exec ip link delete eth0");
-        }
-        assert_repair_does_what_add_would(&host, &web, subject);
-        assert_eq!((inside(&web), bridge_port(&host, &web)), before);
-
-        drop(firewalld);
-        host.reboot();
-        let _firewalld = need!(subject.prepare(&host));
-        let web = host.launch(web.attachment);
-        let mut after = (inside(&web), bridge_port(&host, &web));
-        if !subject.keeps_its_mac() {
-            after.0["mac"] = before.0["mac"].clone();
-        }
-        assert_eq!(after, before, "after a reboot");
-        Subject::assert_published(&host, &web);
-        host.del(&web.attachment).unwrap();
-        host.assert_clean();
+        let _container = host.container("web");
+        let refusal = host.add(&mut subject.attachment()).unwrap_err();
+        return refusal.assert_mentions(&["CONFIG_BRIDGE_VLAN_FILTERING"]);
     }
+    // A new lease would not be the old one by chance.
+    let earlier = Attachment::new(&subject.attachment().network, "earlier");
+    host.del(&host.launch(earlier).kill()).unwrap();
+    let web = host.launch(subject.attachment());
+    let before = (inside(&web), bridge_port(&host, &web));
+
+    host.install_ours();
+    host.check_only(&web.attachment).unwrap();
+    Subject::assert_published(&host, &web);
+
+    if let Some(firewalld) = &firewalld {
+        firewalld.reload();
+    } else {
+        host.flush_firewall();
+        need!(subject.prepare(&host));
+    }
+    if before.1.is_some() {
+        web.container.sh("exec ip link delete eth0");
+    }
+    assert_repair_does_what_add_would(&host, &web, subject);
+    assert_eq!((inside(&web), bridge_port(&host, &web)), before);
+
+    drop(firewalld);
+    host.reboot();
+    let _firewalld = need!(subject.prepare(&host));
+    let web = host.launch(web.attachment);
+    let mut after = (inside(&web), bridge_port(&host, &web));
+    if !subject.keeps_its_mac() {
+        after.0["mac"] = before.0["mac"].clone();
+    }
+    assert_eq!(after, before, "after a reboot");
+    Subject::assert_published(&host, &web);
+    host.del(&web.attachment).unwrap();
+    host.assert_clean();
 }
 
 /// The command has only the old record, and ADD has the list. They must come to the same rules.
@@ -112,64 +108,56 @@ fn assert_repair_does_what_add_would(host: &Host, web: &Workload, subject: Subje
 }
 
 #[test]
-fn a_pod_of_a_past_release_leaves_its_addresses_to_its_successor() {
-    for &release in RELEASES {
-        let mut host = need!(Host::new());
-        need!(host.install_release(release));
-        let old = host.launch(Subject::CheckpointLast.attachment()).attachment;
-        host.install_ours();
-        host.reboot();
+fn a_pod_of_the_last_release_leaves_its_addresses_to_its_successor() {
+    let mut host = need!(Host::new());
+    need!(host.install_last_release());
+    let old = host.launch(Subject::CheckpointLast.attachment()).attachment;
+    host.install_ours();
+    host.reboot();
 
-        let mut successor = old.without_prev_result();
-        successor.id = "successor".to_owned();
-        let successor = host.launch(successor);
+    let mut successor = old.without_prev_result();
+    successor.id = "successor".to_owned();
+    let successor = host.launch(successor);
 
-        assert_eq!(successor.result().addresses(), old.added().addresses());
-    }
+    assert_eq!(successor.result().addresses(), old.added().addresses());
 }
 
 #[test]
-fn a_port_that_was_taken_under_a_past_release_stays_with_the_newer_container() {
-    for &release in RELEASES {
-        let host = need!(Host::new());
-        need!(host.install_release(release));
-        let launch = |id| host.launch(Attachment::nomad(id).port(8080, SERVED_PORT));
-        let [elder, usurper] = ["elder", "usurper"].map(launch);
-        host.install_ours();
-        host.flush_firewall();
+fn a_port_that_was_taken_under_the_last_release_stays_with_the_newer_container() {
+    let host = need!(Host::new());
+    need!(host.install_last_release());
+    let launch = |id| host.launch(Attachment::nomad(id).port(8080, SERVED_PORT));
+    let [elder, usurper] = ["elder", "usurper"].map(launch);
+    host.install_ours();
+    host.flush_firewall();
 
-        let error = host.check_and_repair(&elder.attachment).unwrap_err();
-        host.check_and_repair(&usurper.attachment).unwrap();
+    let error = host.check_and_repair(&elder.attachment).unwrap_err();
+    host.check_and_repair(&usurper.attachment).unwrap();
 
-        error.assert_mentions(&["8080", "usurper"]);
-        host.assert_works(&usurper);
-    }
+    error.assert_mentions(&["8080", "usurper"]);
+    host.assert_works(&usurper);
 }
 
-/// The first release put no tag on a link that has no end on the host.
 #[test]
-fn a_macvlan_of_a_past_release_is_not_taken_for_dead() {
-    for &release in RELEASES {
-        let host = need!(Host::new());
-        need!(host.install_release(release));
-        need!(host.install_reference(&["macvlan"]));
-        let range = json!({"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100"});
-        let ipam = json!({"type": "host-local", "ranges": [[range]]});
-        let macvlan = json!({"type": "macvlan", "master": "eth0", "ipam": ipam});
-        let network = Network::new("lan", "1.0.0", [macvlan]).inside_checkpoint();
-        let web = host.launch(Attachment::new(&network, "web"));
-        let kept = host.leftovers();
-        host.install_ours();
+fn a_macvlan_of_the_last_release_is_not_taken_for_dead() {
+    let host = need!(Host::new());
+    need!(host.install_last_release());
+    let range = json!({"subnet": "192.0.2.0/24", "rangeStart": "192.0.2.100"});
+    let ipam = json!({"type": "host-local", "ranges": [[range]]});
+    let macvlan = json!({"type": "macvlan", "master": "eth0", "ipam": ipam});
+    let network = Network::new("lan", "1.0.0", [macvlan]).inside_checkpoint();
+    let web = host.launch(Attachment::new(&network, "web"));
+    let kept = host.leftovers();
+    host.install_ours();
 
-        host.sh("holdfast gc; holdfast repair; holdfast gc");
+    host.sh("holdfast gc; holdfast repair; holdfast gc");
 
-        assert_eq!(host.leftovers(), kept);
-        let server = (web.result().ipv4(), SERVED_PORT);
-        host.outside().assert_reaches(server, "web");
-        host.check_only(&web.attachment).unwrap();
-        host.del(&web.attachment).unwrap();
-        host.assert_clean();
-    }
+    assert_eq!(host.leftovers(), kept);
+    let server = (web.result().ipv4(), SERVED_PORT);
+    host.outside().assert_reaches(server, "web");
+    host.check_only(&web.attachment).unwrap();
+    host.del(&web.attachment).unwrap();
+    host.assert_clean();
 }
 
 /// Returns the programs that the ADD ran.
@@ -197,15 +185,13 @@ fn cycle_inside_checkpoint(host: &Host) -> String {
 
 #[test]
 fn checkpoint_works_while_it_is_the_only_file_that_has_been_replaced() {
-    for &release in RELEASES {
-        let host = need!(Host::new());
-        host.add_tool(&need!(tools::STRACE.get()));
-        let mut others = release.plugins.to_vec();
-        others.retain(|&name| name != "checkpoint");
-        host.install_plugins(&need!(release.binaries()), &others);
+    let host = need!(Host::new());
+    host.add_tool(&need!(tools::STRACE.get()));
+    let mut others = product::PLUGINS.to_vec();
+    others.retain(|&name| name != "checkpoint");
+    host.install_plugins(&need!(tools::last_release()), &others);
 
-        cycle_inside_checkpoint(&host);
-    }
+    cycle_inside_checkpoint(&host);
 }
 
 #[test]

@@ -1,14 +1,12 @@
-//! Scripts and dashboards go on working. A past release's command and this one's look at the same
+//! Scripts and dashboards go on working. The last release's command and this one's look at the same
 //! host, and whatever the old one says in `--json` or a metric, the new one says too.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 use serde_json::Value;
 
-use crate::RELEASES;
 use crate::scene::dual_stack;
 
 const CONTAINERS: [&str; 7] = [
@@ -39,10 +37,10 @@ struct OldHost {
 }
 
 impl OldHost {
-    fn start(release: Release) -> Result<Self, Missing> {
-        let (binaries, host) = (release.binaries()?, Host::new()?);
+    fn start() -> Result<Self, Missing> {
+        let (binaries, host) = (tools::last_release()?, Host::new()?);
         let old_command = binaries.join("holdfast");
-        host.install_plugins(&binaries, release.plugins);
+        host.install_plugins(&binaries, &product::PLUGINS);
         let on_net = |id| Attachment::new(&dual_stack(), id);
 
         let mended = host.launch(on_net("mended"));
@@ -204,54 +202,48 @@ fn this_command() -> PathBuf {
 
 #[test]
 fn json_and_metrics_say_the_same_after_the_upgrade() {
-    for &release in RELEASES {
-        let old = need!(OldHost::start(release));
-        let before = Report::by(&old.old_command, &old.host);
-        for action in ["add", "del", "fail", "repair", "displace", "reclaim"] {
-            let sample = format!("holdfast_logged_events{{action=\"{action}\"}}");
-            assert_ne!(
-                before.metrics[&sample], "0",
-                "the host has no {action} event"
-            );
-        }
-
-        old.host.install_ours();
-
-        before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
+    let old = need!(OldHost::start());
+    let before = Report::by(&old.old_command, &old.host);
+    for action in ["add", "del", "fail", "repair", "displace", "reclaim"] {
+        let sample = format!("holdfast_logged_events{{action=\"{action}\"}}");
+        assert_ne!(
+            before.metrics[&sample], "0",
+            "the host has no {action} event"
+        );
     }
+
+    old.host.install_ours();
+
+    before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
 }
 
 #[test]
 fn json_and_metrics_say_the_same_after_the_upgrade_and_a_reboot() {
-    for &release in RELEASES {
-        let mut old = need!(OldHost::start(release));
-        old.workloads.clear();
-        old.host.reboot();
-        let before = Report::by(&old.old_command, &old.host);
+    let mut old = need!(OldHost::start());
+    old.workloads.clear();
+    old.host.reboot();
+    let before = Report::by(&old.old_command, &old.host);
 
-        old.host.install_ours();
+    old.host.install_ours();
 
-        before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
-    }
+    before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
 }
 
 /// By then every journal that is listed has been written by this release.
 #[test]
 fn json_and_metrics_say_the_same_of_containers_that_have_come_back() {
-    for &release in RELEASES {
-        let mut old = need!(OldHost::start(release));
-        let mut before = Report::by(&old.old_command, &old.host);
-        old.host.install_ours();
-        old.host.reboot();
+    let mut old = need!(OldHost::start());
+    let mut before = Report::by(&old.old_command, &old.host);
+    old.host.install_ours();
+    old.host.reboot();
 
-        let relaunch = |workload: &Workload| old.host.launch(workload.attachment.clone());
-        let back: Vec<_> = old.workloads.iter().map(relaunch).collect();
-        let broken = back.iter().find(|one| one.attachment.id == "broken");
-        broken.unwrap().container.sh("exec ip route delete default");
-        let dead = Attachment::new(&dual_stack(), "dead").port(8084, SERVED_PORT);
-        old.host.launch(dead).kill();
+    let relaunch = |workload: &Workload| old.host.launch(workload.attachment.clone());
+    let back: Vec<_> = old.workloads.iter().map(relaunch).collect();
+    let broken = back.iter().find(|one| one.attachment.id == "broken");
+    broken.unwrap().container.sh("exec ip route delete default");
+    let dead = Attachment::new(&dual_stack(), "dead").port(8084, SERVED_PORT);
+    old.host.launch(dead).kill();
 
-        before.forget_the_past();
-        before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
-    }
+    before.forget_the_past();
+    before.assert_is_kept_by(&Report::by(&this_command(), &old.host));
 }

@@ -1,6 +1,5 @@
-//! A host whose FORWARD policy is DROP, and whose containers a past release attached.
+//! A host whose FORWARD policy is DROP, and whose containers the last release attached.
 
-use holdfast_integration::tools::Release;
 use holdfast_integration::*;
 
 use crate::prober::{Probe, while_probing};
@@ -29,10 +28,14 @@ pub fn dual_stack() -> Network {
 }
 
 impl Scene {
-    pub fn start(options: HostOptions, release: Release) -> Result<Self, Missing> {
-        let binaries = release.binaries()?;
+    /// The last release has its NAT on `backend`.
+    pub fn start(backend: Backend, flavour: Flavour) -> Result<Self, Missing> {
+        let options = Host::options().backend(backend).flavour(flavour);
         let host = options.plugins(Plugins::None).start()?;
-        host.install_plugins(&binaries, release.plugins);
+        host.install_last_release()?;
+        if backend != Backend::Nftables {
+            host.set_env("HOLDFAST_BACKEND", "iptables");
+        }
         host.drop_forwarding();
         host.add_nomad_admin_rule();
         for program in ["iptables", "ip6tables"] {
@@ -50,6 +53,11 @@ impl Scene {
         let gated = Attachment::new(&host.excluding(&excluded, dual_stack()), "gated")
             .port(GATED_PORT, SERVED_PORT);
         let [job, web, gated] = [job, web, gated].map(|attachment| host.launch(attachment));
+
+        if backend == Backend::Nftables {
+            // It was that release's default, and the conditions above had to be in its words.
+            host.unset_env("HOLDFAST_BACKEND");
+        }
 
         let inbound = host.outside().connect(Protocol::Tcp, (HOST_V4, JOB_PORT));
         let outbound = web

@@ -56,15 +56,9 @@ fn definition_of(plugin: &Invocation, builtins: Builtins) -> Option<&'static Def
         .find(|one| one.name == plugin.plugin)
 }
 
-/// Whether this program can stand in for the plugin's file.
-///
-/// It does so for the first release's too: those can neither work under our lock nor read our records,
-/// and are there only while an upgrade is under way.
+/// Whether the plugin's file is of this release, so that this program can do its work.
 pub(crate) fn is_our_program(plugin: &Invocation) -> Result<bool> {
-    Ok(matches!(
-        Release::of(&plugin.locate()?)?,
-        Release::This | Release::First
-    ))
+    Ok(Release::of(&plugin.locate()?)? == Release::This)
 }
 
 /// The definition to use in place of the plugin's file. Fails if there is no file.

@@ -190,7 +190,7 @@ fn let_go(attachment: &mut Attachment, words: &str) -> Result<()> {
 /// containers can reach the host's 127.0.0.0/8 from then on, as the reference's can.
 pub fn leave_host(host: &Host, run: Run) -> Result<Vec<String>> {
     if run == Run::Dry {
-        let mut plan = host.netfilter()?.plan()?;
+        let mut plan = host.netfilter()?.plan();
         refuse_unrecorded_owners(host, &mut plan)?;
         return handover::plan_removal(host, &mut plan);
     }

@@ -265,7 +265,7 @@ impl<'a, 'h> Batch<'a, 'h> {
     pub(super) fn apply(mut self) -> Result<Contest<'h>> {
         // First, so that a claim is known even if this call gets no further.
         self.contest.update_index();
-        localnet::apply_guarded(self.host, self.plan)?;
+        localnet::apply_guarded(self.plan)?;
         self.localnets
             .iter()
             .try_for_each(|localnet| localnet.turn_on(self.host))?;

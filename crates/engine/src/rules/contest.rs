@@ -129,7 +129,7 @@ impl<'h> Contest<'h> {
             .insert(key.clone(), Claimant::Recorded(Box::new(record.clone())));
         self.served.insert(key);
         self.enter(wanted)?;
-        // A rule may lead to a claim that an earlier release made, and the index lacks.
+        // A rule may lead to a claim that the index lacks.
         for key in conflicts
             .iter()
             .filter_map(|conflict| conflict.key.as_ref())

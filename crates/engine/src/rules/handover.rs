@@ -161,9 +161,7 @@ pub(crate) fn remove_shared(
     host: &Host,
     may_go: impl Fn(&mut Plan) -> Result<()>,
 ) -> Result<Vec<String>> {
-    let flows = &mut StaleFlows::default();
-    change(host, flows, |batch| Ok(batch.plan.upgrade_iptables()?))?;
-    let exposed = change(host, flows, |batch| {
+    let exposed = change(host, &mut StaleFlows::default(), |batch| {
         may_go(&mut batch.plan)?;
         plan_removal(host, &mut batch.plan)
     })?;

@@ -4,13 +4,12 @@
 //! container, so the bridge gets an alternative name as a marker. By that, any later container there
 //! knows that the setting is ours, and that the guard has to be kept.
 
-use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use kernel::sysctl::Setting;
 use kernel::{Family, Link};
 use model::{Difference, Problem, Resource};
-use netfilter::{Backend, Flavour, Guard, Plan, PortMappings, Purpose, Snat, WideGuard};
+use netfilter::{Backend, Flavour, Guard, Plan, PortMappings, Purpose, Snat};
 
 use super::Subject;
 use crate::{Host, Result, liveness, tags};
@@ -100,8 +99,7 @@ impl Localnet {
 }
 
 /// Applies a plan, so that no link of ours is left with `route_localnet` and no guard.
-pub(super) fn apply_guarded(host: &Host, mut plan: Plan) -> Result<()> {
-    plan.narrow_guards(|wide| guards_in_place_of(host, wide))?;
+pub(super) fn apply_guarded(plan: Plan) -> Result<()> {
     for link in &plan.unguarded {
         setting(link, false).apply_if_possible()?;
     }
@@ -133,48 +131,6 @@ pub(super) fn serves_containers(host: &Host, link: &Link, all: &[Link]) -> Resul
 
 pub(super) fn remove_markers(host: &Host, link: &Link) -> Result<()> {
     tags::remove_names(&host.socket, link, |name| name.starts_with(MARKER_PREFIX))
-}
-
-/// Marks the links on which the first release set `route_localnet`, and returns their guards.
-fn guards_in_place_of(host: &Host, wide: &WideGuard) -> Result<Vec<Guard>> {
-    let links = host.socket.links()?;
-    let tagged = links.iter().filter(|link| tags::key_on(link).is_some());
-    let bridges: HashSet<_> = tagged.filter_map(|link| link.master).collect();
-    let mut ways = Vec::new();
-    for (address, owner) in &wide.addresses {
-        ways.extend(host.socket.way_to(*address)?.map(|index| (index, owner)));
-    }
-    // That release could set it on the uplink by mistake, which must not now come to light.
-    let uplink = host.socket.way_to(ELSEWHERE)?;
-    let mut guards = Vec::new();
-    for link in links.iter().filter(|link| link.route_localnet) {
-        let mut owners = ways.iter().filter(|(index, _)| *index == link.index);
-        let is_uplink = Some(link.index) == uplink && !bridges.contains(&link.index);
-        let owner = if is_uplink {
-            None
-        } else if is_a_containers(link) {
-            let Some(owner) = tags::key_on(link).or(owners.find_map(|way| way.1.clone())) else {
-                continue;
-            };
-            Some(owner)
-        } else if bridges.contains(&link.index)
-            || ((link.is_bridge() || link.is_veth()) && owners.next().is_some())
-        {
-            None
-        } else {
-            continue;
-        };
-        let guard = Guard {
-            backend: wide.backend,
-            link: link.name.clone(),
-            owner,
-        };
-        if !is_uplink {
-            mark(host, link, &guard)?;
-        }
-        guards.push(guard);
-    }
-    Ok(guards)
 }
 
 /// The routing table is not asked first: a VPN's route may lead to the uplink.

@@ -10,7 +10,7 @@ mod ports;
 mod stale;
 
 use model::{Difference, Record, Spec};
-use netfilter::{Owner, Plan, Purpose};
+use netfilter::{Owner, Purpose};
 
 pub(crate) use batch::{Batch, Leaver};
 pub(crate) use contest::note_own_waits;
@@ -48,7 +48,7 @@ pub(crate) fn compare(
     purposes: &[Purpose],
 ) -> Result<Vec<Difference>> {
     let mut flows = StaleFlows::default();
-    let mut batch = Batch::new(host, host.netfilter()?.plan()?, &mut flows, Access::Read);
+    let mut batch = Batch::new(host, host.netfilter()?.plan(), &mut flows, Access::Read);
     batch.serve_only(subject, purposes)?;
     batch.want(subject, purposes)
 }
@@ -56,7 +56,7 @@ pub(crate) fn compare(
 /// Whether [`change`] would have nothing to do. This takes no lock.
 pub(crate) fn is_idle(host: &Host, draw_up: impl FnOnce(&mut Batch) -> Result<()>) -> Result<bool> {
     let mut flows = StaleFlows::default();
-    let mut batch = Batch::new(host, host.netfilter()?.plan()?, &mut flows, Access::Read);
+    let mut batch = Batch::new(host, host.netfilter()?.plan(), &mut flows, Access::Read);
     draw_up(&mut batch)?;
     Ok(batch.plan.is_empty())
 }
@@ -76,7 +76,7 @@ pub(crate) fn change<T>(
     let mut attempt = 0;
     loop {
         attempt += 1;
-        let mut batch = Batch::new(host, empty_plan(host)?, flows, Access::Write);
+        let mut batch = Batch::new(host, host.netfilter()?.plan(), flows, Access::Write);
         let drawn = draw_up(&mut batch)?;
         let found = first.take().unwrap_or(drawn);
         let heirs = batch.heirs()?;
@@ -102,23 +102,4 @@ pub(crate) fn change<T>(
         }
         first = Some(found);
     }
-}
-
-/// Any rules of an earlier release are converted and then cleared away, in batches of their own.
-fn empty_plan(host: &Host) -> Result<Plan<'_>> {
-    const BATCHES: u32 = 2;
-    let mut plan = host.netfilter()?.plan()?;
-    for _ in 0..BATCHES {
-        if plan.is_empty() {
-            break;
-        }
-        match localnet::apply_guarded(host, plan) {
-            // The next plan has the conversion again, and the last one's failure is the caller's.
-            Err(Error::Netfilter(error)) if error.may_be_a_race() => {}
-            outcome => outcome?,
-        }
-        kernel::machine::await_packets_under_way();
-        plan = host.netfilter()?.plan()?;
-    }
-    Ok(plan)
 }

@@ -21,7 +21,7 @@ pub fn remove_stale_rules<'a>(
         .into_iter()
         .map(|record| (record.id.key(), record))
         .collect();
-    let mut plan = host.netfilter()?.plan()?;
+    let mut plan = host.netfilter()?.plan();
     let mut markers = plan.owner_markers()?;
     if let Some(network) = network {
         markers.retain(|marker| marker.is_on(network));

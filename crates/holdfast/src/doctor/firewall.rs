@@ -99,7 +99,7 @@ fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Op
     )
 }
 
-pub(super) fn command(flavour: Flavour, family: Family) -> String {
+fn command(flavour: Flavour, family: Family) -> String {
     flavour
         .to_string()
         .replace("iptables", family.pick("iptables", "ip6tables"))

@@ -54,7 +54,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
 }
 
 fn stale_ports(host: &Host) -> Result<Vec<String>> {
-    let holders = host.netfilter()?.plan()?.reference_ports()?;
+    let holders = host.netfilter()?.plan().reference_ports()?;
     if holders.is_empty() {
         return Ok(Vec::new());
     }

@@ -52,10 +52,7 @@ pub fn findings(host: &Host, inventory: &Inventory) -> Vec<Finding> {
         ("attachments", attachments::check(host, inventory)),
         ("capacity", capacity::check(host, inventory)),
         ("firewall", firewall::check(host, inventory)),
-        (
-            "routes and NAT exemptions",
-            neighbours::check(host, inventory),
-        ),
+        ("routes", neighbours::check(host, inventory)),
         ("leftovers", leftovers::check(host, inventory)),
     ];
     let outcomes = checks.into_iter();

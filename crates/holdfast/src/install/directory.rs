@@ -20,7 +20,7 @@ const MODE: u32 = 0o755;
 pub enum Occupant {
     Nothing,
     Foreign,
-    Holdfast(Release),
+    Holdfast,
 }
 
 pub struct Directory {
@@ -70,7 +70,7 @@ impl Directory {
             Some(_) if !file.is_file() => Ok(Occupant::Foreign),
             Some(_) => Ok(match Release::of(&file)? {
                 Release::None => Occupant::Foreign,
-                release => Occupant::Holdfast(release),
+                Release::This | Release::Another => Occupant::Holdfast,
             }),
         }
     }

@@ -52,14 +52,9 @@ pub fn run(options: &Install) -> Result<()> {
     let installed = drafts.len();
     let mut kept = 0;
     for (name, occupant, draft) in drafts {
-        match occupant {
-            Occupant::Foreign => {
-                directory.keep_as_former(name)?;
-                kept += 1;
-            }
-            // That release kept nothing of what it replaced.
-            Occupant::Holdfast(Release::First) if name != CHECKPOINT => directory.pin(name)?,
-            Occupant::Holdfast(_) | Occupant::Nothing => {}
+        if occupant == Occupant::Foreign {
+            directory.keep_as_former(name)?;
+            kept += 1;
         }
         directory.put(name, draft)?;
     }

@@ -30,8 +30,8 @@ impl Fate {
             Occupant::Foreign => Self::Foreign,
             _ if directory.has_former(name)? => Self::Restored,
             Occupant::Nothing => Self::Absent,
-            Occupant::Holdfast(_) if directory.is_pinned(name)? => Self::Pinned,
-            Occupant::Holdfast(_) => Self::Removed,
+            Occupant::Holdfast if directory.is_pinned(name)? => Self::Pinned,
+            Occupant::Holdfast => Self::Removed,
         })
     }
 }

@@ -30,7 +30,6 @@ pub(super) struct Entry {
 pub(crate) enum Topic {
     /// Its [`Rule::subject`].
     Address(IpAddr),
-    NoAddress,
     JumpTo(String),
     /// A jump lists this port, or a goto has it.
     Port(Protocol, u16),
@@ -52,7 +51,7 @@ impl Topic {
     }
 
     fn all_of(rule: &Rule) -> Vec<Self> {
-        let mut topics = vec![rule.subject().map_or(Self::NoAddress, Self::Address)];
+        let mut topics = Vec::from_iter(rule.subject().map(Self::Address));
         topics.extend(Owner::named_in(&rule.comment).as_ref().map(Self::container));
         if let Some(chain) = rule.jumps_to() {
             topics.push(Self::JumpTo(chain.into()));

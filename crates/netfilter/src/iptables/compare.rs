@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::holdings::{Holdings, markers_about};
 use super::layout::{self, OWNERS, Place, Share, is_our_addition};
 use super::{Rule, Table, Target, Test, Tool, Topic};
-use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, upgrade};
+use crate::{Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result};
 
 /// How an owner's rules differed from those that it should have.
 #[derive(Default)]
@@ -37,7 +37,6 @@ impl Plan<'_> {
             ..Changes::default()
         };
         if let Some((_, entry)) = layout::entry_of(purpose).filter(|_| !share.own.is_empty()) {
-            upgrade::delete_mark_rule(table, entry)?;
             let mut holdings = Holdings::new(table, owner, purpose, entry)?;
             if purpose == Purpose::Forward {
                 holdings.claim(&share.addresses);
@@ -50,8 +49,8 @@ impl Plan<'_> {
             holdings.delete_blank_markers(table)?;
             set_markers(table, &owner.marker(purpose), &share.addresses)?;
         }
-        // The reference has none of our additions, and its containers do without. Nor did the
-        // first release make a chain for a family that has no port.
+        // The reference has none of our additions, and its containers do without. A family that
+        // has no port gets a chain only for the reference's CHECK.
         let has_effect = purpose != Purpose::Ports || share.own.iter().any(is_dnat);
         let matters = |rule: &&Rule| has_effect && !(inherited && is_our_addition(rule));
         let missing = changes.missing.iter().filter(matters);
@@ -127,9 +126,7 @@ impl Plan<'_> {
         if purpose == Purpose::Forward {
             holdings.disclaim(&self.spared);
         }
-        self.upgrade_beside(tool, purpose)?;
         let table = self.iptables.get(tool, name);
-        upgrade::delete_mark_rule(table, holdings.entry)?;
         let is_own = |rule: &Rule| holdings.includes(rule);
         let mut deleted = table.delete_about(holdings.entry, &holdings.topics(), is_own)?;
         if let Some(chain) = &holdings.chain {

@@ -126,11 +126,6 @@ impl<'a> Table<'a> {
         Ok(is_mentioned)
     }
 
-    /// Likewise. Listing a table of iptables-legacy would make it.
-    pub fn is_in_use(&mut self) -> Result<bool> {
-        Ok(self.tool.flavour == Flavour::Nft || self.is_whole || self.legacy()?.is_some())
-    }
-
     fn legacy(&mut self) -> Result<Option<&LegacyTable>> {
         if self.legacy.is_none() {
             self.legacy = Some(kernel::legacy_table(self.tool.family, self.name)?);
@@ -206,15 +201,6 @@ impl<'a> Table<'a> {
     ) -> Result<impl Iterator<Item = &Rule> + Clone + use<'_>> {
         let entries = self.entries(chain)?.about(topics);
         Ok(entries.into_iter().map(|entry| &entry.rule))
-    }
-
-    /// Whether a chain has at most `limit` rules, told without reading them where that is possible.
-    pub(super) fn is_short(&mut self, chain: &str, limit: usize) -> Result<bool> {
-        if self.is_whole {
-            return Ok(self.entries(chain)?.len() <= limit);
-        }
-        let head = self.client.chain(self.tool.nft_table(self.name), chain)?;
-        Ok(head.is_some_and(|head| head.uses as usize <= limit))
     }
 
     pub fn has_chain(&mut self, chain: &str) -> Result<bool> {

@@ -28,6 +28,16 @@ impl Flavour {
             .transpose()
     }
 
+    /// The same, and fails unless that command works. A kernel may lack iptables-legacy's tables.
+    pub fn in_working_order() -> Result<Self> {
+        let path = program::find("iptables").ok_or(Error::NoProgram("iptables".into()))?;
+        let flavour = Self::of_program(&path)?;
+        if flavour == Self::Legacy && kernel::legacy_table(Family::V4, "nat")?.is_none() {
+            program::run(&path, &["--wait", "-t", "nat", "-S", "OUTPUT"], "")?;
+        }
+        Ok(flavour)
+    }
+
     fn of_program(path: &Path) -> Result<Self> {
         let file = path.canonicalize().unwrap_or_default();
         match file.file_name().and_then(|name| name.to_str()) {

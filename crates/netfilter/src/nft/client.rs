@@ -21,9 +21,7 @@ const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFTA_TABLE_HANDLE: u16 = 4;
 const NFTA_RULE_TABLE: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
-const NFTA_CHAIN_TABLE: u16 = 1;
 const NFTA_CHAIN_HANDLE: u16 = 2;
-const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
 const NFTA_CHAIN_USE: u16 = 6;
@@ -210,20 +208,6 @@ impl Client<'_> {
     pub fn chain(self, table: Table, chain: &str) -> Result<Option<ChainHead>> {
         let reply = self.get(table, NfTablesMessage::GetChain(chain_named(table, chain)))?;
         Ok(reply.map(|reply| head_in(body(&reply))))
-    }
-
-    /// The names of the table's chains. The kernel lists every table's, so this is for rare use.
-    pub fn chain_names(self, table: Table) -> Result<Vec<String>> {
-        let read = |payload: &[u8]| {
-            let is_here = body(payload).text(NFTA_CHAIN_TABLE)? == table.name();
-            is_here.then(|| body(payload).text(NFTA_CHAIN_NAME))?
-        };
-        let attributes = Vec::new();
-        self.dump(
-            table,
-            NfTablesMessage::GetChain(ChainMessage { attributes }),
-            read,
-        )
     }
 
     pub fn rules(self, table: Table, chain: &str) -> Result<Vec<ListedRule>> {

@@ -6,9 +6,7 @@ use cni::digest;
 
 use super::layout::{self, OWNERS};
 use super::{Chain, Listed, Rules, Set, Share, Table, Value};
-use crate::{
-    ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, bypass, upgrade,
-};
+use crate::{ElementProblem, Error, Fault, Owner, OwnerMarker, Plan, Purpose, Result, bypass};
 
 /// The key of an owner marker.
 fn marker_key(owner: &Owner, purpose: Purpose) -> Vec<u8> {
@@ -121,15 +119,11 @@ impl Plan<'_> {
             self.nft.add_set(table, set)?;
         }
         for chain in chains {
-            let is_right = self.nft.has(table, chain)?;
-            let worked = match is_right {
-                true => !self.found_broken.remove(&(table, chain.name.clone())),
-                false => upgrade::is_converted_gate(&mut self.nft, table, chain)?,
-            };
-            if !is_right {
-                self.nft.write_chain(table, chain)?;
+            if self.nft.has(table, chain)? {
+                continue;
             }
-            if was_active && !worked {
+            self.nft.write_chain(table, chain)?;
+            if was_active {
                 self.faults.push(Fault::Chain {
                     table: table.to_string(),
                     chain: chain.name.clone(),

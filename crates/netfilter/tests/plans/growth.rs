@@ -112,7 +112,7 @@ fn many_owners_come_and_go_in_linear_work() {
 
         let adding = work_of(|| change(netfilter, want_all));
         let checking = work_of(|| {
-            let mut plan = netfilter.plan().unwrap();
+            let mut plan = netfilter.plan();
             want_all(&mut plan);
             assert!(plan.is_empty());
         });
@@ -125,7 +125,7 @@ fn many_owners_come_and_go_in_linear_work() {
             });
         });
 
-        let mut plan = netfilter.plan().unwrap();
+        let mut plan = netfilter.plan();
         want_everything(&mut plan, &survivor);
         assert!(plan.is_empty(), "{:?}", plan.faults);
         for purpose in Purpose::ALL {

@@ -126,11 +126,11 @@ fn an_owner_that_has_come_back_keeps_its_rules() {
                 web.want(plan, &[]);
                 plan.want_guard(&guard, false).unwrap();
             });
-            let old = netfilter.plan().unwrap().owner_markers().unwrap();
+            let old = netfilter.plan().owner_markers().unwrap();
             web.owner.origin = "second".into();
             change(netfilter, |plan| web.want(plan, &[]));
 
-            let mut plan = netfilter.plan().unwrap();
+            let mut plan = netfilter.plan();
             plan.release_markers(&old).unwrap();
             assert!(plan.is_empty(), "{backend:?}");
             let current = plan.owner_markers().unwrap();

@@ -19,7 +19,7 @@ fn each_of_many_ports_gets_its_own_answer_however_small_the_socket() {
 
         for room in [100_000, 13_000, 1] {
             setsockopt(netfilter.socket().unwrap(), sockopt::RcvBuf, &room).unwrap();
-            let conflicts = rival.conflicts(&mut netfilter.plan().unwrap());
+            let conflicts = rival.conflicts(&mut netfilter.plan());
             let contested: HashSet<_> = conflicts.iter().map(|conflict| conflict.port).collect();
             assert_eq!(contested, holder.ports(), "in {room} bytes");
             holder.assert_holds(netfilter, &[], &format!("in {room} bytes"));

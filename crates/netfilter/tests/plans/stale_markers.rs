@@ -44,7 +44,7 @@ fn in_each_case(test: impl Fn(&Netfilter, &Owner, &Owner, &Ruleset, fn(&mut Plan
                 .map(|name| Attachment::new(name, 2, backend, &[]).owner);
             let rules = forwarding(&heir, flavour);
             let faults = || {
-                let mut plan = netfilter.plan().unwrap();
+                let mut plan = netfilter.plan();
                 plan.want(&heir, &rules, false).unwrap();
                 plan.faults
             };
@@ -55,14 +55,7 @@ fn in_each_case(test: impl Fn(&Netfilter, &Owner, &Owner, &Ruleset, fn(&mut Plan
                 assert_eq!(faults(), []);
                 change(netfilter, |plan| release(plan, &heir));
                 assert_eq!(faults().len(), 2, "the rules go with the heir");
-                assert!(
-                    netfilter
-                        .plan()
-                        .unwrap()
-                        .owner_markers()
-                        .unwrap()
-                        .is_empty()
-                );
+                assert!(netfilter.plan().owner_markers().unwrap().is_empty());
             }
         }
     });
@@ -72,7 +65,7 @@ fn in_each_case(test: impl Fn(&Netfilter, &Owner, &Owner, &Ruleset, fn(&mut Plan
 fn a_repaired_heir_keeps_its_forwarding_rules() {
     in_each_case(|netfilter, gone, heir, rules, remove| {
         change(netfilter, |plan| plan.want(heir, rules, false).unwrap());
-        let mut again = netfilter.plan().unwrap();
+        let mut again = netfilter.plan();
         again.want(heir, rules, false).unwrap();
         assert!(again.is_empty() && again.faults.is_empty());
         change(netfilter, |plan| remove(plan, gone));

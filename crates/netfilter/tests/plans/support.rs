@@ -38,7 +38,7 @@ pub fn backends() -> Vec<Backend> {
 }
 
 pub fn change(netfilter: &Netfilter, draw_up: impl FnOnce(&mut Plan)) {
-    let mut plan = netfilter.plan().unwrap();
+    let mut plan = netfilter.plan();
     draw_up(&mut plan);
     plan.apply().unwrap();
 }
@@ -118,7 +118,7 @@ impl Attachment {
     /// Its ports but the `lost` lead to it, and to nobody else.
     #[track_caller]
     pub fn assert_holds(&self, netfilter: &Netfilter, lost: &[HostPort], when: &str) {
-        let mut plan = netfilter.plan().unwrap();
+        let mut plan = netfilter.plan();
         let mut conflicts = self.conflicts(&mut plan);
         conflicts.retain(|conflict| !lost.contains(&conflict.port));
         assert!(conflicts.is_empty(), "{when}: {conflicts:?}");
@@ -134,7 +134,7 @@ pub fn clear(netfilter: &Netfilter) {
         let markers = plan.owner_markers().unwrap();
         plan.release_markers(&markers).unwrap();
     });
-    let mut plan = netfilter.plan().unwrap();
+    let mut plan = netfilter.plan();
     assert_eq!(plan.owner_markers().unwrap(), HashSet::new());
     assert!(plan.reference_ports().unwrap().is_empty());
 }

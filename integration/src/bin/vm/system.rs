@@ -58,7 +58,7 @@ impl System {
         for package in [tools::IPTABLES, tools::NFT, tools::CONNTRACK] {
             package.get()?;
         }
-        tools::Release::FIRST.binaries()?;
+        tools::last_release()?;
         let kernel = Kernel::amd64()?;
         let kmod = &kernel.kmod;
         let modprobe = Modprobe {

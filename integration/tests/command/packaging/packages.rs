@@ -1,6 +1,6 @@
 //! The .deb and the .rpm, installed, upgraded and removed under running containers.
 
-use holdfast_integration::tools::{Package, Release, workspace};
+use holdfast_integration::tools::{LAST_RELEASE, Package, workspace};
 use holdfast_integration::*;
 
 use super::managers::{Manager, Root, THEIRS};
@@ -88,26 +88,26 @@ with_each_manager!(
     with_no_former_files_the_plugins_go_only_once_no_container_needs_them,
 );
 
-/// Has the first release's own Makefile pack its programs.
-fn install_first_release(host: &Host) -> Result<(), Missing> {
-    let (built, commit) = (Release::FIRST.binaries()?, Release::FIRST.commit);
+/// Has the last release's own Makefile pack its programs.
+fn install_last_releases_deb(host: &Host) -> Result<(), Missing> {
+    let built = tools::last_release()?;
     let (built, checkout) = (built.display(), workspace().display());
     host.sh(&format!(
-        "mkdir /run/first /run/first/built; cd /run/first
-         git -C '{checkout}' archive {commit} Cargo.toml LICENSE Makefile packaging | tar -x
-         for file in '{built}'/*; do strip -o built/${{file##*/}} \"$file\"; done
-         GZIP=-1 DPKG_DEB_COMPRESSOR_LEVEL=1 make dist CARGO=true BUILT=built DIST=dist
+        "mkdir /run/last; cd /run/last
+         git -C '{checkout}' archive {LAST_RELEASE} Cargo.toml LICENSE Makefile packaging | tar -x
+         sed -i s/-z6/-z1/ Makefile
+         make --assume-old=build deb CARGO=none BUILT='{built}' HOLDFAST='{built}/holdfast' DIST=dist
          dpkg --install dist/*.deb"
     ));
     Ok(())
 }
 
 #[test]
-fn the_first_releases_deb_is_upgraded_with_no_moment_without_plugins() {
+fn the_last_releases_deb_is_upgraded_with_no_moment_without_plugins() {
     let root = need!(Root::new(Manager::Dpkg));
     let host = &root.host;
     need!(root.install_theirs(1));
-    need!(install_first_release(host));
+    need!(install_last_releases_deb(host));
     let first = launch_on(host, "first", 8080);
 
     host.sh(&format!("dpkg --unpack {DIST_DIR}/*.deb"));
@@ -117,12 +117,6 @@ fn the_first_releases_deb_is_upgraded_with_no_moment_without_plugins() {
     holdfast(host, "repair");
     assert_eq!(listed(host, "ls --state live").len(), 2);
 
-    // That package overwrote five of the reference's files, and kept none.
-    assert_mentions(&root.remove("holdfast"), &["running containers need"]);
-    root.assert_plugins_are_ours(&product::PLUGINS);
-
-    root.install_ours();
-    need!(root.install_theirs(1));
     root.remove("holdfast");
     root.assert_plugins_are_theirs();
     assert_all_work_and_leave_nothing(host, &[first, between]);

@@ -17,7 +17,8 @@ use super::model::{Element, Maps, concatenate};
 use super::{Chain, Field, Hook, Match, Rule, Set, Share, Step, Table, Value, Verdict};
 use crate::{Purpose, Role};
 
-pub(crate) use ports::{GATE_PREFIX, HAIRPINS, Scope, port_at, port_chains, ports};
+use ports::GATE_PREFIX;
+pub(crate) use ports::{Scope, port_at, ports};
 
 pub(crate) const OWNERS: Set = Set {
     name: "owners",
@@ -41,7 +42,7 @@ const PORT_MACS: Set = Set {
 };
 
 const MASQUERADE_PREFIX: &str = "masq_from_";
-pub(crate) const HAIRPIN_PREFIX: &str = "hairpin_";
+const HAIRPIN_PREFIX: &str = "hairpin_";
 
 pub(crate) fn sets(purpose: Purpose) -> &'static [Set] {
     match purpose {

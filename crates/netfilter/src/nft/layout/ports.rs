@@ -16,10 +16,10 @@ use crate::nft::model::{Element, Maps, concatenate};
 use crate::nft::{Chain, Field, Hook, Match, Rule, Rules, Set, Share, Step, Table, Value, Verdict};
 use crate::{HostPort, PortMappings, Protocol, Role, Snat};
 
-pub(crate) const GATE_PREFIX: &str = "ports_if_";
+pub(super) const GATE_PREFIX: &str = "ports_if_";
 const DISPATCH: &str = "host_ports";
 
-pub(crate) const HAIRPINS: Set = Set {
+const HAIRPINS: Set = Set {
     name: "hairpins",
     key: &[Address],
     maps: Maps::ToVerdict,
@@ -109,12 +109,12 @@ impl Scope {
         }
     }
 
-    pub fn dnat_chain(self) -> String {
+    fn dnat_chain(self) -> String {
         format!("{}_dnat", self.word())
     }
 
     /// The name of the gate for conditions with this digest.
-    pub fn gate(self, digest: &str) -> String {
+    fn gate(self, digest: &str) -> String {
         format!("{GATE_PREFIX}{digest}_{}", self.word())
     }
 }
@@ -254,7 +254,7 @@ fn dnat_chain(scope: Scope, family: Family) -> Chain {
 }
 
 /// The chains that all ports of one family share.
-pub(crate) fn port_chains(family: Family) -> Vec<Chain> {
+fn port_chains(family: Family) -> Vec<Chain> {
     const IPS_DST_NAT: u32 = 1 << 5;
     let destination = Field::Destination(family);
     let mut dispatch = Vec::new();
