@@ -1,12 +1,15 @@
 //! Servers that a test starts.
 
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::tools::Package;
-use crate::{Host, Missing, wait_until};
+use crate::tools::{self, Package};
+use crate::{BIN_DIR, Host, Missing, wait_until};
 
 const DBUS: Package = Package::debian(&["dbus-daemon", "dbus-bin"], &["dbus-daemon", "dbus-send"]);
 const FIREWALLD: Package = Package::debian(&["firewalld"], &["firewalld"]).never_from_path();
+const FIREWALLD_2: Package =
+    Package::debian_suite("trixie", &["firewalld", "python3-firewall"], &[]);
 
 /// Where the system bus listens.
 pub const USUAL_SOCKET: &str = "/run/dbus/system_bus_socket";
@@ -66,13 +69,57 @@ pub fn start_bus(host: &Host, socket: &str) -> Result<Daemon, Missing> {
 
 impl<'a> Firewalld<'a> {
     pub fn start(host: &'a Host, socket: &'static str) -> Result<Self, Missing> {
-        let (root, tool) = (FIREWALLD.unpack()?, FIREWALLD.get()?);
+        Self::start_from(&FIREWALLD.unpack()?, "", "", host, socket)
+    }
+
+    /// Debian 13's, which is firewalld 2, with further lines for its `firewalld.conf`.
+    pub fn start_second(host: &'a Host, settings: &str) -> Result<Self, Missing> {
+        // It needs its own release's libnftables, and so that release's loader.
+        let libraries = format!(
+            "'{}'/usr/lib/*-linux-gnu",
+            tools::DEBIAN_13_FIREWALL.unpack()?.display()
+        );
+        let python = format!(
+            "sh -c 'exec $0/ld-linux*.so.? --library-path $0:$LD_LIBRARY_PATH /usr/bin/python3 \"$@\"' {libraries}"
+        );
+        Self::start_from(
+            &FIREWALLD_2.unpack()?,
+            &python,
+            settings,
+            host,
+            USUAL_SOCKET,
+        )
+    }
+
+    /// Both releases run on the Python modules that this machine's needs.
+    fn start_from(
+        root: &Path,
+        interpreter: &str,
+        settings: &str,
+        host: &'a Host,
+        socket: &'static str,
+    ) -> Result<Self, Missing> {
+        let (base, tool) = (FIREWALLD.unpack()?, FIREWALLD.get()?);
         let bus = start_bus(host, socket)?;
-        host.write("/run/firewalld.d/firewalld.conf", "DefaultZone=public\n");
-        let mut firewalld = host.command(tool.program("firewalld"));
+        host.write(
+            "/run/firewalld.d/firewalld.conf",
+            format!("DefaultZone=public\n{settings}\n"),
+        );
+        let modules = [root, &base].map(|root| root.join("usr/lib/python3/dist-packages"));
+        let modules = std::env::join_paths(modules).expect("paths without a colon");
+        let variables = tool.env().chain([("PYTHONPATH", &modules)]);
+        let variables = String::from_iter(
+            variables.map(|(key, value)| format!("{key}='{}' ", value.display())),
+        );
+        for (dir, name) in [("sbin", "firewalld"), ("bin", "firewall-cmd")] {
+            let script = format!(
+                "{variables} exec {interpreter} '{}/usr/{dir}/{name}' \"$@\"",
+                root.display()
+            );
+            host.write_script(&format!("{BIN_DIR}/{name}"), &script);
+        }
+        let mut firewalld = host.command(format!("{BIN_DIR}/firewalld"));
         firewalld
-            .envs(tool.env())
-            .env("PYTHONPATH", root.join("usr/lib/python3/dist-packages"))
             .env("DBUS_SYSTEM_BUS_ADDRESS", format!("unix:path={socket}"))
             .args(["--nofork", "--nopid", "--log-target", "file"])
             .args(["--log-file", "/run/firewalld.log"])

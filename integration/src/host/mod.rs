@@ -29,7 +29,7 @@ use crate::{Missing, Node};
 pub use container::Container;
 pub use neighbour::Neighbour;
 pub use nftables::{NftChain, NftRule};
-pub use options::{Backend, Flavour, HostOptions, Plugins, VarLib};
+pub use options::{Backend, Debian, Flavour, HostOptions, Plugins, VarLib};
 
 pub const HOST_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 pub const HOST_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
@@ -64,6 +64,11 @@ impl Host {
     /// A host with our plugins, iptables-nft and `/var/lib` in memory.
     pub fn new() -> Result<Self, Missing> {
         Self::options().start()
+    }
+
+    /// One whose plugins are set to keep their rules in their own nftables tables.
+    pub fn on_nftables() -> Result<Self, Missing> {
+        Self::options().backend(Backend::Nftables).start()
     }
 
     pub fn options() -> HostOptions {

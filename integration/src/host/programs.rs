@@ -11,8 +11,8 @@ use crate::{Missing, Node, product};
 
 /// What every host has.
 pub(super) struct Programs {
-    iptables: Tool,
-    others: [Tool; 2],
+    /// The first has iptables.
+    tools: Vec<Tool>,
     links: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -34,11 +34,9 @@ impl Programs {
             }
             Plugins::None => Vec::new(),
         };
-        Ok(Self {
-            iptables: tools::IPTABLES.get()?,
-            others: [tools::IPROUTE2.get()?, tools::NFT.get()?],
-            links,
-        })
+        let mut tools = options.debian.firewall()?;
+        tools.push(tools::IPROUTE2.get()?);
+        Ok(Self { tools, links })
     }
 
     pub fn install(mut self, node: &Node, options: &HostOptions) {
@@ -53,7 +51,7 @@ impl Programs {
 
         for flavour in Flavour::ALL {
             let name = flavour.name();
-            let binary = self.iptables.program(&format!("xtables-{name}-multi"));
+            let binary = self.tools[0].program(&format!("xtables-{name}-multi"));
             let plain = (flavour == options.flavour).then(String::new);
             for infix in plain.into_iter().chain([format!("-{name}")]) {
                 for family in ["iptables", "ip6tables"] {
@@ -65,7 +63,7 @@ impl Programs {
             }
         }
         link_all(node, self.links);
-        for tool in self.others.iter().chain([&self.iptables]) {
+        for tool in &self.tools {
             add_tool(node, tool);
         }
     }

@@ -31,9 +31,8 @@ pub const CONTAINERD: Package = Package::debian(
     &["containerd", "runc"],
     &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],
 );
-/// nft 0.9.8 and iptables 1.8.7.
-pub const DEBIAN_11_FIREWALL: Package =
-    Package::debian_11(&["nftables", "iptables"], &["nft", "xtables-nft-multi"]);
+pub const DEBIAN_11_FIREWALL: Package = firewall_of("bullseye");
+pub const DEBIAN_13_FIREWALL: Package = firewall_of("trixie");
 pub const DOCKER: Package = Package::debian(&["docker.io"], &["dockerd", "docker", "docker-proxy"]);
 pub const GRPCURL: Package = Package::conda(&["grpcurl"], &["grpcurl"]);
 pub const IPROUTE2: Package = Package::debian(&["iproute2"], &["ip", "bridge", "tc"]);
@@ -46,12 +45,18 @@ pub const MKFS_XFS: Package = Package::debian(&["xfsprogs"], &["mkfs.xfs"]);
 pub const NETAVARK: Package = Package::conda(&["netavark"], &["netavark"]);
 pub const NFT: Package = Package::debian(&["nftables"], &["nft"]);
 pub const NOMAD: Package = Package::conda(&["nomad"], &["nomad"]);
+const PATCHELF: Package = Package::debian(&["patchelf"], &["patchelf"]);
 /// For [`Host::detach_root`](crate::Host::detach_root): it works only from its usual place.
 pub const RPM: Package = Package::debian(&["rpm"], &[]);
 pub const SYSCTL: Package = Package::debian(&["procps"], &["sysctl"]);
 pub const STRACE: Package = Package::debian(&["strace"], &["strace"]);
 pub const REFERENCE_PACKAGE: &str = "cni-plugins=1.3.0";
 const REFERENCE: Package = Package::conda(&[REFERENCE_PACKAGE], &["portmap"]).never_from_path();
+
+const fn firewall_of(suite: &'static str) -> Package {
+    let programs = &["nft", "xtables-nft-multi", "xtables-legacy-multi"];
+    Package::debian_suite(suite, &["nftables", "iptables"], programs)
+}
 
 /// Where packages keep their programs.
 const PROGRAM_DIRS: [&str; 8] = [
@@ -96,7 +101,8 @@ pub fn search_path() -> Vec<PathBuf> {
 #[derive(Clone, Copy, Debug)]
 enum Source {
     Debian,
-    Debian11,
+    /// Another release of Debian, by its code name.
+    DebianSuite(&'static str),
     DebianArm64,
     CondaForge,
 }
@@ -121,14 +127,15 @@ impl Package {
         }
     }
 
-    /// Debian 11's packages `names`, with their libraries. Those would break newer programs,
-    /// so keep the [`Tool::env`] to these.
-    pub const fn debian_11(
+    /// The packages `names` of another release of Debian. Their `programs` run on that release's own
+    /// libraries.
+    pub const fn debian_suite(
+        suite: &'static str,
         names: &'static [&'static str],
         programs: &'static [&'static str],
     ) -> Self {
         Self {
-            source: Source::Debian11,
+            source: Source::DebianSuite(suite),
             ..Self::debian(names, programs).never_from_path()
         }
     }
@@ -167,7 +174,13 @@ impl Package {
         Ok(Tool {
             programs: self.find_in(&PROGRAM_DIRS.map(|dir| root.join(dir)))?,
             env: match self.source {
-                Source::Debian | Source::Debian11 => debian_environment(&root),
+                Source::Debian => debian_environment(&root),
+                Source::DebianSuite(_) => {
+                    // Its libraries would break this machine's programs.
+                    let mut env = debian_environment(&root);
+                    env.retain(|&(key, _)| key != "LD_LIBRARY_PATH");
+                    env
+                }
                 Source::DebianArm64 | Source::CondaForge => Vec::new(),
             },
         })
@@ -175,7 +188,7 @@ impl Package {
 
     /// Unpacks the packages, unless that has been done, and returns the root of their tree.
     pub fn unpack(&self) -> Result<PathBuf, Missing> {
-        unpack::packages(self.source, self.names)
+        unpack::packages(self)
             .map_err(|error| Missing::new(self.names.join(" and "), format!("{error:#}")))
     }
 
@@ -222,8 +235,7 @@ impl Tool {
 }
 
 fn debian_environment(root: &Path) -> Vec<(&'static str, OsString)> {
-    let multiarch = format!("{}-linux-gnu", env::consts::ARCH);
-    let libraries = ["usr/lib", "lib"].map(|dir| root.join(dir).join(&multiarch));
+    let libraries = library_dirs(root);
     let extensions = libraries.each_ref().map(|dir| dir.join("xtables"));
     [
         ("LD_LIBRARY_PATH", libraries),
@@ -235,4 +247,9 @@ fn debian_environment(root: &Path) -> Vec<(&'static str, OsString)> {
         (!list.is_empty()).then_some((key, list))
     })
     .collect()
+}
+
+fn library_dirs(root: &Path) -> [PathBuf; 2] {
+    let multiarch = format!("{}-linux-gnu", env::consts::ARCH);
+    ["usr/lib", "lib"].map(|dir| root.join(dir).join(&multiarch))
 }

@@ -8,8 +8,8 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Source;
 use super::apt::Apt;
+use super::{PATCHELF, PROGRAM_DIRS, Package, Source, library_dirs};
 
 /// Written last, so that an interrupted attempt starts again.
 const COMPLETE: &str = ".complete";
@@ -17,12 +17,13 @@ const COMPLETE: &str = ".complete";
 /// Remembered so that a machine with no network waits for each package once, not once a test.
 static FAILURES: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
 
-pub(super) fn packages(source: Source, names: &[&str]) -> Result<PathBuf> {
+pub(super) fn packages(package: &Package) -> Result<PathBuf> {
+    let Package { source, names, .. } = *package;
     let name = names.join("+").replace('=', "-");
     match source {
         Source::Debian => once(&name, |root| from_debian(names, root)),
-        Source::Debian11 => once(&format!("debian11-{name}"), |root| {
-            from_debian_11(names, root)
+        Source::DebianSuite(suite) => once(&format!("{suite}-{name}"), |root| {
+            from_debian_suite(suite, package, root)
         }),
         Source::DebianArm64 => once(&format!("arm64-{name}"), |root| {
             from_debian_arm64(names, root)
@@ -67,14 +68,39 @@ fn from_debian(names: &[&str], root: &Path) -> Result<()> {
     apt.extract(names, &apt.would_install(names)?, root)
 }
 
-fn from_debian_11(names: &[&str], root: &Path) -> Result<()> {
-    let state = root.join(".apt");
-    let apt = Apt::for_suite("bullseye", None, &state)?;
+fn from_debian_suite(suite: &str, package: &Package, root: &Path) -> Result<()> {
+    let (state, names) = (root.join(".apt"), package.names);
+    let apt = Apt::for_suite(suite, None, &state)?;
+    let is_needed = |name: &String| name.starts_with("lib") && !package.programs.is_empty();
     let mut libraries = apt.would_install(names)?;
-    // The C library has to match the loader, which is this machine's.
-    libraries.retain(|package| package.starts_with("lib") && package != "libc6");
+    libraries.retain(is_needed);
     apt.extract(names, &libraries, root)?;
+    for program in package
+        .find_in(&PROGRAM_DIRS.map(|dir| root.join(dir)))?
+        .values()
+    {
+        bind_to_own_libraries(program, root)?;
+    }
     Ok(fs::remove_dir_all(state)?)
+}
+
+/// The C library has to match the loader, so the program gets both from `root`.
+fn bind_to_own_libraries(program: &Path, root: &Path) -> Result<()> {
+    let (patchelf, dirs) = (PATCHELF.get()?, library_dirs(root));
+    let patchelf = || patchelf.command("patchelf");
+    let usual = run(patchelf().arg("--print-interpreter").arg(program))?;
+    let name = Path::new(usual.trim()).file_name().context("no loader")?;
+    let loader = dirs
+        .iter()
+        .map(|dir| dir.join(name))
+        .find(|one| one.exists());
+    run(patchelf()
+        .arg("--set-interpreter")
+        .arg(loader.context("the packages have no loader")?)
+        .args(["--force-rpath", "--set-rpath"])
+        .arg(std::env::join_paths(dirs)?)
+        .arg(program))
+    .map(drop)
 }
 
 fn from_debian_arm64(names: &[&str], root: &Path) -> Result<()> {

@@ -4,13 +4,36 @@ use holdfast_integration::*;
 
 use crate::support::*;
 
-#[track_caller]
-fn assert_survives_saving_and_loading(host: &Host) {
-    let gated = Gated::launch(host);
+fn save_and_load(host: &Host) {
     let saved = host.sh("exec nft list ruleset");
-
     host.load_nftables(&format!("flush ruleset\n{saved}"));
+}
 
+#[test]
+fn our_own_tables_survive() {
+    let host = &need!(Host::on_nftables());
+    let gated = Gated::launch(host);
+
+    save_and_load(host);
+
+    assert_others_start_and_del_leaves_nothing(host, &gated);
+}
+
+/// `nft` rewords iptables' rules, and not always rightly.
+#[test]
+fn iptables_rules_are_whole_again_after_a_repair() {
+    let host = &need!(Host::new());
+    let gated = Gated::launch(host);
+
+    save_and_load(host);
+
+    gated.assert_shut("after nft has loaded its own listing");
+    host.sh("exec holdfast repair");
+    assert_others_start_and_del_leaves_nothing(host, &gated);
+}
+
+#[track_caller]
+fn assert_others_start_and_del_leaves_nothing(host: &Host, gated: &Gated) {
     gated.assert_works(host);
     host.check_only(&gated.web.attachment).unwrap();
     let later = host.launch(Attachment::new(&dual_stack(), "later").port(9090, SERVED_PORT));
@@ -26,24 +49,15 @@ fn assert_survives_saving_and_loading(host: &Host) {
     }
 }
 
-#[test]
-fn with_a_current_nft() {
-    assert_survives_saving_and_loading(&need!(Host::new()));
-}
-
-#[test]
-fn with_debian_11s_nft() {
-    let host = need!(Host::new());
-    need!(install_debian_11_firewall(&host, BIN_DIR));
-    let version = host.sh("exec nft --version");
-    assert!(version.contains("v0.9.8"), "{version}");
-    assert_survives_saving_and_loading(&host);
-}
-
 /// Loads a ruleset from before one of two containers left. Returns the other, and the address of
 /// the one that left.
 fn load_rules_of_one_that_left(host: &Host) -> (Workload, String) {
-    let [stays, leaves] = ["stays", "leaves"].map(|id| host.launch(Attachment::new(&ipv4(), id)));
+    let launch = |(id, port)| host.launch(Attachment::new(&ipv4(), id).port(port, SERVED_PORT));
+    let [stays, leaves] = [("stays", 8080), ("leaves", 8081)].map(launch);
+    if !host.uses_iptables() {
+        // Comments that iptables has written are lost when `nft` saves them.
+        host.sh("iptables-save > /run/saved; iptables-restore /run/saved");
+    }
     let saved = host.sh("exec nft list ruleset");
     host.del(&leaves.attachment).unwrap();
     host.load_nftables(&format!("flush ruleset\n{saved}"));
@@ -51,20 +65,21 @@ fn load_rules_of_one_that_left(host: &Host) -> (Workload, String) {
 }
 
 #[test]
-fn repair_removes_the_nameless_rules_of_a_container_that_has_gone() {
-    let host = need!(Host::new());
-    let (stays, address) = load_rules_of_one_that_left(&host);
+fn repair_removes_the_rules_of_a_container_that_has_gone() {
+    for host in [need!(Host::new()), need!(Host::on_nftables())] {
+        let (stays, address) = load_rules_of_one_that_left(&host);
 
-    host.sh("exec holdfast repair");
+        host.sh("exec holdfast repair");
 
-    let left = host.sh("exec nft list ruleset");
-    assert!(!left.contains(&address), "{left}");
-    host.check_only(&stays.attachment).unwrap();
+        let left = host.sh("exec nft list ruleset");
+        assert!(!left.contains(&address), "{left}");
+        host.check_only(&stays.attachment).unwrap();
+    }
 }
 
 #[test]
 fn repair_keeps_the_nameless_rules_of_a_container_whose_journal_is_lost() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let (stays, _) = load_rules_of_one_that_left(&host);
     host.sh("exec rm -r /var/lib/cni/holdfast");
 

@@ -231,7 +231,9 @@ impl Rule {
         for one in basic {
             steps.push(Step::Match(native_match(one, family)?));
         }
-        if !self.comment.is_empty() {
+        // In our own chains a comment names an owner. `nft` keeps only its own kind when it saves them.
+        let is_native = self.chain.starts_with("HOLDFAST-");
+        if !self.comment.is_empty() && !is_native {
             steps.push(Step::ExtensionMatch(comment(&self.comment)));
         }
         for one in extended {
@@ -248,7 +250,11 @@ impl Rule {
             other => Some(Step::ExtensionTarget(target_extension(other, family)?)),
         });
         Some(nft::Rule {
-            comment: String::new(),
+            comment: if is_native {
+                self.comment.clone()
+            } else {
+                String::new()
+            },
             steps,
         })
     }

@@ -172,6 +172,13 @@ impl Decoder {
         if name == "ct" && data.bytes(wire::CT_DIRECTION).is_some() {
             return None;
         }
+        // iptables 1.8.10 and later read IPv4's protocol from the header, as `ip protocol` does in nft.
+        let place = [wire::PAYLOAD_BASE, wire::PAYLOAD_OFFSET].map(|kind| number(data, kind));
+        if (name, self.family) == ("payload", Some(Family::V4))
+            && place == [libc::NFT_PAYLOAD_NETWORK_HEADER, wire::IPV4_PROTOCOL_AT].map(Some)
+        {
+            return Some(Field::Protocol);
+        }
         let is_read = |&field: &Field| {
             let (reader, attributes) = wire::reader_of(field);
             reader == name

@@ -54,6 +54,8 @@ pub const EXTENSION_NAME: u16 = 1;
 pub const EXTENSION_REV: u16 = 2;
 pub const EXTENSION_INFO: u16 = 3;
 
+pub const IPV4_PROTOCOL_AT: i32 = 9;
+
 /// The type of a comment among a rule's or an element's user data.
 pub const COMMENT: u8 = 0;
 
