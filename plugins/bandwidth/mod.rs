@@ -58,22 +58,7 @@ fn read_limit(limits: &Field, keys: [&str; 2]) -> Result<Option<TokenBucket>> {
         (0, 0) => Ok(None),
         (..8, _) => Err(too_small(&rate, &burst)),
         (_, ..8) => Err(too_small(&burst, &rate)),
-        (rate, burst) => Ok(Some(bucket(rate / 8, burst / 8))),
-    }
-}
-
-/// With the reference's rounding, and its wrapping at 32 bits, so that each passes the other's CHECK.
-/// Kubernetes asks for bursts that wrap.
-fn bucket(bytes_per_second: u64, burst_bytes: u64) -> TokenBucket {
-    const TICKS_PER_MICROSECOND: f64 = 1000.0 / 64.0;
-    const QUEUED_MICROSECONDS: f64 = 25_000.0;
-    let wrapped = |number: f64| number as u64 as u32;
-    let rate = bytes_per_second as f64;
-    let burst_microseconds = wrapped(burst_bytes as f64 * 1e6 / rate);
-    TokenBucket {
-        bytes_per_second,
-        buffer: wrapped(f64::from(burst_microseconds) * TICKS_PER_MICROSECOND),
-        limit: wrapped(rate * QUEUED_MICROSECONDS / 1e6).wrapping_add(burst_bytes as u32),
+        (rate, burst) => Ok(Some(TokenBucket::new(rate / 8, (burst / 8) as u32))),
     }
 }
 

@@ -17,7 +17,17 @@ fn a_bucket_holds_the_burst_and_queues_25_ms_more() {
         buffer: 1_562_500,
         limit: 125_000,
     };
-    assert_eq!(bucket(1_000_000, 100_000), expected);
+    assert_eq!(TokenBucket::new(1_000_000, 100_000), expected);
+}
+
+#[test]
+fn a_burst_too_long_for_the_kernel_is_its_longest_and_the_references_wrapped_one_passes() {
+    let ours = TokenBucket::new(125_000, 34_360_000);
+    assert_eq!(ours.buffer, u32::MAX);
+    let with_buffer = |buffer| TokenBucket { buffer, ..ours };
+    assert!(ours.is_met_by(with_buffer(32_704)));
+    assert!(!ours.is_met_by(with_buffer(32_705)));
+    assert!(!TokenBucket::new(125_000, 1000).is_met_by(with_buffer(32_704)));
 }
 
 #[test]

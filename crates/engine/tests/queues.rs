@@ -24,7 +24,7 @@ fn take_turns<Guard>(lock: impl Fn() -> Guard + Sync) {
 #[test]
 fn everyone_in_a_long_queue_gets_a_numbered_lock() {
     let directory = tempfile::tempdir().unwrap();
-    let locks = Locks::new(&directory.path().join("run"));
+    let locks = Locks::new(&directory.path().join("run"), directory.path());
     take_turns(|| locks.acquire(7, || "seven".into()).unwrap());
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The kernel shapes only what a link sends. So what one receives is sent through an *ifb* link.
 
+use std::time::Duration;
+
 use netlink_packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_ECHO, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo};
 use netlink_packet_route::tc::{
@@ -64,7 +66,52 @@ pub struct Redirect {
     pub target: u32,
 }
 
+/// How long the queue behind a bucket may grow beyond its burst.
+const QUEUED_MICROSECONDS: f64 = 25_000.0;
+
 impl TokenBucket {
+    /// With the reference plugin's rounding, so that each passes the other's CHECK. A burst that the
+    /// kernel's 32 bits cannot hold is as large as they can.
+    pub fn new(bytes_per_second: u64, burst_bytes: u32) -> Self {
+        Self::narrowed(bytes_per_second, burst_bytes, |number| number as u32)
+    }
+
+    /// Whether `actual` is this bucket, or what the reference plugin makes of it.
+    pub fn is_met_by(self, actual: Self) -> bool {
+        let burst = actual.burst_bytes();
+        actual == self
+            || (actual == actual.wrapped() && self == Self::new(actual.bytes_per_second, burst))
+    }
+
+    /// As the reference has it, where a number that is too large wraps round. Kubernetes asks for
+    /// such bursts.
+    pub fn wrapped(self) -> Self {
+        Self::narrowed(self.bytes_per_second, self.burst_bytes(), |number| {
+            number as u64 as u32
+        })
+    }
+
+    pub fn burst_time(self) -> Duration {
+        Duration::from_nanos(u64::from(self.buffer) * 64)
+    }
+
+    /// As it was asked for.
+    fn burst_bytes(self) -> u32 {
+        self.limit
+            .wrapping_sub(queued(self.bytes_per_second) as u64 as u32)
+    }
+
+    fn narrowed(bytes_per_second: u64, burst_bytes: u32, narrow: fn(f64) -> u32) -> Self {
+        const TICKS_PER_MICROSECOND: f64 = 1000.0 / 64.0;
+        let burst = f64::from(burst_bytes);
+        let microseconds = narrow(burst * 1e6 / bytes_per_second as f64);
+        Self {
+            bytes_per_second,
+            buffer: narrow(f64::from(microseconds) * TICKS_PER_MICROSECOND),
+            limit: narrow(queued(bytes_per_second).trunc() + burst),
+        }
+    }
+
     fn read(options: Attributes) -> Option<Self> {
         let parameters = options.bytes(TCA_TBF_PARMS)?;
         let wide = options.array(TCA_TBF_RATE64).map(u64::from_ne_bytes);
@@ -85,6 +132,10 @@ impl TokenBucket {
         let option = |(kind, value)| TcOption::Other(DefaultNla::new(kind, value));
         values.map(option).into()
     }
+}
+
+fn queued(bytes_per_second: u64) -> f64 {
+    bytes_per_second as f64 * QUEUED_MICROSECONDS / 1e6
 }
 
 impl RootQueue {

@@ -62,7 +62,8 @@ impl RateLimits {
 }
 
 fn limit(direction: Direction, wanted: TokenBucket, actual: &RootQueue) -> Option<Problem> {
-    (*actual != RootQueue::Bucket(wanted)).then(|| Problem::Limit {
+    let is_met = matches!(*actual, RootQueue::Bucket(actual) if wanted.is_met_by(actual));
+    (!is_met).then(|| Problem::Limit {
         direction,
         actual: actual.clone(),
         wanted,

@@ -164,14 +164,15 @@ fn a_container_that_returns_without_a_limit_has_none() {
 }
 
 #[test]
-fn the_reference_accepts_the_limits_that_kubernetes_asks_for_as_ours_sets_them() {
+fn the_reference_accepts_the_limits_that_kubernetes_asks_for_once_they_are_handed_back() {
     let host = need!(Host::new());
     let burst = u32::MAX;
     let limits = json!({"IngressRate": 1_000_000, "IngressBurst": burst, "EgressRate": 40_000_000_000_u64, "EgressBurst": burst});
     let web = host.launch(web_on(&with_capability(bridge())).capability("bandwidth", limits));
     host.assert_works(&web);
     host.check_only(&web.attachment).unwrap();
-    need!(host.install_reference(&["bandwidth"]));
+    need!(host.put_reference_back());
+    host.sh(&format!("exec holdfast hand-back --cni-path {CNI_PATH}"));
     host.check_only(&web.attachment).unwrap();
 }
 
@@ -181,4 +182,19 @@ fn it_refuses_half_a_limit_and_an_interface_with_no_end_on_the_host() {
     let half = bridge().shaped().set("bandwidth", "egressBurst", 0);
     assert_refused(&host, &half, &["egressBurst is 0"]);
     assert_refused(&host, &macvlan().shaped(), &["eth0", "no veth"]);
+}
+
+#[test]
+fn a_burst_too_long_for_the_kernel_does_not_wrap_round() {
+    let limit = json!({"ingressRate": 1_000_000, "ingressBurst": 274_880_000});
+    let web = web_on(&with_capability(bridge())).capability("bandwidth", limit);
+    let host = need!(Host::new());
+    let ours = host.launch(web.clone());
+    host.assert_reaches((ours.result().ipv4(), SERVED_PORT), "web");
+    assert_eq!(flood(&host, &ours.container, ours.result().ipv4()).0, SENT);
+
+    let host = need!(Host::options().plugins(Plugins::Reference).start());
+    let theirs = host.launch(web);
+    host.install_ours();
+    host.check_only(&theirs.attachment).unwrap();
 }
