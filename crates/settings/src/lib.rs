@@ -25,6 +25,9 @@ pub use variables::UnknownVariable;
 
 use crate::variables::Variables;
 
+/// The first that exists is read. Talos allows no file outside `/var`.
+const FILES: [&str; 2] = ["/etc/holdfast/config.toml", "/var/etc/holdfast/config.toml"];
+
 #[derive(Clone)]
 pub struct Settings {
     pub state_directory: PathBuf,
@@ -94,12 +97,17 @@ impl Settings {
     /// The same, from these variables and a function that returns a file's content, if it is there.
     pub fn from_parts(
         variables: impl IntoIterator<Item = (OsString, OsString)>,
-        read: impl FnOnce(&Path) -> cni::Result<Option<Vec<u8>>>,
+        read: impl Fn(&Path) -> cni::Result<Option<Vec<u8>>>,
         plugins: &'static [Vocabulary],
     ) -> Self {
         let variables = Variables::new(variables);
-        let path = variables.settings_file();
-        let content = read(&path);
+        let look_at = |path: PathBuf| (read(&path), path);
+        let (content, path) = match variables.settings_file() {
+            Some(named) => look_at(named),
+            None => (FILES.into_iter().map(|path| look_at(path.into())))
+                .find(|(content, _)| *content != Ok(None))
+                .unwrap_or((Ok(None), FILES[0].into())),
+        };
         let mut settings = Self {
             state_directory: "/var/lib/cni/holdfast".into(),
             repair: None,

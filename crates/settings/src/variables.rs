@@ -45,8 +45,8 @@ impl Variables {
         Some(value)
     }
 
-    pub fn settings_file(&self) -> PathBuf {
-        (self.0.get(FILE)).map_or("/etc/holdfast/config.toml".into(), PathBuf::from)
+    pub fn settings_file(&self) -> Option<PathBuf> {
+        self.0.get(FILE).map(PathBuf::from)
     }
 
     pub fn unknown(&self) -> Vec<UnknownVariable> {

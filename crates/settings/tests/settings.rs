@@ -50,11 +50,8 @@ fn overridden(file: &str, plugin: &str, config: &Config) -> Option<Value> {
 
 #[test]
 fn the_usual_file_is_in_etc_and_is_optional() {
-    let read = |path: &Path| {
-        assert_eq!(path, "/etc/holdfast/config.toml");
-        Ok(None)
-    };
-    let settings = Settings::from_parts([], read, PLUGINS);
+    let settings = Settings::from_parts([], |_| Ok(None), PLUGINS);
+    assert_eq!(settings.file, Path::new("/etc/holdfast/config.toml"));
     assert!(settings.problems.is_empty() && !settings.has_file);
     assert_eq!(settings.state_directory, Path::new("/var/lib/cni/holdfast"));
 }
@@ -301,4 +298,17 @@ fn only_a_near_miss_in_a_list_is_a_misspelling() {
         ["ipam.datadirr"]
     );
     assert_eq!(found(json!({"ipam": ipam("whereabouts")})), [""; 0]);
+}
+
+#[test]
+fn the_file_under_var_is_read_unless_there_is_one_in_etc() {
+    let files = ["/etc/holdfast/config.toml", "/var/etc/holdfast/config.toml"];
+    for present in [&files[..], &files[1..]] {
+        let read = |path: &Path| Ok(present.iter().any(|one| path == *one).then(Vec::new));
+        let settings = Settings::from_parts([], read, PLUGINS);
+        assert_eq!(
+            (&*settings.file, settings.has_file),
+            (Path::new(present[0]), true)
+        );
+    }
 }
