@@ -16,7 +16,7 @@ pub fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
         None => Ipam::None,
         Some(host_local::NAME) => host_local::read_ipam(config, args)?,
         Some(static_ipam::NAME) => Ipam::Fixed(Box::new(static_ipam::read(config, args)?)),
-        Some(_) => Ipam::External(Invocation::new(config, &kind, config.document.clone())?),
+        Some(_) => Ipam::External(Invocation::new(config, &kind, &config.document)?),
     })
 }
 
@@ -40,9 +40,7 @@ pub fn hints(config: &Config, wiring: Option<Wiring>) -> Hints {
     match kind.text() {
         Ok(Some(host_local::NAME)) => hints.lease_directory = ipam::lease_directory(config).ok(),
         Ok(Some(static_ipam::NAME) | None) | Err(_) => {}
-        Ok(Some(_)) => {
-            hints.external_ipam = Invocation::new(config, &kind, config.document.clone()).ok()
-        }
+        Ok(Some(_)) => hints.external_ipam = Invocation::new(config, &kind, &config.document).ok(),
     }
     hints
 }

@@ -50,7 +50,7 @@ impl Checkpoint {
             }
             let input = self.input_for(config, &plugin)?;
             self.plugins
-                .push(Invocation::new(config, &plugin.get("type"), input)?);
+                .push(Invocation::new(config, &plugin.get("type"), &input)?);
             Ok(())
         })
         .map(drop)

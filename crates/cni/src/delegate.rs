@@ -1,11 +1,14 @@
 //! Running another plugin.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use kernel::program;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use crate::error::excerpt;
 use crate::json::{self, Field};
@@ -29,17 +32,20 @@ pub struct Invocation {
 impl Invocation {
     /// The plugin that the field `plugin_type` names, with `input` as its configuration and the
     /// environment of `caller`.
-    pub fn new(caller: &Config, plugin_type: &Field, mut input: serde_json::Value) -> Result<Self> {
+    pub fn new(caller: &Config, plugin_type: &Field, input: &Value) -> Result<Self> {
         const EXPECTED: &str = "the name of a plugin, without '/'";
         let plugin = plugin_type.parsed(EXPECTED, |name| {
             (!name.contains(['/', '\0'])).then(|| name.to_owned())
         })?;
-        json::set(&mut input, "prevResult", serde_json::Value::Null);
+        // A parsed document takes many times its size, so it is never copied.
+        let members = input.as_object().into_iter().flatten();
+        let kept = members.filter(|(key, _)| !key.eq_ignore_ascii_case("prevResult"));
+        let kept = kept.map(|(key, value)| format!("{}:{value}", Value::from(key.as_str())));
         Ok(Self {
             plugin: plugin.ok_or_else(|| plugin_type.invalid(EXPECTED))?,
             search_path: caller.search_path.clone(),
             args: caller.args.clone(),
-            input: input.to_string(),
+            input: format!("{{{}}}", Vec::from_iter(kept).join(",")),
         })
     }
 
@@ -49,6 +55,23 @@ impl Invocation {
             args: self.args.clone(),
             ..Config::parse(self.input.as_bytes())?
         })
+    }
+
+    /// The input's `cniVersion`, read without building the rest.
+    fn version(&self) -> Result<Version> {
+        let undecodable = |error| {
+            Code::UNDECODABLE.because(format_args!(
+                "the input of the plugin {:?} is not valid: {error}",
+                self.plugin
+            ))
+        };
+        let members: BTreeMap<String, &RawValue> =
+            serde_json::from_str(&self.input).map_err(undecodable)?;
+        let named = members
+            .into_iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case("cniVersion"));
+        let named = json!({"cniVersion": named.map(|(_, version)| version)});
+        Version::of(&Field::root(&named))
     }
 
     /// Where the plugin is: on the recorded `CNI_PATH`, or else on the present one.
@@ -90,7 +113,7 @@ impl Invocation {
         previous: Option<&CniResult>,
         environment: Environment,
     ) -> Result<()> {
-        if self.config()?.version < verb.since() {
+        if self.version()? < verb.since() {
             return Ok(());
         }
         let output = self.run(verb, target, previous, environment)?;
@@ -114,7 +137,7 @@ impl Invocation {
             Code::UNDECODABLE,
             Code::TRY_AGAIN,
         ];
-        if self.config()?.version < Version::CHECK {
+        if self.version()? < Version::CHECK {
             return Ok(None);
         }
         let output = self.run(Verb::Check, Some(target), Some(result), environment)?;
@@ -136,14 +159,15 @@ impl Invocation {
         previous: Option<&CniResult>,
         environment: Environment,
     ) -> Result<Output> {
-        let mut config = self.config()?;
-        if let Some(previous) = previous {
-            json::set(
-                &mut config.document,
-                "prevResult",
-                previous.to_json(config.version)?,
-            );
-        }
+        let input = match previous.zip(self.input.strip_suffix('}')) {
+            Some((previous, members)) => {
+                format!(
+                    "{members},\"prevResult\":{}}}",
+                    previous.to_json(self.version()?)?
+                )
+            }
+            None => self.input.clone(),
+        };
         let mut command = Command::new(self.locate()?);
         command
             .env("CNI_COMMAND", verb.to_string())
@@ -156,7 +180,7 @@ impl Invocation {
                 .env("CNI_IFNAME", &id.ifname)
                 .env("CNI_NETNS", sandbox);
         }
-        let output = program::run(&mut command, config.document.to_string().as_bytes())?;
+        let output = program::run(&mut command, input.as_bytes(), json::SIZE_LIMIT)?;
         // A runtime that has closed our standard error has no use for the delegate's.
         let _ = io::stderr().write_all(&output.stderr);
         Ok(output)

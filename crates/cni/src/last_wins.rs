@@ -39,6 +39,8 @@ impl<'de> Visitor<'de> for Reader {
         while let Some(LastWins(item)) = sequence.next_element()? {
             items.push(item);
         }
+        // A document of many short lists would otherwise take several times the memory.
+        items.shrink_to_fit();
         Ok(Value::Array(items))
     }
 

@@ -9,11 +9,25 @@ use crate::{Host, Result};
 /// The back end that the list or else the settings name. With none named it is the reference's:
 /// iptables where that works, since other programs read those chains and put their rules ahead of them.
 pub(crate) fn for_nat(host: &Host, configured: Option<BackendKind>) -> Result<Backend> {
+    choose(host, configured, Flavour::in_working_order)
+}
+
+/// Fails if there could be none. It does not try iptables-legacy, which would make a table.
+pub(crate) fn require_one(host: &Host, configured: Option<BackendKind>) -> Result<()> {
+    let installed = || Flavour::of_host()?.ok_or(netfilter::Error::NoProgram("iptables".into()));
+    choose(host, configured, installed).map(drop)
+}
+
+fn choose(
+    host: &Host,
+    configured: Option<BackendKind>,
+    iptables: fn() -> netfilter::Result<Flavour>,
+) -> Result<Backend> {
     let kind = configured.or(host.settings.backend);
     if kind == Some(BackendKind::Nftables) {
         return Ok(Backend::Nftables);
     }
-    match Flavour::in_working_order() {
+    match iptables() {
         Ok(flavour) => Ok(Backend::Iptables(flavour)),
         Err(error)
             if error.is_a_programs() && kind.is_none() && host.netfilter()?.has_nftables() =>

@@ -9,8 +9,7 @@ use model::{Part, Record};
 
 use crate::attachment::Attachment;
 use crate::error::best_effort;
-use crate::notes::{self, RUN_DIRECTORY};
-use crate::{Host, Result};
+use crate::{Host, Result, notes};
 
 #[derive(Clone, Copy)]
 pub enum Counter {
@@ -79,7 +78,7 @@ fn look_path(host: &Host) -> PathBuf {
 
 /// Notes that `watch` has looked at every attachment.
 pub fn note_look(host: &Host, unix_seconds: u64) -> Result<()> {
-    notes::make_directory(Path::new(RUN_DIRECTORY))?;
+    notes::make_directory(notes::run_directory())?;
     notes::replace(&look_path(host), &unix_seconds.to_string())
 }
 

@@ -9,9 +9,8 @@ use model::{Origin, Record, Tag};
 use netfilter::Netfilter;
 
 use crate::clock::Boots;
-use crate::notes::RUN_DIRECTORY;
 use crate::rules::Buckets;
-use crate::{Result, Settings};
+use crate::{Result, Settings, locks, notes};
 
 /// It remembers things that change, so it serves one call, or one look at the host.
 ///
@@ -44,7 +43,7 @@ impl Host {
             },
             socket,
             store: Store::new(RealDisk, settings.state_directory.clone()),
-            locks: Locks::new(Path::new(RUN_DIRECTORY)),
+            locks: Locks::new(notes::run_directory(), Path::new(locks::STAND_IN)),
             settings,
             netfilter: OnceCell::new(),
             boots: OnceCell::new(),
@@ -59,7 +58,7 @@ impl Host {
         }
         // Nested hosts may share a `/run`.
         let name = format!("forwarding-{}", self.here.host.unwrap_or_default());
-        let opened = Netfilter::open(Path::new(RUN_DIRECTORY).join(name))?;
+        let opened = Netfilter::open(notes::run_directory().join(name))?;
         Ok(self.netfilter.get_or_init(|| opened))
     }
 

@@ -6,13 +6,15 @@
 use std::fmt;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 
 use cni::{Key, digest};
 use journal::Lock;
 
-use crate::notes::RUN_DIRECTORY;
-use crate::{Error, Host, Result};
+use crate::{Error, Host, Result, notes};
+
+/// Bears the locks while `/run` has no room for their file. It is always there, is one for each network
+/// namespace, and only that namespace's root can open it. Nothing reads or writes it.
+pub(crate) const STAND_IN: &str = "/proc/sys/net/ipv4/tcp_fastopen_key";
 
 /// What attachments share. These locks are short, and no plugin runs under one.
 #[derive(Clone, Copy)]
@@ -155,6 +157,6 @@ impl AsFd for AttachmentLock {
 }
 
 fn sees_held(lock: &Lock, number: u64) -> Result<bool> {
-    let failed = journal::Error::on("look at the locks in", Path::new(RUN_DIRECTORY));
+    let failed = journal::Error::on("look at the locks in", notes::run_directory());
     Ok(lock.sees_held(number).map_err(failed)?)
 }

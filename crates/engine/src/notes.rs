@@ -1,6 +1,8 @@
 //! Small files that are never synced: flags, indexes and caches.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, io};
 
 use cni::{Key, digest};
@@ -9,13 +11,41 @@ use journal::{Disk, RealDisk};
 use crate::error::best_effort;
 use crate::{Host, Result};
 
-/// For what must not outlive a boot.
 pub(crate) const RUN_DIRECTORY: &str = "/run/holdfast";
+
+/// For what must not outlive a boot.
+///
+/// A rootless runtime has a `/run` of its own, which starts with a link to each of the host's entries.
+/// The one to the real root's directory is of no use there.
+pub(crate) fn run_directory() -> &'static Path {
+    static IS_ANOTHER_ROOTS: LazyLock<bool> = LazyLock::new(|| {
+        let usual = Path::new(RUN_DIRECTORY);
+        usual.is_symlink() && !usual.metadata().is_ok_and(|target| target.uid() == 0)
+    });
+    Path::new(if *IS_ANOTHER_ROOTS {
+        "/run/holdfast-rootless"
+    } else {
+        RUN_DIRECTORY
+    })
+}
 
 /// A path in `/run` for something that belongs to these journals and to `subject`.
 pub(crate) fn run_path(host: &Host, kind: &str, subject: &Path) -> PathBuf {
     let whose = [host.store.root(), subject].map(|path| path.as_os_str().as_encoded_bytes());
-    Path::new(RUN_DIRECTORY).join(format!("{kind}-{}", digest(whose.join(&0), 16)))
+    run_directory().join(format!("{kind}-{}", digest(whose.join(&0), 16)))
+}
+
+/// Those of this kind, for any journals and subject.
+pub(crate) fn run_paths(kind: &str) -> Result<Vec<PathBuf>> {
+    let mut names = list(run_directory())?;
+    names.retain(|name| {
+        name.rsplit_once('-')
+            .is_some_and(|(start, _)| start == kind)
+    });
+    Ok(names
+        .iter()
+        .map(|name| run_directory().join(name))
+        .collect())
 }
 
 /// Empty if there is none.
@@ -101,7 +131,7 @@ impl Flag {
     }
 
     fn path(self, key: &Key) -> PathBuf {
-        Path::new(RUN_DIRECTORY).join(format!("{}{key}", self.prefix()))
+        run_directory().join(format!("{}{key}", self.prefix()))
     }
 
     pub fn is_set(self, key: &Key) -> bool {
@@ -122,10 +152,7 @@ impl Flag {
             let mut flags = [Self::Deleted, Self::StaleFlows, Self::Adopting].into_iter();
             flags.find_map(|flag| Some((flag, Key::parse(name.strip_prefix(flag.prefix())?)?)))
         };
-        Ok(list(Path::new(RUN_DIRECTORY))?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        Ok(list(run_directory())?.iter().filter_map(parse).collect())
     }
 }
 

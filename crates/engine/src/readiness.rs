@@ -73,7 +73,7 @@ fn could_add(host: &Host, plugin: &dyn Plugin, links: Links) -> Result<()> {
 
 pub(crate) fn require(host: &Host, need: &Need) -> Result<()> {
     match need {
-        Need::Nat(configured) => backend::for_nat(host, *configured).map(drop),
+        Need::Nat(configured) => backend::require_one(host, *configured),
         Need::PortOn(bridge) => bridge_has_room(host, bridge),
         Need::Parent(name) if host.socket.link_called(name)?.is_none() => Err(Error::Refused(
             format!("the link {name:?}, on which the interface is to be stacked, is missing"),

@@ -6,7 +6,7 @@
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use model::Origin;
 
@@ -37,7 +37,7 @@ fn note_path(host: &Host) -> PathBuf {
 
 /// Of the directory, or else of the one in which it would be made.
 fn metadata() -> Result<Metadata> {
-    let path = Path::new(RUN_DIRECTORY);
+    let path = notes::run_directory();
     let found = fs::metadata(path).or_else(|_| fs::metadata(path.parent().unwrap_or(path)));
     Ok(found.map_err(journal::Error::on("look at", path))?)
 }

@@ -2,7 +2,7 @@
 //! The rest goes after a week.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use model::{Hints, Part, Reach, Record, Sweep};
@@ -12,8 +12,9 @@ use crate::error::{Failures, best_effort};
 use crate::leases::Preferences;
 use crate::locks::{self, AttachmentLock};
 use crate::notes::{self, Flag};
-use crate::{Host, Result, clock, journals, liveness, reclaim, rules, teardown};
+use crate::{Host, Result, clock, journals, leases, liveness, reclaim, rules, teardown};
 
+const NOTE: &str = "sweep";
 const INTERVAL: Duration = Duration::from_hours(24);
 /// An ADD sees to at most so many of the dead, and leaves the rest to one that comes a little later.
 const SHARE: usize = 32;
@@ -29,8 +30,30 @@ pub(crate) fn after_add(attachment: Attachment) {
     }
 }
 
+/// Says when the network's next sweep is due.
+fn note_of(host: &Host, network: &str) -> PathBuf {
+    notes::run_path(host, NOTE, Path::new(network))
+}
+
+/// Removes what `/run` has of attachments and networks that have gone.
+pub fn tidy_run_directory(host: &Host) -> Result<()> {
+    let records = journals::records(host)?;
+    let kept: HashSet<_> = records
+        .iter()
+        .map(|one| note_of(host, &one.id.network))
+        .collect();
+    for note in notes::run_paths(NOTE)?
+        .iter()
+        .filter(|note| !kept.contains(*note))
+    {
+        notes::remove(note)?;
+    }
+    leases::remove_idle_indexes(host)?;
+    clear_stray_flags(host)
+}
+
 fn sweep_if_due(host: &Host, network: &str) -> Result<()> {
-    let path = notes::run_path(host, "sweep", Path::new(network));
+    let path = note_of(host, network);
     let uptime = kernel::machine::uptime()?;
     let is_due = || -> Result<bool> {
         let note = notes::read(&path)?;

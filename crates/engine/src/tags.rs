@@ -1,10 +1,11 @@
 //! Link tags: the alternative names by which the kernel shows who lives.
 //!
-//! An attachment's link on the host has a name for the attachment and one for each of its addresses.
-//! They are unique, survive a rename, and vanish with the container's namespace. Where no end is on
-//! the host, the container's interface has a name for the attachment, and if it is ours, those for the
-//! addresses too.
+//! An attachment's link on the host has a name for the attachment and one for each of its first few
+//! addresses. They are unique, survive a rename, and vanish with the container's namespace. Where no
+//! end is on the host, the container's interface has a name for the attachment, and if it is ours,
+//! those for the addresses too.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use cni::{AttachmentId, Key, digest};
@@ -17,6 +18,28 @@ use crate::{Error, Host, Result, journals};
 const PREFIX: &str = "holdfast-";
 /// A device may take this name back to the host, where it must not pass for a live attachment's.
 const INNER_PREFIX: &str = "holdfast_in_";
+/// Goes before each name on the host. systemd-networkd matches any of a link's names, and is told
+/// to leave `veth*` alone. The containers that 0.2.0 started have their names without it.
+const ON_HOST: &str = "veth-";
+/// So many names stay under 1 KiB. With much more, `getifaddrs` and Go's `net.Interfaces` cannot list
+/// the link, or any after it.
+const ADDRESS_LIMIT: usize = 12;
+
+/// A link's alternative names, without [`ON_HOST`].
+fn names(link: &Link) -> impl Iterator<Item = &str> {
+    link.alternative_names.iter().map(|name| bare(name))
+}
+
+fn bare(name: &str) -> &str {
+    name.strip_prefix(ON_HOST).unwrap_or(name)
+}
+
+fn link_tagged(host: &Host, name: &str) -> Result<Option<Link>> {
+    match host.socket.link_known_as(&format!("{ON_HOST}{name}"))? {
+        None => Ok(host.socket.link_known_as(name)?),
+        found => Ok(found),
+    }
+}
 
 fn attachment_name(key: &Key) -> String {
     format!("{PREFIX}{key}")
@@ -37,20 +60,44 @@ fn address_name(network: &str, address: IpAddr) -> String {
 
 /// The attachment that a link stands for.
 pub(crate) fn key_on(link: &Link) -> Option<Key> {
-    let mut names = link.alternative_names.iter();
-    names.find_map(|name| Key::parse(name.strip_prefix(PREFIX)?))
+    names(link).find_map(|name| Key::parse(name.strip_prefix(PREFIX)?))
 }
 
 /// The attachments that a link in a container stands for.
 pub(crate) fn keys_inside(link: &Link) -> impl Iterator<Item = Key> {
-    let names = link.alternative_names.iter();
-    names.filter_map(|name| Key::parse(name.strip_prefix(INNER_PREFIX)?))
+    names(link).filter_map(|name| Key::parse(name.strip_prefix(INNER_PREFIX)?))
 }
 
 pub(crate) fn addresses_on(link: &Link, network: &str) -> Vec<IpAddr> {
     let prefix = address_prefix(network);
-    let parse = |name: &String| name.strip_prefix(&prefix)?.replace('_', ":").parse().ok();
-    link.alternative_names.iter().filter_map(parse).collect()
+    let parse = |name: &str| name.strip_prefix(&prefix)?.replace('_', ":").parse().ok();
+    names(link).filter_map(parse).collect()
+}
+
+/// Whether the link may have more addresses than it has room to be tagged with.
+pub(crate) fn is_full(link: &Link) -> bool {
+    names(link)
+        .filter(|name| name.starts_with(PREFIX) || name.starts_with(INNER_PREFIX))
+        .count()
+        > ADDRESS_LIMIT
+}
+
+/// A tagged link's addresses. If it is full, all in its container's namespace count too. `inside` is
+/// the ID of that namespace, for a link that is there and not on the host.
+pub(crate) fn all_addresses_of(
+    host: &Host,
+    link: &Link,
+    inside: Option<i32>,
+    network: &str,
+) -> Result<Vec<IpAddr>> {
+    let mut addresses = addresses_on(link, network);
+    if let Some(namespace) = inside.or(link.peer_namespace).filter(|_| is_full(link)) {
+        let present = host.socket.addresses_in(namespace)?.into_iter().flatten();
+        addresses.extend(Vec::from_iter(
+            present.filter(|one| !addresses.contains(one)),
+        ));
+    }
+    Ok(addresses)
 }
 
 /// The name to try for the host's end on the `attempt`th collision.
@@ -68,7 +115,7 @@ pub(crate) fn host_mac(key: &Key) -> Mac {
 
 /// An attachment's link on the host.
 pub(crate) fn link_of(host: &Host, key: &Key, record: Option<&Record>) -> Result<Option<Link>> {
-    if let Some(link) = host.socket.link_known_as(&attachment_name(key))? {
+    if let Some(link) = link_tagged(host, &attachment_name(key))? {
         return Ok(Some(link));
     }
     let (name, mac) = match record.and_then(Record::host_end) {
@@ -114,7 +161,7 @@ pub(crate) fn links_inside(host: &Host) -> Result<Vec<(i32, Link)>> {
 
 /// The link on the host that has this address.
 pub(crate) fn link_with(host: &Host, network: &str, address: IpAddr) -> Result<Option<Link>> {
-    Ok(host.socket.link_known_as(&address_name(network, address))?)
+    link_tagged(host, &address_name(network, address))
 }
 
 /// The same, unless it is the link of `id`.
@@ -135,17 +182,11 @@ pub(crate) fn tag(
     id: &AttachmentId,
     addresses: &[IpAddr],
 ) -> Result<Tag> {
-    let wanted = names_to_add(
-        &host.socket,
-        link,
-        attachment_name(&id.key()),
-        id,
-        addresses,
-    )?;
-    if wanted.is_empty() {
-        return Ok(Tag::OnHost);
-    }
-    for &address in addresses {
+    let bare_names = names_for(attachment_name(&id.key()), id, addresses);
+    let wanted = Vec::from_iter(bare_names.map(|name| format!("{ON_HOST}{name}")));
+    let tagged = addresses_on(link, &id.network);
+    let first = addresses.iter().take(ADDRESS_LIMIT);
+    for &address in first.filter(|address| !tagged.contains(address)) {
         let other = || other_link_with(host, id, address);
         if !deadline::poll(DYING, || other().map(|other| other.is_none()))? {
             let holder = other()?.map_or(String::new(), |link| describe(host, &link));
@@ -154,7 +195,7 @@ pub(crate) fn tag(
             )));
         }
     }
-    let is_tagged = host.socket.add_names(link, &wanted)?;
+    let is_tagged = set_names(&host.socket, link, wanted)?;
     Ok(if is_tagged { Tag::OnHost } else { Tag::Nowhere })
 }
 
@@ -165,31 +206,30 @@ pub(crate) fn tag_stacked(
     id: &AttachmentId,
     addresses: &[IpAddr],
 ) -> Result<()> {
-    let socket = namespace.route_socket();
-    let wanted = names_to_add(socket, link, inner_name(&id.key()), id, addresses)?;
-    if !wanted.is_empty() {
-        socket.add_names(link, &wanted)?;
-    }
-    Ok(())
+    let wanted = names_for(inner_name(&id.key()), id, addresses).collect();
+    set_names(namespace.route_socket(), link, wanted).map(drop)
 }
 
-/// Removes the link's stale tags, and returns those that it lacks.
-fn names_to_add(
-    socket: &RouteSocket,
-    link: &Link,
-    own_name: String,
-    id: &AttachmentId,
-    addresses: &[IpAddr],
-) -> Result<Vec<String>> {
-    let mut wanted = vec![own_name];
-    wanted.extend((addresses.iter()).map(|&address| address_name(&id.network, address)));
-    wanted.sort_unstable();
-    wanted.dedup();
+fn names_for(own: String, id: &AttachmentId, addresses: &[IpAddr]) -> impl Iterator<Item = String> {
+    let first = addresses.iter().take(ADDRESS_LIMIT);
+    first
+        .map(|&address| address_name(&id.network, address))
+        .chain([own])
+}
+
+/// Leaves the link with exactly these tags, and at no moment with none. Returns false if the kernel
+/// has no alternative names.
+fn set_names(socket: &RouteSocket, link: &Link, wanted: Vec<String>) -> Result<bool> {
+    let wanted = BTreeSet::from_iter(wanted);
+    let lacking = wanted
+        .iter()
+        .filter(|name| !link.alternative_names.contains(name));
+    let lacking = Vec::from_iter(lacking.cloned());
+    let is_tagged = lacking.is_empty() || socket.add_names(link, &lacking)?;
     remove_names(socket, link, |name| {
-        name.starts_with(PREFIX) && !wanted.iter().any(|one| one == name)
+        bare(name).starts_with(PREFIX) && !wanted.contains(name)
     })?;
-    wanted.retain(|name| !link.alternative_names.contains(name));
-    Ok(wanted)
+    Ok(is_tagged)
 }
 
 /// What to record for a stacked link of ours, which has no address until it has its tag.
@@ -236,14 +276,14 @@ pub(crate) fn untag(socket: &RouteSocket, link: &Link, id: &AttachmentId) -> Res
         address_prefix(&id.network),
     );
     remove_names(socket, link, |name| {
-        own.iter().any(|one| one == name) || name.starts_with(&addresses)
+        own.iter().any(|one| one == bare(name)) || bare(name).starts_with(&addresses)
     })
 }
 
 /// Takes every attachment's tags off a link on the host.
 pub(crate) fn remove_all(host: &Host, link: &Link) -> Result<()> {
     remove_names(&host.socket, link, |name| {
-        name.starts_with(PREFIX) || name.starts_with(INNER_PREFIX)
+        bare(name).starts_with(PREFIX) || name.starts_with(INNER_PREFIX)
     })
 }
 

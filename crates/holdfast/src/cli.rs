@@ -1,11 +1,13 @@
 //! The command line. Its comments are the help text and the man page.
 
+use std::env;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 use clap_complete::Shell;
 
+use crate::conflist;
 use crate::inventory::Standing;
 use crate::log::Since;
 use crate::name::Selector;
@@ -27,7 +29,8 @@ use crate::why::{Destination, Target};
   holdfast repair            Put back whatever is missing
 
 Environment:
-  HOLDFAST_CONFIG       The settings file [default: /etc/holdfast/config.toml]
+  HOLDFAST_CONFIG       The settings file [default: /etc/holdfast/config.toml, or
+                        else /var/etc/holdfast/config.toml]
   HOLDFAST_STATE_DIR    Where the journal is [default: /var/lib/cni/holdfast]
   HOLDFAST_HOST_PID     From a pod: a process of the host, in whose mounts to work
   DOCKER_HOST           Docker's socket [default: unix:///var/run/docker.sock]
@@ -172,7 +175,8 @@ pub enum Command {
 
 pub const CNI_PATH: &str = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni";
 const PLUGIN_DIRECTORY: &str = "/opt/cni/bin";
-pub const CACHE: &str = "/var/lib/cni/results";
+/// libcni's, and the one in which Multus has its delegates' calls.
+const CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/multus/results"];
 const ID: &str = "A container ID, the start of one, or a job or pod name; also NETWORK/ID or \
                   NETWORK/ID/INTERFACE";
 
@@ -290,15 +294,35 @@ pub struct Uninstall {
 
 #[derive(Args)]
 pub struct Handover {
-    /// Where the runtime looks for plugins
-    #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
-    pub cni_path: String,
-    /// Where the runtime caches its calls
-    #[arg(long, value_name = "DIR", default_value = CACHE)]
-    pub cache: PathBuf,
+    #[command(flatten)]
+    pub places: Places,
     /// Show what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+/// Where the runtime keeps things.
+#[derive(Args, Clone)]
+pub struct Places {
+    /// Where the runtime looks for plugins
+    #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
+    pub cni_path: String,
+    /// Where the runtime caches its calls; may be repeated
+    #[arg(long, value_name = "DIR", default_values = CACHES)]
+    pub cache: Vec<PathBuf>,
+    /// Where its lists are, for those that have plugins in NAME/*.conf; may be repeated
+    #[arg(long, value_name = "DIR", default_values = conflist::USUAL_DIRECTORIES)]
+    pub config: Vec<PathBuf>,
+}
+
+impl Places {
+    pub fn usual() -> Self {
+        Self {
+            cni_path: env::var("CNI_PATH").unwrap_or(CNI_PATH.into()),
+            cache: CACHES.map(PathBuf::from).into(),
+            config: conflist::USUAL_DIRECTORIES.map(PathBuf::from).into(),
+        }
+    }
 }
 
 #[derive(Args)]

@@ -176,7 +176,7 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     }
     output::print(&format!("{text}{verb} {}\n", count(released, "attachment")))?;
     if !options.dry_run {
-        engine::clear_stray_flags(&host)?;
+        engine::tidy_run_directory(&host)?;
     }
     Ok(output::exit_code(released == doomed.len()))
 }

@@ -4,6 +4,7 @@
 mod adopt;
 mod cli;
 mod config;
+mod conflist;
 mod docker;
 mod doctor;
 mod fit;

@@ -33,7 +33,8 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
     let inventory = Inventory::take(host)?.with_warnings();
     let mut stale_rules = Ok(());
     if !options.dry_run {
-        stale_rules = engine::remove_stale_rules(host, None, inventory.records());
+        stale_rules = engine::remove_stale_rules(host, None, inventory.records())
+            .and(engine::guard_idle_links(host));
     }
     let inventory = inventory.narrowed(options.id.as_ref())?;
     let running: Vec<_> = inventory.running().collect();

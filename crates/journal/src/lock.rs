@@ -8,12 +8,13 @@ use deadline::Backoff;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
-use crate::{Disk, Error, RealDisk, Result};
+use crate::{Disk, Error, RealDisk, Result, if_present};
 
 /// Numbered locks, each one byte of a single empty file, so that none leaves
 /// anything to clean up. The kernel frees them when their holder dies.
 pub struct Locks {
     directory: PathBuf,
+    stand_in: PathBuf,
 }
 
 /// Held until dropped.
@@ -33,9 +34,11 @@ pub(crate) fn range(kind: i32, number: u64) -> libc::flock {
 }
 
 impl Locks {
-    pub fn new(directory: &Path) -> Self {
+    /// Where the file cannot be made, the locks go on `stand_in`. Whoever can read that can hold them.
+    pub fn new(directory: &Path, stand_in: &Path) -> Self {
         Self {
             directory: directory.into(),
+            stand_in: stand_in.into(),
         }
     }
 
@@ -114,12 +117,15 @@ impl Locks {
 
     fn create(&self) -> io::Result<Access> {
         // Those who had to do without the file would not see locks on it.
-        let stand_in = self.open_to_read()?;
+        let stand_in = if_present(File::open(&self.stand_in))?;
         let every_byte = libc::flock {
             l_len: 0,
             ..range(libc::F_WRLCK, 0)
         };
-        if stand_in.metadata()?.is_dir() && is_held(&stand_in, every_byte)? {
+        if let Some(stand_in) = stand_in
+            && !self.path().exists()
+            && is_held(&stand_in, every_byte)?
+        {
             return Ok(Access::Read(stand_in));
         }
         RealDisk.make_directory(&self.directory)?;
@@ -128,12 +134,10 @@ impl Locks {
         options.open(self.path()).map(Access::Write)
     }
 
-    /// The file, or else the directory that stands in for it.
+    /// The file, or else what stands in for it.
     fn open_to_read(&self) -> io::Result<File> {
         match File::open(self.path()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                File::open(self.directory.parent().unwrap_or(&self.directory))
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => File::open(&self.stand_in),
             other => other,
         }
     }
@@ -204,7 +208,7 @@ mod tests {
     #[test]
     fn a_lock_excludes_only_its_own_number_until_it_is_dropped() {
         let directory = tempfile::tempdir().unwrap();
-        let locks = Locks::new(&directory.path().join("run"));
+        let locks = Locks::new(&directory.path().join("run"), directory.path());
         assert!(!locks.any_held(&[7]).unwrap());
         let held = locks.acquire(7, String::new).unwrap();
         assert!(locks.any_held(&[8, 7]).unwrap());
@@ -222,7 +226,7 @@ mod tests {
     #[test]
     fn those_who_cannot_write_exclude_each_other_and_those_who_can() {
         let directory = tempfile::tempdir().unwrap();
-        let locks = Locks::new(&directory.path().join("run"));
+        let locks = Locks::new(&directory.path().join("run"), directory.path());
         for file_exists in [false, true] {
             assert_eq!(locks.path().exists(), file_exists);
             let held = try_without_writing(&locks, 7).unwrap();

@@ -71,9 +71,13 @@ impl RouteSocket {
     /// Every address in the namespace at the other end of a veth, read without
     /// entering it. `None` before Linux 4.20, which cannot tell.
     pub fn addresses_behind(&self, veth: &Link) -> Result<Option<Vec<IpAddr>>> {
-        let Some(namespace) = veth.peer_namespace else {
-            return Ok(Some(Vec::new()));
-        };
+        let in_namespace = |namespace| self.addresses_in(namespace);
+        veth.peer_namespace
+            .map_or(Ok(Some(Vec::new())), in_namespace)
+    }
+
+    /// The same for the namespace that has this ID here.
+    pub fn addresses_in(&self, namespace: i32) -> Result<Option<Vec<IpAddr>>> {
         if !self.socket.filters_dumps() {
             return Ok(None);
         }
@@ -88,7 +92,7 @@ impl RouteSocket {
                 // It may have ended since, or lie outside our user namespace and so hold no
                 // container of ours.
                 .unless(&[libc::EINVAL, libc::EACCES])
-                .during(|| format!("list the addresses behind {:?}", veth.name))?;
+                .during(|| format!("list the addresses in the namespace {namespace}"))?;
             found.extend(listed.iter().flatten().map(|address| address.network.ip()));
         }
         Ok(Some(found))

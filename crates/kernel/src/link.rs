@@ -400,7 +400,7 @@ impl RouteSocket {
         deletion(link).frame(0, 0, &mut message);
         // Without a child, or if it fails, the plain way either works or names the error.
         let socket = self.socket.as_fd();
-        if let Ok(child) = sys::leave_behind(
+        if let Some(child) = sys::leave_behind(
             Errand::Send(socket, &message),
             &[socket, kept.unwrap_or(socket)],
         ) {

@@ -31,6 +31,27 @@ pub fn sees_every_process() -> bool {
     fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == PROC_PID_INIT_INO)
 }
 
+/// Whether a child that outlives this process is sure to be reaped. In a container, PID 1 may be the
+/// runtime, which waits only for its own children.
+pub(crate) fn reaps_orphans() -> bool {
+    const INITS: [&str; 6] = [
+        "systemd",
+        "init",
+        "tini",
+        "docker-init",
+        "dumb-init",
+        "catatonit",
+    ];
+    let is_an_init = |name: String| INITS.contains(&name.trim_end());
+    (sees_every_process() && std::os::unix::process::parent_id() != 1)
+        || fs::read_to_string("/proc/1/comm").is_ok_and(is_an_init) && has_own_procfs()
+}
+
+/// Whether `/proc` numbers processes as this one's PID namespace does.
+fn has_own_procfs() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string())
+}
+
 /// Returns once every processor has finished with the packet that it is working on.
 pub fn await_packets_under_way() {
     // It waits for an RCU grace period. A kernel with `nohz_full` refuses, and gets time instead.

@@ -18,7 +18,15 @@ use nix::unistd::Pid;
 
 use crate::{During, Result, sys};
 
-const OUTPUT_LIMIT: u64 = 1 << 30;
+/// A name as one word of a shell command, for advice that an operator may paste.
+pub fn quoted(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/_.-=".contains(c);
+    if word.chars().all(is_plain) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
 
 /// Finds a program on `PATH`, or where a service's short `PATH` may not reach.
 pub fn find(name: &str) -> Option<PathBuf> {
@@ -43,13 +51,13 @@ pub fn find_in(directories: impl IntoIterator<Item = PathBuf>, name: &str) -> Op
         .find(|path| runnable(path))
 }
 
-/// Runs `command` with `input` to its end. It is killed if it overruns, and
-/// if we die, so that it cannot act behind the back of a retry.
-pub fn run(command: &mut Command, input: &[u8]) -> Result<Output> {
-    supervise(command, input).during(|| format!("run {:?}", command.get_program()))
+/// Runs `command` with `input` to its end. It is killed if it overruns or prints more than
+/// `output_limit` bytes, and if we die, so that it cannot act behind the back of a retry.
+pub fn run(command: &mut Command, input: &[u8], output_limit: usize) -> Result<Output> {
+    supervise(command, input, output_limit).during(|| format!("run {:?}", command.get_program()))
 }
 
-fn supervise(command: &mut Command, input: &[u8]) -> io::Result<Output> {
+fn supervise(command: &mut Command, input: &[u8], output_limit: usize) -> io::Result<Output> {
     // SELinux lets a confined program use its caller's pipes, but not its files.
     command
         .stdin(Stdio::piped())
@@ -58,7 +66,7 @@ fn supervise(command: &mut Command, input: &[u8]) -> io::Result<Output> {
         .process_group(0);
     sys::die_with_parent(command);
     let mut child = command.spawn()?;
-    converse(&mut child, input).map_err(|error| {
+    converse(&mut child, input, output_limit).map_err(|error| {
         match killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL) {
             Ok(()) | Err(nix::Error::ESRCH) => {
                 // `watch` must not gather zombies, and no caller may wait for one that cannot die.
@@ -75,7 +83,7 @@ fn supervise(command: &mut Command, input: &[u8]) -> io::Result<Output> {
 
 /// Feeds and drains the child's pipes until it exits. A daemon that it has started may keep them
 /// open, so their end is not waited for.
-fn converse(child: &mut Child, mut input: &[u8]) -> io::Result<Output> {
+fn converse(child: &mut Child, mut input: &[u8], output_limit: usize) -> io::Result<Output> {
     const LOOK_FOR_EXIT_MS: u8 = 20;
     let (limit, start) = (deadline::for_programs(), Instant::now());
     let mut stdin = Pipe::new(child.stdin.take())?;
@@ -86,7 +94,9 @@ fn converse(child: &mut Child, mut input: &[u8]) -> io::Result<Output> {
     let mut backoff = Backoff::new(limit);
     loop {
         let status = child.try_wait()?;
-        outputs.iter_mut().try_for_each(Pipe::drain)?;
+        outputs
+            .iter_mut()
+            .try_for_each(|pipe| pipe.drain(output_limit))?;
         if let Some(status) = status {
             let [stdout, stderr] = outputs.map(|pipe| pipe.received);
             return Ok(Output {
@@ -151,14 +161,15 @@ impl Pipe {
         Ok(())
     }
 
-    fn drain(&mut self) -> io::Result<()> {
+    fn drain(&mut self, limit: usize) -> io::Result<()> {
         let Some(end) = &mut self.end else {
             return Ok(());
         };
-        let room = OUTPUT_LIMIT.saturating_sub(self.received.len() as u64);
-        match end.take(room).read_to_end(&mut self.received) {
-            Ok(_) if self.received.len() as u64 == OUTPUT_LIMIT => {
-                return Err(io::Error::other("it printed more than 1 GiB"));
+        let room = (limit + 1).saturating_sub(self.received.len());
+        match end.take(room as u64).read_to_end(&mut self.received) {
+            Ok(_) if self.received.len() > limit => {
+                let excess = format!("it printed more than the limit of {} MiB", limit >> 20);
+                return Err(io::Error::other(excess));
             }
             Ok(_) => self.end = None,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -173,7 +184,7 @@ mod tests {
     use super::*;
 
     fn sh(script: &str, input: &[u8]) -> Output {
-        run(Command::new("/bin/sh").args(["-c", script]), input).unwrap()
+        run(Command::new("/bin/sh").args(["-c", script]), input, 1 << 20).unwrap()
     }
 
     #[test]
@@ -181,6 +192,14 @@ mod tests {
         let input = vec![b'x'; 1 << 20];
         let output = sh("head -c 200000 /dev/zero >&2; cat", &input);
         assert_eq!((output.stdout, output.stderr.len()), (input, 200_000));
+    }
+
+    #[test]
+    fn a_quoted_name_is_one_word_and_runs_nothing() {
+        for name in ["eth0.7", "b$(exit)", "it's", "`a`;b", "*"] {
+            let output = sh(&format!("printf '[%s]' {}", quoted(name)), b"");
+            assert_eq!(output.stdout, format!("[{name}]").as_bytes());
+        }
     }
 
     #[test]

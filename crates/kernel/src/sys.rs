@@ -82,15 +82,19 @@ pub(crate) enum Errand<'a> {
 }
 
 /// Forks a child that closes every descriptor but those in `kept`, runs its errand and exits.
-pub(crate) fn leave_behind(errand: Errand, kept: &[BorrowedFd]) -> nix::Result<Pid> {
+/// `None` if there can be no such child, or it would stay as a zombie.
+pub(crate) fn leave_behind(errand: Errand, kept: &[BorrowedFd]) -> Option<Pid> {
+    if !crate::machine::reaps_orphans() {
+        return None;
+    }
     let mut open: Vec<_> = kept
         .iter()
         .map(|kept| kept.as_raw_fd().cast_unsigned())
         .collect();
     open.sort_unstable();
     // SAFETY: the child makes only system calls, so locks that other threads held do not matter.
-    if let ForkResult::Parent { child } = unsafe { fork() }? {
-        return Ok(child);
+    if let ForkResult::Parent { child } = unsafe { fork() }.ok()? {
+        return Some(child);
     }
     let (mut first, mut closed) = (0, true);
     for end in open.iter().copied().chain([u32::MAX]) {

@@ -9,7 +9,7 @@ use kernel::Family;
 
 use crate::conflicts::route_of;
 use crate::iptables::layout::{self, BYPASS, FORWARD, OWNERS, PORTS};
-use crate::iptables::{self, Rule, Target, Tool, Topic, set_markers};
+use crate::iptables::{self, Rule, Target, Tool, Topic, add_shared, markers_about, set_markers};
 use crate::nft::{self, Table};
 use crate::{Flavour, HostPort, Owner, Plan, Purpose, Result, Ruleset, reference};
 
@@ -38,6 +38,21 @@ impl Plan<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// For rules that the owner has in iptables already, where they are the reference's too: plans
+    /// only to renew its markers. Returns false if its markers or the shared rules are gone, as after a
+    /// flush. Any other loss is the work of the reference's DEL, and must not be undone.
+    pub fn leave_in_place(&mut self, owner: &Owner, rules: &Ruleset) -> Result<bool> {
+        let mut is_in_place = true;
+        for share in rules.iptables.iter().filter(|share| !share.own.is_empty()) {
+            let table = self.iptables.get(share.tool, share.table);
+            let markers = markers_about(table, &[Topic::container(&owner.key)], rules.purpose)?;
+            is_in_place &= markers.iter().any(|(marker, _)| marker.key == owner.key)
+                && add_shared(table, &share.shared)?.is_empty();
+            set_markers(table, &owner.marker(rules.purpose), &share.addresses)?;
+        }
+        Ok(is_in_place && rules.iptables.iter().any(|share| !share.own.is_empty()))
     }
 
     /// [`Plan::want`], such that a rule which it adds for a `contested` port comes after the others'.

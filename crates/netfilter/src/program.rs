@@ -7,7 +7,10 @@ use crate::{Error, Result};
 
 /// Runs a program that must succeed, and returns what it printed.
 pub(crate) fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String> {
-    let output = kernel::program::run(Command::new(program).args(arguments), input.as_bytes())?;
+    // A listing of a large cluster's rules takes some hundred megabytes.
+    const OUTPUT_LIMIT: usize = 1 << 30;
+    let mut command = Command::new(program);
+    let output = kernel::program::run(command.args(arguments), input.as_bytes(), OUTPUT_LIMIT)?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }

@@ -193,7 +193,7 @@ fn without_ip_masq_the_outside_sees_the_container() {
 
 #[test]
 fn nft_prints_our_tables_and_loads_them_again() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     // nft cannot reload iptables-nft's own tables faithfully, and firewall would make one.
     let network = dual_stack().without("firewall");
     let id = "long-".repeat(40);

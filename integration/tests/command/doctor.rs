@@ -199,3 +199,30 @@ fn what_the_reference_plugins_left_is_named_and_can_be_released() {
     holdfast(&host, "gc --force running");
     host.assert_clean();
 }
+
+#[test]
+fn a_name_in_a_fix_is_only_a_name_to_the_shell() {
+    let host = need!(Host::new());
+    let network = ipv4().set("bridge", "bridge", "b$(>x)").set(
+        "firewall",
+        "iptablesAdminChainName",
+        "A$(>x)",
+    );
+    let web = host.launch(Attachment::new(&network, "web").port(8080, SERVED_PORT));
+    host.add_tool(&need!(tools::SYSCTL.get()));
+    let paste = |command: &str| host.sh(&format!("cd /run; {command}; [ ! -e x ]"));
+    let fix = |kind| {
+        Diagnosis::of(&host).only(kind)["fix"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+
+    host.set_sysctl("ipv4/conf/b$(>x)/forwarding", "0");
+    paste(fix("error forwarding").split(", ").last().unwrap());
+    host.assert_works(&web);
+
+    host.drop_forwarding();
+    paste(&fix("warning forward-drop"));
+    host.assert_works(&web);
+}

@@ -130,7 +130,7 @@ fn a_pod_that_the_reference_has_deleted_is_dead_and_loses_its_port() {
     let routed = Network::routed("net", &[json!([{"subnet": "10.1.0.0/24"}])]);
     for (network, foreign) in [(ipv4().at_version("1.0.0"), &[][..]), (routed, &["ptp"])] {
         for is_watched in [false, true] {
-            let host = need!(Host::new());
+            let host = need!(Host::on_nftables());
             need!(host.install_reference(foreign));
             let pod = host.launch(Attachment::new(&network, "pod").port(8080, SERVED_PORT));
             let address = format!("IgnoreUnknown=1;IP={}", pod.result().ipv4());

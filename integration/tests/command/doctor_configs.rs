@@ -201,3 +201,19 @@ fn podmans_drop_ins_that_cannot_be_listed_are_not_taken_for_none() {
 
     assert_mentions(&report, &["cannot list", "containers.conf.d"]);
 }
+
+#[test]
+fn a_whole_number_may_be_written_as_libcni_takes_it() {
+    let host = need!(Host::new());
+    for (rate, is_sound) in [("100000000.0", true), ("1e8", true), ("100000000.5", false)] {
+        save(
+            &host,
+            ipv4()
+                .shaped()
+                .0
+                .to_string()
+                .replace("80000000,", &format!("{rate},")),
+        );
+        assert_eq!(Diagnosis::of(&host).kinds().is_empty(), is_sound, "{rate}");
+    }
+}

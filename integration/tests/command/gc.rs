@@ -69,3 +69,22 @@ fn gc_after_a_reboot_releases_what_did_not_come_back_wherever_its_leases_are() {
     holdfast(&host, "gc");
     host.assert_clean();
 }
+
+#[test]
+fn gc_removes_what_run_has_of_networks_that_have_gone() {
+    let host = need!(Host::new());
+    let web = launch(&host, "web", 8080);
+    let entries = || host.sh("find /run/holdfast | sort");
+    holdfast(&host, "gc");
+    let before = entries();
+    for number in 2..5 {
+        let network = Network::bridged(&format!("net{number}"), &[&format!("10.{number}.0.0/24")]);
+        let passing = host.launch(Attachment::new(&network, &format!("on{number}")));
+        host.del(&passing.attachment).unwrap();
+    }
+
+    holdfast(&host, "gc");
+
+    assert_eq!(entries(), before);
+    host.check_only(&web.attachment).unwrap();
+}

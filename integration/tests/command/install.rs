@@ -162,7 +162,7 @@ fn a_kill_at_any_call_leaves_every_plugin_whole_and_loses_no_former_file() {
     }
 }
 
-fn install_in_cni_path(host: &Host) {
+pub fn install_in_cni_path(host: &Host) {
     host.set_env("CNI_PATH", CNI_PATH);
     let command = product::directory().join("holdfast");
     let command = command.display();
@@ -239,4 +239,24 @@ fn from_a_root_with_no_journals_uninstall_leaves_the_machines_rules_alone() {
 
     assert_eq!(everything(&host), before);
     host.assert_works(&web);
+}
+
+#[test]
+fn only_another_installer_can_hold_one_up_and_is_then_named() {
+    let host = need!(host_with_small_files());
+    let lock = |path: &str| {
+        let file = host.enter(|| std::fs::File::open(path)).unwrap();
+        file.lock().map(|()| file).unwrap()
+    };
+    let install = format!("HOLDFAST_TIMEOUT=1 timeout 20 holdfast {INSTALL} 2>&1");
+    let _anyones = lock("/run/bin");
+    host.sh(&install);
+    assert_installed(&host);
+
+    host.write("/run/bin/.holdfast.lock", "");
+    let _installers = lock("/run/bin/.holdfast.lock");
+    assert_mentions(
+        &host.sh(&format!("! {install}")),
+        &["another holdfast install"],
+    );
 }

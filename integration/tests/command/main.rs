@@ -13,6 +13,7 @@ mod packaging;
 mod repair;
 mod support;
 mod terminal;
+mod uninstall;
 mod watch;
 mod watch_delegates;
 mod watch_in_a_pod;

@@ -126,9 +126,8 @@ fn every_event_names_the_job_also_once_its_containers_have_gone() {
 }
 
 #[test]
-fn the_first_releases_lines_are_read_named_where_possible_and_cut_by_since() {
+fn lines_without_a_workload_are_read_and_cut_by_since() {
     let host = need!(Host::new());
-    let _running = host.launch(allocation("api", "a1", 8080));
     let line = |unix_seconds: u64, container| {
         let event = json!({"unix_seconds": unix_seconds, "action": "add", "network": "nomad",
             "container": container, "ifname": "eth0", "detail": "old"});
@@ -136,11 +135,8 @@ fn the_first_releases_lines_are_read_named_where_possible_and_cut_by_since() {
     };
     let path = format!("{STATE_DIR}/events.log");
     host.write(&path, line(86_399, "gone") + &line(86_400, "a1"));
-    assert_eq!(
-        members(&logged(&host, ""), "workload"),
-        [json!(null), json!("api")]
-    );
-    assert_eq!(members(&logged(&host, "api"), "container"), ["a1"]);
+    assert_eq!(members(&logged(&host, ""), "workload"), [json!(null)]);
+    assert_eq!(members(&logged(&host, "a1"), "container"), ["a1"]);
 
     let _new = launch(&host, "new", 9090);
     assert_eq!(

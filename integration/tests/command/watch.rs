@@ -48,7 +48,7 @@ fn what_broke_while_it_was_down_heals_when_it_starts() {
 
 #[test]
 fn lost_links_addresses_and_elements_heal_on_their_events() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let web = launch(&host, "web", 8080);
     let _watch = Background::watch(&host);
     let veth = web.result().host_veth();

@@ -59,8 +59,8 @@ fn publishing(id: &str, port: u16) -> Attachment {
 
 /// Asserts that `crowd` adds next to nothing to the work of a container's life.
 #[track_caller]
-fn assert_costs_nothing(crowd: impl FnOnce(&Host)) {
-    let host = need!(Host::new());
+fn assert_costs_nothing(backend: Backend, crowd: impl FnOnce(&Host)) {
+    let host = need!(Host::options().backend(backend).start());
     let _first = host.start(publishing("first", 7000));
     let alone = need!(work_of(&host, publishing("alone", 8080), || ()));
     crowd(&host);
@@ -75,12 +75,14 @@ fn assert_costs_nothing(crowd: impl FnOnce(&Host)) {
 
 #[test]
 fn fifty_thousand_foreign_rules_are_never_read() {
-    assert_costs_nothing(|host| host.add_foreign_nat_rules(50_000));
+    for backend in [Backend::IptablesNft, Backend::Nftables] {
+        assert_costs_nothing(backend, |host| host.add_foreign_nat_rules(50_000));
+    }
 }
 
 #[test]
 fn looking_for_the_references_leftovers_does_not_read_other_containers() {
-    assert_costs_nothing(|host| {
+    assert_costs_nothing(Backend::Nftables, |host| {
         for number in 0..40 {
             host.start(publishing(&format!("other{number}"), 9000 + number));
         }

@@ -282,7 +282,7 @@ fn a_lease_of_the_oldest_format_is_respected_and_released() {
 }
 
 #[test]
-fn on_the_iptables_back_end_the_reference_can_take_our_containers_back() {
+fn by_default_the_reference_can_take_our_containers_back() {
     for backend in [Backend::IptablesNft, Backend::IptablesLegacy] {
         let host = need!(Host::options().backend(backend).start());
         let web = host.start_web(&dual_network());
@@ -299,7 +299,7 @@ fn on_the_iptables_back_end_the_reference_can_take_our_containers_back() {
 
 #[test]
 fn after_moving_back_our_rules_shadow_no_container_of_theirs() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let old = host.start_web(&ipv4_network());
     need!(host.install_reference(&reference::REPLACED));
     host.outside().assert_reaches((HOST_V4, 8080), "web");

@@ -1,6 +1,8 @@
 //! Input at each limit works. Input just past it is refused by name, before anything changes.
 
-use holdfast_integration::{Attachment, CniError, HOST_V4, Host, Network, Verb, need};
+use holdfast_integration::{
+    Attachment, Backend, Call, CniError, HOST_V4, Host, Network, Verb, need,
+};
 use serde_json::{Value, json};
 
 use crate::scene::{Chain, Job};
@@ -54,7 +56,11 @@ fn a_network_name_has_at_most_255_bytes() {
 #[test]
 fn a_container_id_has_at_most_1024_bytes() {
     assert_limit(CONTAINER_ID_BYTES, "CNI_CONTAINERID", |length| {
-        Job::new(&Chain::Last.network(1), &"c".repeat(length), 8080)
+        Job::new(
+            &Chain::Nomad.network(1).tuned().with_checkpoint(),
+            &"c".repeat(length),
+            8080,
+        )
     });
 }
 
@@ -84,6 +90,54 @@ fn input_has_at_most_16_mib() {
     assert_refusal(add_with_extra(&host, |room| padded(room + 1)), &["16"]);
     host.assert_clean();
     add_with_extra(&host, padded).unwrap();
+}
+
+/// Runs a plugin with 1 GiB of address space.
+fn capped(call: &Call) -> std::process::Output {
+    let mut prlimit = std::process::Command::new("prlimit");
+    prlimit.arg(format!("--as={}", 1 << 30));
+    call.output_under(prlimit)
+}
+
+#[test]
+fn the_densest_input_fits_in_a_gigabyte() {
+    let host = need!(Host::new());
+    let _web = host.container("web");
+    let result = json!({"cniVersion": "1.0.0", "ips": [{"address": "10.1.0.7/24"}]});
+    host.install_script("frugal", &format!("cat > /dev/null; echo '{result}'"));
+    let ipam = json!({"type": "frugal"});
+    let network = Network::new("net", "1.0.0", [json!({"type": "bridge", "ipam": ipam})]);
+    for item in ["0,", "[0],"] {
+        let padded = |call: &Call| {
+            let filling = item.repeat((15 << 20) / item.len());
+            let input = format!(
+                "{{\"extra\":[{filling}0],{}",
+                &call.config().to_string()[1..]
+            );
+            capped(&call.clone().with_stdin(input))
+        };
+        let mut web = Attachment::new(&network, "web");
+        host.add_with(&mut web, padded).unwrap();
+        host.del_with(&web, padded).unwrap();
+        host.assert_clean();
+    }
+}
+
+#[test]
+fn a_delegates_output_is_cut_off_at_16_mib() {
+    let host = need!(Host::new());
+    let _web = host.container("web");
+    host.install_script("endless", "[ $CNI_COMMAND = DEL ] || exec yes");
+    let network = Network::new(
+        "net",
+        "1.0.0",
+        [json!({"type": "bridge", "ipam": {"type": "endless"}})],
+    );
+
+    let refusal = host.add_with(&mut Attachment::new(&network, "web"), capped);
+
+    refusal.unwrap_err().assert_mentions(&["endless", "16 MiB"]);
+    host.assert_clean();
 }
 
 #[test]
@@ -132,34 +186,49 @@ fn an_add_has_at_most_131072_mappings() {
 fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
     const COUNT: u16 = 20_000;
     need!(Host::new());
-    sweep(&[COUNT], EVERY_POINT, |&count, axe: &mut Axe| {
-        let host = Host::new().unwrap();
-        let web = host.container("web");
-        web.serve(80);
-        let mut attachment = host.attach(many_mappings(0).without_runtime_config());
-        attachment.capabilities = many_mappings(count.into()).capabilities;
+    sweep(
+        &[Backend::IptablesNft, Backend::Nftables],
+        EVERY_POINT,
+        |&backend, axe: &mut Axe| {
+            let (host, count) = (Host::options().backend(backend).start().unwrap(), COUNT);
+            let web = host.container("web");
+            web.serve(80);
+            let mut attachment = host.attach(many_mappings(0).without_runtime_config());
+            attachment.capabilities = many_mappings(count.into()).capabilities;
 
-        let call = host.call("portmap", Verb::Add, &attachment);
-        axe.aim = "nftables";
-        let output = host.enter(|| axe.launch(&call));
-        if axe.spared(call.interpret(&output).map(drop)) {
-            for port in [1, count / 2, count] {
-                assert_eq!(host.outside().tcp((HOST_V4, port)).unwrap().server, "web");
+            let call = host.call("portmap", Verb::Add, &attachment);
+            axe.aim = "nftables";
+            let output = host.enter(|| axe.launch(&call));
+            if axe.spared(call.interpret(&output).map(drop)) {
+                for port in [1, count / 2, count] {
+                    assert_eq!(host.outside().tcp((HOST_V4, port)).unwrap().server, "web");
+                }
+                host.check(&attachment).unwrap();
             }
-            host.check(&attachment).unwrap();
-        }
-        let table = host.sh("exec nft list table ip holdfast");
-        // A port is an element in each of three maps.
-        let address = attachment.added().ipv4().to_string();
-        let made = [&address, "80", "jump wildcard_dnat"]
-            .map(|value| table.matches(&format!("\" : {value}")).count());
-        assert!(
-            made == [usize::from(count); 3] || made == [0; 3] && !output.status.success(),
-            "{made:?} made"
-        );
-        host.del(&attachment.bare()).unwrap();
-        host.assert_clean();
-    });
+            let address = attachment.added().ipv4().to_string();
+            let made = if host.uses_iptables() {
+                // A port is two rules that mark and one that redirects.
+                let table = host.sh("exec iptables-save -t nat");
+                [
+                    "-s 172.26.64.0/20 -p tcp",
+                    "-s 127.0.0.1/32 -p tcp",
+                    "-j DNAT",
+                ]
+                .map(|words| table.matches(words).count())
+            } else {
+                // A port is an element in each of three maps.
+                let table = host.sh("exec nft list table ip holdfast");
+                [&address, "80", "jump wildcard_dnat"]
+                    .map(|value| table.matches(&format!("\" : {value}")).count())
+            };
+            assert!(
+                made == [usize::from(count); 3] || made == [0; 3] && !output.status.success(),
+                "{made:?} made"
+            );
+            host.del(&attachment.bare()).unwrap();
+            host.assert_clean();
+        },
+    );
 }
 
 #[test]

@@ -200,3 +200,37 @@ fn a_container_from_before_the_settings_file_is_adopted_as_its_list_has_it() {
     holdfast(&host, "repair", 0);
     host.assert_outfit(&web.container, &outfit);
 }
+
+#[test]
+fn the_calls_that_multus_has_cached_are_adopted() {
+    let host = need!(reference_host());
+    let web = host.launch_cached(on_port(&network(), "web", 8080));
+    host.sh(&format!(
+        "mkdir /var/lib/cni/multus; mv {CACHE_DIR} /var/lib/cni/multus"
+    ));
+    host.install_ours();
+
+    let _watch = Watch::start(&host);
+
+    wait_until("its journal", || host.journals().len() == 1);
+    host.assert_works(&web);
+}
+
+#[test]
+fn a_plugin_in_the_folder_beside_the_list_is_adopted_too() {
+    let host = need!(reference_host());
+    let web = host.launch_cached(on_port(&network(), "web", 8080));
+    let mut cached = web.attachment.clone();
+    cached.network = network().without("portmap");
+    host.cache(&cached);
+    host.detach_etc();
+    let portmap = network().plugins().last().unwrap().to_string();
+    host.write("/etc/cni/net.d/net/10-portmap.conf", portmap);
+    host.install_ours();
+
+    holdfast(&host, "adopt", 0);
+
+    host.flush_firewall();
+    holdfast(&host, "repair", 0);
+    host.assert_works(&web);
+}

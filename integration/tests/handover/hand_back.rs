@@ -116,7 +116,7 @@ fn the_dead_are_released_but_not_what_the_reference_has_made_in_their_place() {
 
 #[test]
 fn a_container_that_cannot_be_handed_back_keeps_all_that_it_needs() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let [cut_off, unrecorded] = [("cut", 8080), ("unrecorded", 8081)].map(|(id, port)| {
         let workload = host.launch_cached(on_port(&network(), id, port));
         (workload, host.journals())
@@ -241,7 +241,7 @@ fn a_list_that_names_nftables_gets_the_back_end_that_the_installed_reference_wou
 /// stand in for its own.
 #[test]
 fn in_the_references_nftables_rules_every_client_fares_as_before() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let (outside, excluded) = (host.outside(), host.neighbour("excluded", 1));
     // With it, a reply within the bridge would need no masquerade.
     host.try_sh("echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables");

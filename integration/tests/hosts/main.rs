@@ -26,7 +26,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::{env, fs};
 
-use holdfast_integration::{Host, Plugins, need, tools};
+use holdfast_integration::{Debian, Flavour, Host, Plugins, need, tools};
 
 use parts::Part;
 use scenario::{LateRule, Reload, Scenario, Step};
@@ -64,6 +64,12 @@ fn the_default_seeds_have_every_part_and_every_kind_of_step() {
     let scenarios: Vec<_> = (0..DEFAULT_HOSTS).map(Scenario::from_seed).collect();
     let parts: BTreeSet<_> = scenarios.iter().flat_map(|s| s.parts.clone()).collect();
     assert_eq!(parts, BTreeSet::from_iter(Part::all()));
+    for debian in Debian::ALL {
+        let is_on_it = |one: &Scenario| {
+            (one.debian, one.flavour, one.nftables_backend) == (debian, Flavour::Nft, false)
+        };
+        assert!(scenarios.iter().any(is_on_it), "no {debian:?}");
+    }
     let (reloads, rules) = (Reload::ALL.map(Step::Reload), LateRule::ALL.map(Step::Nat));
     for wanted in reloads.iter().chain(&rules) {
         let mut steps = scenarios.iter().flat_map(|scenario| &scenario.steps);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use holdfast_integration::Flavour;
+use holdfast_integration::{Debian, Flavour};
 
 use crate::addresses::{Bystander, Family, HOST_PORTS};
 use crate::networks::{Port, Settings, Workload};
@@ -10,6 +10,7 @@ use crate::parts::Part;
 use crate::random::Random;
 
 pub struct Scenario {
+    pub debian: Debian,
     pub flavour: Flavour,
     /// Whether `HOLDFAST_BACKEND=nftables` is set.
     pub nftables_backend: bool,
@@ -84,6 +85,7 @@ impl Scenario {
             steps.insert(after_an_add, Step::Nat(random.pick(&LateRule::ALL)));
         }
         Self {
+            debian: random.pick(&Debian::ALL),
             flavour,
             nftables_backend,
             parts,
@@ -163,7 +165,12 @@ impl fmt::Display for Scenario {
             true => "HOLDFAST_BACKEND=nftables",
             false => "the default back end",
         };
-        writeln!(f, "  iptables-{}, {backend}", self.flavour.name())?;
+        writeln!(
+            f,
+            "  iptables-{} of Debian {:?}, {backend}",
+            self.flavour.name(),
+            self.debian
+        )?;
         writeln!(f, "  parts {:?}", self.parts)?;
         for network in &self.networks {
             writeln!(f, "  network {network}")?;

@@ -32,7 +32,10 @@ pub fn has_br_netfilter() -> Result<(), Missing> {
 
 impl<'a> Testbed<'a> {
     pub fn start(scenario: &'a Scenario, plugins: Plugins) -> Self {
-        let mut options = Host::options().flavour(scenario.flavour).plugins(plugins);
+        let mut options = Host::options()
+            .debian(scenario.debian)
+            .flavour(scenario.flavour)
+            .plugins(plugins);
         if scenario.nftables_backend {
             options = options.env("HOLDFAST_BACKEND", "nftables");
         }

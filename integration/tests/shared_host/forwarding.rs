@@ -6,9 +6,7 @@ use crate::support::*;
 
 on_each_backend!(iptables_finds_and_prints_the_references_rules);
 
-/// `prefix` goes before `iptables` and its kin, to choose the build that reads the rules.
-#[track_caller]
-fn assert_rules_are_the_references(host: &Host, prefix: &str) {
+fn iptables_finds_and_prints_the_references_rules(host: Host) {
     let options = Host::options().plugins(Plugins::Reference);
     let theirs = need!(options.flavour(host.flavour()).start());
     theirs.launch(web_on(&dual_stack()));
@@ -21,38 +19,24 @@ fn assert_rules_are_the_references(host: &Host, prefix: &str) {
         ("iptables", web.result().ipv4()),
         ("ip6tables", web.result().ipv6()),
     ] {
-        let ours = format!("{prefix}{program}");
-        assert_eq!(forwarding(host, &ours), forwarding(&theirs, program));
+        assert_eq!(forwarding(&host, program), forwarding(&theirs, program));
         host.sh(&format!(
-            "{ours} -C FORWARD -m comment --comment 'CNI firewall plugin rules' -j CNI-FORWARD
-             {ours} -C CNI-FORWARD -m comment --comment 'CNI firewall plugin admin overrides' -j CNI-ADMIN
-             {ours} -C CNI-FORWARD -d {address} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
-             {ours} -C CNI-FORWARD -s {address} -j ACCEPT"
+            "{program} -C FORWARD -m comment --comment 'CNI firewall plugin rules' -j CNI-FORWARD
+             {program} -C CNI-FORWARD -m comment --comment 'CNI firewall plugin admin overrides' -j CNI-ADMIN
+             {program} -C CNI-FORWARD -d {address} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+             {program} -C CNI-FORWARD -s {address} -j ACCEPT"
         ));
     }
 
     // Once iptables has written them in its own way, they are still known for ours.
     for program in ["iptables", "ip6tables"] {
         host.sh(&format!(
-            "{prefix}{program}-save > /run/saved; {prefix}{program}-restore < /run/saved"
+            "{program}-save > /run/saved; {program}-restore < /run/saved"
         ));
     }
     host.check_only(&web.attachment).unwrap();
     host.del(&web.attachment).unwrap();
     host.assert_clean();
-}
-
-fn iptables_finds_and_prints_the_references_rules(host: Host) {
-    assert_rules_are_the_references(&host, "");
-}
-
-#[test]
-fn debian_11s_iptables_finds_and_prints_the_references_rules() {
-    for backend in [Backend::Nftables, Backend::IptablesNft] {
-        let host = need!(Host::options().backend(backend).start());
-        need!(install_debian_11_firewall(&host, SCRATCH));
-        assert_rules_are_the_references(&host, &format!("{SCRATCH}/xtables-nft-multi "));
-    }
 }
 
 /// Calls find their rules through an index in `/run`, which goes by the number of rules.

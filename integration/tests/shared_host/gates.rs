@@ -23,7 +23,7 @@ fn assert_stays_shut(host: &Host, gated: &Gated, damage: &str) {
 
 #[test]
 fn a_flushed_table_opens_no_port() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let gated = Gated::launch(&host);
     for family in ["ip", "ip6"] {
         assert_stays_shut(&host, &gated, &format!("nft flush table {family} holdfast"));

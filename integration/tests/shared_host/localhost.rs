@@ -15,6 +15,7 @@ on_each_backend!(
     any_add_guards_its_bridge_again,
     each_bridge_with_a_port_is_guarded,
     a_ptp_veth_is_guarded_and_its_guard_goes_with_it,
+    a_macvlans_port_answers_through_the_hosts_own_macvlan_which_is_guarded,
 );
 
 /// Connects a machine as WSL2 connects Windows: by a link with its own `route_localnet`.
@@ -139,4 +140,43 @@ fn a_ptp_veth_is_guarded_and_its_guard_goes_with_it(host: Host) {
     let rules = host.sh("exec nft list ruleset") + &host.iptables_rules().join("\n");
     assert!(!rules.contains(web.result().host_veth()), "{rules}");
     host.assert_clean();
+}
+
+fn macvlan_with_a_port() -> Attachment {
+    let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
+    web_on(&Network::stacked("lan", "macvlan", 9).then(portmap))
+}
+
+fn a_macvlans_port_answers_through_the_hosts_own_macvlan_which_is_guarded(host: Host) {
+    host.serve_on((LOCALHOST, PRIVATE_PORT));
+    host.sh("ip link add shim link eth0 up type macvlan mode bridge
+             ip address add 192.0.2.97/27 dev shim
+             echo 1 > /proc/sys/net/ipv4/conf/all/arp_ignore");
+    let shim = "192.0.2.97".parse().unwrap();
+    let web = host.launch(macvlan_with_a_port());
+    host.assert_reaches((LOCALHOST, 8080), "web");
+    let mut neighbour = macvlan_with_a_port().without_runtime_config();
+    neighbour.id = "neighbour".into();
+    let neighbour = host.launch(neighbour);
+    neighbour.container.route_localhost_via(shim);
+    let attack = || {
+        neighbour
+            .container
+            .ask_briefly(Protocol::Tcp, (LOCALHOST, PRIVATE_PORT))
+    };
+    attack().unwrap_err();
+    assert_eq!(host.sysctl("ipv4/conf/eth0/route_localnet"), "0");
+
+    host.del(&web.attachment).unwrap();
+    host.flush_firewall();
+    attack().expect("only the guard stops it");
+    host.sh("exec holdfast repair");
+    attack().unwrap_err();
+}
+
+#[test]
+fn a_macvlans_port_opens_no_link_that_has_a_default_route() {
+    let host = need!(Host::new());
+    host.launch(macvlan_with_a_port());
+    assert_eq!(host.sysctl("ipv4/conf/eth0/route_localnet"), "0");
 }

@@ -2,17 +2,20 @@
 
 mod admin_chains;
 mod bridge;
+mod distributions;
 mod exemptions;
 mod forwarding;
 mod gates;
 mod gc;
 mod host_ip;
+mod link_names;
 mod localhost;
 mod long_forward_chain;
 mod marks;
 mod moving_back;
 mod native_rules;
 mod no_programs;
+mod other_users;
 mod routes;
 mod run_directory;
 mod saved_rulesets;

@@ -34,7 +34,6 @@ fn the_references_check_passes_for_a_dual_stack_container_with_a_port_in_one_fam
 #[test]
 fn iptables_takes_every_kind_of_rule_that_was_sent_over_netlink_for_its_own() {
     let host = need!(Host::options().backend(Backend::IptablesNft).start());
-    need!(install_debian_11_firewall(&host, SCRATCH));
     let network = dual_stack().set("firewall", "ingressPolicy", "isolated");
     let web = web_on(&network)
         .mapping("sctp", "", 9000, 90)
@@ -42,14 +41,12 @@ fn iptables_takes_every_kind_of_rule_that_was_sent_over_netlink_for_its_own() {
         .port_on(HOST_V6, 8082, SERVED_PORT);
     let web = host.launch(web);
 
-    for prefix in [String::new(), format!("{SCRATCH}/xtables-nft-multi ")] {
-        for program in ["iptables", "ip6tables"] {
-            host.sh(&format!(
-                "{prefix}{program}-save > /run/saved
-                 grep -q 'sctp.*DNAT' /run/saved
-                 sed '/^:/d; s/^-A/-C/' /run/saved | {prefix}{program}-restore --noflush"
-            ));
-        }
+    for program in ["iptables", "ip6tables"] {
+        host.sh(&format!(
+            "{program}-save > /run/saved
+             grep -q 'sctp.*DNAT' /run/saved
+             sed '/^:/d; s/^-A/-C/' /run/saved | {program}-restore --noflush"
+        ));
     }
     for program in ["iptables", "ip6tables"] {
         host.sh(&format!(

@@ -102,20 +102,6 @@ pub fn wrap(host: &Host, path: &str, commands: &str) {
     host.write_script(path, &format!("{commands}\nexec {real} \"$@\""));
 }
 
-/// Puts Debian 11's `nft` and `xtables-nft-multi` in `dir`, each with its own libraries.
-pub fn install_debian_11_firewall(host: &Host, dir: &str) -> Result<(), Missing> {
-    let tool = tools::DEBIAN_11_FIREWALL.get()?;
-    let variables: String = tool
-        .env()
-        .map(|(key, value)| format!("{key}='{}' ", value.display()))
-        .collect();
-    for (name, program) in tool.programs() {
-        let script = format!("{variables} exec '{}' \"$@\"", program.display());
-        host.write_script(&format!("{dir}/{name}"), &script);
-    }
-    Ok(())
-}
-
 /// A process that ends with the test.
 pub struct Background(Child);
 

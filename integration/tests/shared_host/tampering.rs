@@ -9,7 +9,7 @@ const IPTABLES: [Backend; 2] = [Backend::IptablesNft, Backend::IptablesLegacy];
 /// Puts each variant of each of our chains in its place, one at a time.
 #[track_caller]
 fn assert_each_is_noticed_and_mended(variants_of: impl Fn(&NftChain) -> Vec<NftChain>) {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let gated = Gated::launch(&host);
     let original = host.our_chains();
     let variants: Vec<_> = original.iter().flat_map(variants_of).collect();
@@ -87,7 +87,7 @@ fn another_priority_is_noticed_and_mended() {
 
 #[test]
 fn counters_added_to_our_rules_pass_check() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let gated = Gated::launch(&host);
     for mut chain in host.our_chains() {
         for rule in &mut chain.rules {
@@ -150,7 +150,7 @@ fn reordered_rules_in_iptables_are_noticed_and_mended() {
 
 #[test]
 fn a_map_of_another_type_is_noticed_and_mended() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let web = host.launch(web_on(&ipv4()));
     assert_noticed_and_mended(&host, &web, "maps whose elements expire", || {
         let table = host.sh("exec nft list table ip holdfast");

@@ -119,7 +119,7 @@ fn del_fails_when_the_restore_program_does_nothing() {
 
 #[test]
 fn add_fails_when_nft_does_nothing_with_a_ports_conditions() {
-    let host = need!(Host::new());
+    let host = need!(Host::on_nftables());
     let excluded = host.neighbour("excluded", 1);
     let _container = host.container("web");
     let mut web = web_on(&host.excluding(&excluded, ipv4()));

@@ -112,6 +112,7 @@ impl Report {
 
         let metrics = run("metrics");
         let lines = metrics.lines().filter(|line| !line.starts_with("# HELP"));
+        let lines = lines.filter(|line| !line.starts_with("holdfast_build_info{"));
         let samples = lines.map(|line| line.rsplit_once(' ').unwrap());
         let metrics = samples
             .map(|(name, value)| (name.into(), value.into()))
@@ -119,7 +120,7 @@ impl Report {
         Self { json, metrics }
     }
 
-    /// Leaves out the times, the events, and the damaged journal, which a boot may clear away.
+    /// Leaves out the times, the events, the counts, and the damaged journal, which a boot may clear away.
     fn forget_the_past(&mut self) {
         self.json.remove("log");
         for list in self.json.values_mut().filter_map(Value::as_array_mut) {
@@ -129,7 +130,11 @@ impl Report {
                 one.remove("history");
             }
         }
-        let is_past = |name: &str| name.contains("event") || name.contains("damaged");
+        let is_past = |name: &str| {
+            ["event", "damaged", "_total"]
+                .iter()
+                .any(|word| name.contains(word))
+        };
         self.metrics.retain(|name, _| !is_past(name));
     }
 

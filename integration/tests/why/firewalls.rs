@@ -27,7 +27,7 @@ fn a_rule_or_a_policy_is_named_and_the_suggested_accept_opens_the_port() {
             &["rule 2 in chain CNI-ADMIN", "--dport 80 -j REJECT"],
         ),
         (
-            "iptables -t raw -A PREROUTING -p tcp --dport 8080 -j DROP".into(),
+            "iptables -t raw -I PREROUTING -p tcp --dport 8080 -j DROP".into(),
             "drop",
             &["rule 1 in chain PREROUTING", "table raw"],
         ),
@@ -100,7 +100,7 @@ fn another_programs_redirect_is_named() {
         let host = need!(Host::new());
         let (_web, _other) = (launch(&host), host.neighbour("other", 1));
         host.sh(&format!(
-            "exec iptables -t nat -A PREROUTING -p tcp --dport 8080 -j {target}"
+            "exec iptables -t nat -I PREROUTING -p tcp --dport 8080 -j {target}"
         ));
         assert!(!is_reached(&host));
         Why::of(&host, "8080").fails("foreign-dnat", &["rule 1 in chain PREROUTING", words]);
@@ -140,4 +140,22 @@ fn under_real_ufw_the_fix_is_ufws_own_command() {
 
     host.sh("exec ufw route insert 1 reject proto tcp to any port 80");
     Why::of(&host, "8080").fails("reject", &["rule 1 in chain ufw-user-forward"]);
+}
+
+#[test]
+fn under_firewallds_strict_forward_ports_the_fix_is_firewall_cmds() {
+    let host = need!(Host::new());
+    let _firewalld = need!(daemons::Firewalld::start_second(
+        &host,
+        "StrictForwardPorts=yes"
+    ));
+    let _web = host.launch(web_on(&network().set("firewall", "backend", "firewalld")));
+
+    let why = Why::of(&host, "8080");
+
+    why.fails(
+        "reject",
+        &["StrictForwardPorts", "firewall-cmd --add-forward-port"],
+    );
+    why.is_mended_by_its_command(&host);
 }

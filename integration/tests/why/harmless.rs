@@ -61,7 +61,7 @@ fn no_probe_leaves_the_host_even_if_a_rule_sends_it_elsewhere() {
 
     Why::of(&host, "web --outbound 192.0.2.2:7").is_clear_through("nat");
     Why::of(&host, "web --outbound 192.0.2.2:7/udp").is_clear_through("nat");
-    host.sh("exec iptables -t nat -A PREROUTING -p tcp --dport 8080 -j DNAT --to 192.0.2.2");
+    host.sh("exec iptables -t nat -I PREROUTING -p tcp --dport 8080 -j DNAT --to 192.0.2.2");
     Why::of(&host, "8080").fails("foreign-dnat", &[]);
 
     assert!(!has_had_any());

@@ -6,6 +6,7 @@
 mod order;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use ipam::LeaseDirectory;
 use model::{BackendKind, Claim, Evidence, Hints, Record, Spec, Tag};
@@ -59,6 +60,7 @@ pub fn hand_back(
                 let claim = Claim::of(record, || liveness::is_abandoned(host, record))?;
                 let forgone = claim.map(|claim| claim.forgone).unwrap_or_default();
                 *omitted = handover::rewrite(host, record, &spec, &forgone)?;
+                wrap_bursts(&attachment, &spec)?;
                 let_go(&mut attachment, "running")?;
             }
         }
@@ -153,6 +155,29 @@ fn spec_for_reference(record: &Record, backends: ReferenceBackends) -> Result<Sp
         ports.backend = backend;
     }
     Ok(spec)
+}
+
+/// The reference's CHECK wants its own numbers for a burst that is too long for the kernel. Where
+/// those leave next to no burst, the container's traffic matters more.
+fn wrap_bursts(attachment: &Attachment, spec: &Spec) -> Result<()> {
+    let (Some(limits), socket) = (&spec.rate_limits, &attachment.host.socket) else {
+        return Ok(());
+    };
+    let mut buckets = Vec::from_iter(attachment.link()?.zip(limits.ingress));
+    if let Some(egress) = &limits.egress {
+        buckets.extend(
+            socket
+                .link_named(&egress.ifb)?
+                .map(|ifb| (ifb, egress.bucket)),
+        );
+    }
+    for (link, bucket) in buckets {
+        let theirs = bucket.wrapped();
+        if theirs != bucket && theirs.burst_time() >= Duration::from_secs(1) {
+            socket.set_bucket(&link, theirs)?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes the notes on its leases, its tags and its journal.

@@ -105,12 +105,12 @@ fn addresses_in_use(attachment: &Attachment) -> Result<Vec<IpAddr>> {
     let Attachment {
         host, record, key, ..
     } = attachment;
-    let link = match record.placement.origin.tag {
-        Tag::InNamespace(id) => host.socket.link_in(id, &tags::inner_name(key))?,
-        Tag::OnHost | Tag::Nowhere => attachment.link()?,
+    let (link, inside) = match record.placement.origin.tag {
+        Tag::InNamespace(id) => (host.socket.link_in(id, &tags::inner_name(key))?, Some(id)),
+        Tag::OnHost | Tag::Nowhere => (attachment.link()?, None),
     };
-    let tagged = link.map(|link| tags::addresses_on(&link, &record.id.network));
-    Ok(tagged.unwrap_or_default())
+    let addresses = |link| tags::all_addresses_of(host, &link, inside, &record.id.network);
+    link.map_or(Ok(Vec::new()), addresses)
 }
 
 /// A container that runs keeps its addresses, unless it asks for others.

@@ -16,7 +16,7 @@ use ipam::{Lease, LeaseDirectory, Request};
 use model::{Edit, Hints, LeaseState, Leases, Liveness, Origin, Record, Stamp, Wiring};
 
 pub(crate) use allocate::allocate;
-pub(crate) use pool::Pool;
+pub(crate) use pool::{Pool, remove_idle_indexes};
 pub(crate) use preferences::Preferences;
 pub(crate) use usage::has_room;
 pub use usage::{RangeUse, range_use};

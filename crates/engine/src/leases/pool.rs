@@ -6,6 +6,7 @@
 //! attachment's files.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -20,7 +21,10 @@ use crate::{Error, Host, Result, journals, liveness, tags};
 
 /// The directory's revision when the index last agreed with it.
 const REVISION: &str = "revision";
-/// Addresses that an unmanaged or a stacked link has without a lease.
+/// The path of the lease directory.
+const DIRECTORY: &str = "directory";
+const INDEX: &str = "leases";
+/// Addresses that a link has with neither a lease nor a tag on the host.
 const UNLEASED: &str = "unleased";
 
 pub(crate) struct Pool<'h> {
@@ -37,7 +41,7 @@ impl<'h> Pool<'h> {
         let mut pool = Self {
             host,
             leases: LeaseDirectory::new(directory).lock()?,
-            index: Index::new(notes::run_path(host, "leases", directory)),
+            index: Index::new(notes::run_path(host, INDEX, directory)),
             shortfall: None,
             is_changing: false,
         };
@@ -119,15 +123,30 @@ impl<'h> Pool<'h> {
         Ok(tags::other_link_with(self.host, id, address)?.is_some()
             || (self.listed(UNLEASED)?.contains(&address)
                 && (liveness::unmanaged_link_may_have(self.host, address)?
-                    || self.stacked_addresses(Some(&id.key()))?.contains(&address))))
+                    || self.unlisted_addresses(Some(&id.key()))?.contains(&address))))
     }
 
-    /// Those that the network's stacked links are tagged with, but for one attachment's.
-    fn stacked_addresses(&self, except: Option<&Key>) -> Result<Vec<IpAddr>> {
-        let mut links = tags::links_inside(self.host)?;
-        links.retain(|(_, link)| !tags::keys_inside(link).any(|key| Some(&key) == except));
-        let addresses = |(_, link): &(_, _)| tags::addresses_on(link, self.leases.network());
-        Ok(links.iter().flat_map(addresses).collect())
+    /// Those of our links that no tag on the host shows, but for one attachment's.
+    fn unlisted_addresses(&self, except: Option<&Key>) -> Result<Vec<IpAddr>> {
+        let host = self.host;
+        let inside = tags::links_inside(host)?.into_iter();
+        let full = host.socket.links()?.into_iter().filter(tags::is_full);
+        let mut addresses = Vec::new();
+        for (namespace, link) in inside
+            .map(|(id, link)| (Some(id), link))
+            .chain(full.map(|link| (None, link)))
+        {
+            let mut keys = tags::keys_inside(&link).chain(tags::key_on(&link));
+            if keys.all(|key| Some(&key) != except) {
+                addresses.extend(tags::all_addresses_of(
+                    host,
+                    &link,
+                    namespace,
+                    self.leases.network(),
+                )?);
+            }
+        }
+        Ok(addresses)
     }
 
     /// The attachment that last took an address for this `stickyBy` digest.
@@ -202,9 +221,10 @@ impl<'h> Pool<'h> {
     pub fn survey(&mut self) -> Result<()> {
         self.begin();
         self.index.clear();
+        self.index.write(DIRECTORY, self.leases.path().to_str());
         let unmanaged = liveness::unmanaged_addresses(self.host)?.unwrap_or_default();
         let mut in_use: HashSet<_> = unmanaged.into_keys().collect();
-        in_use.extend(self.stacked_addresses(None)?);
+        in_use.extend(self.unlisted_addresses(None)?);
         self.shortfall = self.restore(&in_use).err();
 
         let mut holdings: HashMap<_, Vec<_>> = HashMap::new();
@@ -300,4 +320,21 @@ impl<'h> Pool<'h> {
             },
         )
     }
+}
+
+/// Removes the index of each lease directory that has gone, or has no lease.
+pub(crate) fn remove_idle_indexes(host: &Host) -> Result<()> {
+    for index in notes::run_paths(INDEX)? {
+        let path = notes::read(&index.join(DIRECTORY))?;
+        let directory = LeaseDirectory::new(Path::new(&path));
+        // Other journals have indexes of their own.
+        if index != notes::run_path(host, INDEX, directory.path()) {
+            continue;
+        }
+        let _lock = directory.exists().then(|| directory.lock()).transpose()?;
+        if directory.addresses()?.is_empty() {
+            fs::remove_dir_all(&index).map_err(journal::Error::on("remove", &index))?;
+        }
+    }
+    Ok(())
 }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, notes};
 
+/// The longest that a filesystem takes.
+const NAME_LIMIT: usize = 255;
+
 pub(crate) struct Backup {
     directory: PathBuf,
     file: PathBuf,
@@ -28,9 +31,13 @@ struct Contents {
 
 impl Backup {
     pub fn of(directory: &Path, id: &AttachmentId) -> Self {
+        let mut name = format!("{}_{}.json", id.container, id.ifname);
+        if name.len() > NAME_LIMIT {
+            name = format!("{}.json", cni::digest(name, 64));
+        }
         Self {
             directory: directory.into(),
-            file: directory.join(format!("{}_{}.json", id.container, id.ifname)),
+            file: directory.join(name),
         }
     }
 

@@ -203,8 +203,9 @@ fn filter_vlans(kernel: &Kernel, bridge: &Link) -> Result<()> {
     {
         return Err(Error::Refused(format!(
             "the bridge {name:?} does not filter VLANs, and has the port {:?}: give that its VLANs, \
-             then run `ip link set {name} type bridge vlan_filtering 1`",
-            uplink.name
+             then run `ip link set {} type bridge vlan_filtering 1`",
+            uplink.name,
+            kernel::program::quoted(name)
         )));
     }
     Ok(socket.filter_vlans(bridge)?)

@@ -1,11 +1,13 @@
-//! The tags of our own interface. It has an address only while it is tagged with that.
+//! The tags of our own interface. It loses an address before it loses that tag.
+
+use std::net::IpAddr;
 
 use kernel::{Family, Route};
-use model::LinkId;
+use model::{LinkId, Mode};
 
 use super::{Kernel, link};
 use crate::attachment::Attachment;
-use crate::{Result, tags};
+use crate::{Result, liveness, tags};
 
 pub(crate) fn apply(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> {
     let (spec, id) = (kernel.spec, &attachment.record.id);
@@ -16,7 +18,16 @@ pub(crate) fn apply(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> 
     let Some(link) = kernel.observed.link(&bearer).cloned() else {
         return Ok(());
     };
-    let tagged = tags::addresses_on(&link, &id.network);
+    let mut tagged = tags::addresses_on(&link, &id.network);
+    if tags::is_full(&link) && kernel.options.mode == Mode::Add {
+        // Nothing else says which further addresses an earlier ADD gave it.
+        let is_link_local =
+            |one: &IpAddr| matches!(one, IpAddr::V6(one) if one.is_unicast_link_local());
+        let present = liveness::addresses_inside(namespace, &id.ifname)?.into_iter();
+        tagged.extend(Vec::from_iter(
+            present.filter(|one| !is_link_local(one) && !tagged.contains(one)),
+        ));
+    }
     let mut wanted = spec.container_addresses();
     if wanted.is_empty() && spec.external_ipam.is_some() {
         // Its IPAM plugin has yet to answer.

@@ -40,25 +40,37 @@ pub(crate) fn rewrite(
     let mut omitted = BTreeSet::new();
     change(host, &mut StaleFlows::default(), |batch| {
         let plan = &mut batch.plan;
+        let mut is_stopping = false;
+        if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
+            plan.focus_on(&owner, Expected::Rules)?;
+            if plan.leave_in_place(&owner, &rules)? {
+                is_stopping = plan.backend_holding(&owner, Purpose::Forward)?.is_none();
+            } else {
+                plan.want(&owner, &rules, false)?;
+            }
+        }
         let mut rivalry = rivalry(plan, &owner, spec)?;
         omitted = rivalry.omitted.difference(forgone).copied().collect();
         rivalry.omitted.extend(forgone);
+        if is_stopping {
+            // The reference's DEL has passed firewall, so portmap's may not come again.
+            rivalry.omitted.extend(record.host_ports());
+        }
         rivalry
             .contested
             .retain(|port| !rivalry.omitted.contains(port));
         written = translate(record, spec, port, &rivalry)?;
         for theirs in &mut written {
             match theirs {
-                Theirs::Iptables(rules) if rules.purpose() == Purpose::Ports => {
+                Theirs::Iptables(rules)
+                    if rules.purpose() == Purpose::Ports && !rivalry.contested.is_empty() =>
+                {
                     plan.want_behind_others(&owner, rules, &rivalry.contested)?;
                 }
+                Theirs::Iptables(rules) if plan.leave_in_place(&owner, rules)? => {}
                 Theirs::Iptables(rules) => plan.want(&owner, rules, false)?,
                 Theirs::Nftables(rules) => plan.want_reference(&owner, rules)?,
             }
-        }
-        if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
-            plan.focus_on(&owner, Expected::Rules)?;
-            plan.want(&owner, &rules, false)?;
         }
         Ok(())
     })?;

@@ -1,8 +1,8 @@
 //! `route_localnet`, which lets a connection to 127.0.0.1 be routed to a container, and its guard.
 //!
-//! The setting goes only on the container's own bridge or veth. On a bridge it outlasts the
-//! container, so the bridge gets an alternative name as a marker. By that, any later container there
-//! knows that the setting is ours, and that the guard has to be kept.
+//! The setting goes only on a link on which the container is reached directly. On a shared link, such
+//! as a bridge, it outlasts the container, so the link gets an alternative name as a marker. By that,
+//! any later container there knows that the setting is ours, and that the guard has to be kept.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -11,7 +11,7 @@ use kernel::{Family, Link};
 use model::{Difference, Problem, Resource};
 use netfilter::{Backend, Flavour, Guard, Plan, PortMappings, Purpose, Snat};
 
-use super::Subject;
+use super::{Batch, StaleFlows, Subject, change, is_idle};
 use crate::{Host, Result, liveness, tags};
 
 const BACKENDS: [Backend; 3] = [
@@ -23,30 +23,50 @@ const BACKENDS: [Backend; 3] = [
 /// An address that only a default route leads to.
 const ELSEWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1));
 
-const MARKER_PREFIX: &str = "holdfast_guard_";
+const MARKER: &str = "holdfast_guard_";
 
 /// No two links may have one name, so it ends in the link's index.
 fn marker(link: &Link, backend: Backend) -> String {
     match backend {
-        Backend::Nftables => format!("{MARKER_PREFIX}nftables_{}", link.index),
-        Backend::Iptables(flavour) => format!("{MARKER_PREFIX}{flavour}_{}", link.index),
+        Backend::Nftables => format!("{MARKER}nftables_{}", link.index),
+        Backend::Iptables(flavour) => format!("{MARKER}{flavour}_{}", link.index),
     }
+}
+
+fn is_marked(link: &Link, backend: Backend) -> bool {
+    let marker = marker(link, backend);
+    link.alternative_names
+        .iter()
+        .any(|name| name.ends_with(&marker))
 }
 
 fn setting(link: &str, on: bool) -> Setting {
     Setting::of_link(Family::V4, link, "route_localnet", on)
 }
 
-/// The guards that a bridge needs for the setting that we have left on it.
-pub(super) fn guards_of(bridge: &Link) -> impl Iterator<Item = Guard> {
-    let is_marked =
-        |&backend: &Backend| bridge.alternative_names.contains(&marker(bridge, backend));
-    let backends = BACKENDS.into_iter().filter(|_| bridge.route_localnet);
-    backends.filter(is_marked).map(|backend| Guard {
+/// The guards that a shared link needs for the setting that we have left on it.
+pub(super) fn guards_of(link: &Link) -> impl Iterator<Item = Guard> {
+    let is_needed = |&backend: &Backend| link.route_localnet && is_marked(link, backend);
+    BACKENDS.into_iter().filter(is_needed).map(|backend| Guard {
         backend,
-        link: bridge.name.clone(),
+        link: link.name.clone(),
         owner: None,
     })
+}
+
+/// A shared link keeps `route_localnet` after its last container has gone, and needs its guard as long.
+pub fn guard_idle_links(host: &Host) -> Result<()> {
+    // A bridge's own containers keep its guard, and nobody else comes in by it.
+    let mut links = host.socket.links()?;
+    links.retain(|link| !link.is_bridge());
+    let want = |batch: &mut Batch| {
+        let mut guards = links.iter().flat_map(guards_of);
+        Ok(guards.try_for_each(|guard| batch.plan.want_guard(&guard, true))?)
+    };
+    if is_idle(host, want)? {
+        return Ok(());
+    }
+    change(host, &mut StaleFlows::default(), want)
 }
 
 fn is_a_containers(link: &Link) -> bool {
@@ -107,8 +127,9 @@ pub(super) fn apply_guarded(plan: Plan) -> Result<()> {
 }
 
 fn mark(host: &Host, link: &Link, guard: &Guard) -> Result<()> {
-    let name = marker(link, guard.backend);
-    if guard.owner.is_none() && !link.alternative_names.contains(&name) {
+    if guard.owner.is_none() && !is_marked(link, guard.backend) {
+        // systemd-networkd matches any of a link's names, so this one starts as the link's own does.
+        let name = format!("{}_{}", link.name, marker(link, guard.backend));
         match host.socket.add_names(link, &[name]) {
             // It has been marked for another container since we looked.
             Err(error) if error.is(&[libc::EEXIST]) => {}
@@ -130,7 +151,7 @@ pub(super) fn serves_containers(host: &Host, link: &Link, all: &[Link]) -> Resul
 }
 
 pub(super) fn remove_markers(host: &Host, link: &Link) -> Result<()> {
-    tags::remove_names(&host.socket, link, |name| name.starts_with(MARKER_PREFIX))
+    tags::remove_names(&host.socket, link, |name| name.contains(MARKER))
 }
 
 /// The routing table is not asked first: a VPN's route may lead to the uplink.
@@ -147,12 +168,18 @@ fn own_link_towards(host: &Host, subject: &Subject, target: IpAddr) -> Result<Op
             None => return link_that_shows(host, target),
         },
     };
-    let Some(port) = port else { return Ok(None) };
+    let Some(port) = port else {
+        return direct_link_towards(host, target);
+    };
     let master = port
         .master
         .map(|index| host.socket.link_at(index))
         .transpose()?;
     let Some(bridge) = master.flatten().filter(Link::is_bridge) else {
+        if !subject.spec.makes_interface() {
+            // Cilium, for one, routes to all of its pods through one link.
+            return Ok(direct_link_towards(host, target)?.or(Some(port)));
+        }
         // One of ours that has been taken off its bridge is about to be put back.
         return Ok(subject.spec.bridge().is_none().then_some(port));
     };
@@ -163,6 +190,25 @@ fn own_link_towards(host: &Host, subject: &Subject, target: IpAddr) -> Result<Op
         return Ok(Some(gateway));
     }
     Ok(Some(bridge))
+}
+
+/// The link that has `target` as a neighbour, such as the host's own macvlan beside the container's.
+/// Never a tunnel, or a link with a default route in any table.
+fn direct_link_towards(host: &Host, target: IpAddr) -> Result<Option<Link>> {
+    let hop = host.socket.next_hop(target, None)?;
+    let Some(hop) = hop.filter(|hop| hop.gateway.is_none() && !hop.is_local) else {
+        return Ok(None);
+    };
+    let Some(link) = host
+        .socket
+        .link_at(hop.link)?
+        .filter(|link| link.mac.is_assignable())
+    else {
+        return Ok(None);
+    };
+    let routes = host.socket.routes(&link, Family::V4)?;
+    let is_an_uplink = routes.iter().any(|route| route.destination.prefix() == 0);
+    Ok((!is_an_uplink).then_some(link))
 }
 
 /// Whether `link` is how the host takes part in one of the bridge's VLANs.

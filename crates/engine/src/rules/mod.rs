@@ -16,6 +16,7 @@ pub(crate) use batch::{Batch, Leaver};
 pub(crate) use contest::note_own_waits;
 pub(crate) use flows::StaleFlows;
 pub(crate) use index::{Buckets, start_empty_index};
+pub use localnet::guard_idle_links;
 pub use stale::remove_stale_rules;
 
 use self::batch::Access;

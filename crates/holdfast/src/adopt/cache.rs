@@ -1,20 +1,21 @@
 //! The calls that libcni caches: a file for each attachment, written after ADD and removed after DEL.
 
 use std::cmp::Reverse;
-use std::fs;
-use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cni::json::{self, Field};
 use cni::{Args, AttachmentId, CniResult, Invocation, LinkName, Target};
 use engine::CachedCall;
+use journal::if_present;
 use plugins::checkpoint::{self, Checkpoint};
 use serde_json::{Map, Value};
 
-use crate::{cli, podman};
+use crate::cli::{self, Places};
+use crate::{conflist, podman};
 
 /// Far above a call with every port mapped.
 const LARGEST: u64 = 64 << 20;
@@ -28,17 +29,22 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// The cache does not say where the plugins were, so `search_path` does. If that is the usual
-    /// one, Podman's calls get Podman's.
-    pub fn read(directory: &Path, search_path: &str) -> Result<Self> {
-        let listing = match fs::read_dir(directory) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
-            listing => listing.and_then(Iterator::collect),
-        };
-        let entries: Vec<_> = listing.with_context(|| format!("cannot list {directory:?}"))?;
+    pub fn read(places: &Places) -> Result<Self> {
+        let mut entries = Vec::new();
+        for directory in &places.cache {
+            let listing = if_present(
+                fs::read_dir(directory).and_then(Iterator::collect::<io::Result<Vec<_>>>),
+            );
+            entries.extend(
+                listing
+                    .with_context(|| format!("cannot list {directory:?}"))?
+                    .into_iter()
+                    .flatten(),
+            );
+        }
         let (mut calls, mut unreadable) = (Vec::new(), Vec::new());
         for path in entries.iter().map(fs::DirEntry::path) {
-            match read_file(&path, search_path) {
+            match read_file(&path, places) {
                 Ok(call) => calls.push(call),
                 // Its DEL has just come.
                 Err(_) if !path.exists() => {}
@@ -53,16 +59,16 @@ impl Cache {
 }
 
 /// `None` unless its call is cached, and can be read.
-pub fn call_of(directory: &Path, id: &AttachmentId, search_path: &str) -> Option<CachedCall> {
-    let (_, call) = read_file(&directory.join(file_name(id)), search_path).ok()?;
-    Some(call)
+pub fn call_of(id: &AttachmentId, places: &Places) -> Option<CachedCall> {
+    let read = |directory: &PathBuf| read_file(&directory.join(file_name(id)), places).ok();
+    places.cache.iter().find_map(read).map(|(_, call)| call)
 }
 
 fn file_name(id: &AttachmentId) -> String {
     format!("{}-{}-{}", id.network, id.container, id.ifname)
 }
 
-fn read_file(path: &Path, search_path: &str) -> Result<(SystemTime, CachedCall)> {
+fn read_file(path: &Path, places: &Places) -> Result<(SystemTime, CachedCall)> {
     // Opening a pipe would block.
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "it is not a plain file");
@@ -70,14 +76,14 @@ fn read_file(path: &Path, search_path: &str) -> Result<(SystemTime, CachedCall)>
     let written = metadata.modified()?;
     let since_epoch = written.duration_since(SystemTime::UNIX_EPOCH);
     let unix_seconds = since_epoch.unwrap_or_default().as_secs();
-    let call = parse(&fs::read(path)?, search_path, unix_seconds)?;
+    let call = parse(&fs::read(path)?, places, unix_seconds)?;
     let name = file_name(&call.target.id);
     // No DEL would remove a copy.
     ensure!(path.ends_with(name), "it is not named after its attachment");
     Ok((written, call))
 }
 
-fn parse(bytes: &[u8], search_path: &str, unix_seconds: u64) -> Result<CachedCall> {
+fn parse(bytes: &[u8], places: &Places, unix_seconds: u64) -> Result<CachedCall> {
     let document: Value = serde_json::from_slice(bytes).context("it is not JSON")?;
     let entry = Field::root(&document);
     let text = |key| entry.get(key).text().map(Option::unwrap_or_default);
@@ -93,14 +99,22 @@ fn parse(bytes: &[u8], search_path: &str, unix_seconds: u64) -> Result<CachedCal
     let sandbox = entry.get("netns").text()?.or(in_result).unwrap_or_default();
     let pairs = (entry.get("cniArgs")).each(|pair| Ok(pair.texts()?.join("=")))?;
     let args = Args(pairs.join(";"));
-    let search_path = if search_path == cli::CNI_PATH && podman::is_caller(&args) {
+    // The cache does not say where the plugins were. If no place was named, Podman's calls get Podman's.
+    let search_path = if places.cni_path == cli::CNI_PATH && podman::is_caller(&args) {
         podman::search_path()?
     } else {
-        search_path.to_owned()
+        places.cni_path.clone()
     };
 
     let list = BASE64_STANDARD.decode(text("config")?);
-    let list = json::parse("its config", &list.context("its config is not base64")?)?;
+    let mut list = json::parse("its config", &list.context("its config is not base64")?)?;
+    // libcni caches only the list's own file.
+    let is_a_list = !Field::root(&list).has("type");
+    let has_folder = |directory: &&PathBuf| is_a_list && directory.join(&id.network).is_dir();
+    conflist::complete(
+        &mut list,
+        places.config.iter().find(has_folder).map(PathBuf::as_path),
+    )?;
     let list = Field::root(&list);
     let invoke = |plugin: Field| -> cni::Result<_> {
         Ok(Invocation {
@@ -179,7 +193,16 @@ mod tests {
     }
 
     fn read(entry: &Value) -> Result<CachedCall> {
-        parse(entry.to_string().as_bytes(), "/bin", 0)
+        read_with(entry, "/bin")
+    }
+
+    fn read_with(entry: &Value, cni_path: &str) -> Result<CachedCall> {
+        let places = Places {
+            cni_path: cni_path.into(),
+            cache: Vec::new(),
+            config: Vec::new(),
+        };
+        parse(entry.to_string().as_bytes(), &places, 0)
     }
 
     #[test]
@@ -206,7 +229,7 @@ mod tests {
         let path_for = |args: Value, given| {
             let mut entry = entry(&json!({"type": "bridge"}));
             entry["cniArgs"] = args;
-            let call = parse(entry.to_string().as_bytes(), given, 0).unwrap();
+            let call = read_with(&entry, given).unwrap();
             call.plugins[0].search_path.clone()
         };
         let (name, namespace) = (["K8S_POD_NAME", "web"], ["K8S_POD_NAMESPACE", "shop"]);

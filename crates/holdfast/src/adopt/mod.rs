@@ -2,8 +2,6 @@
 
 pub mod cache;
 
-use std::env;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -11,7 +9,7 @@ use engine::{Adopted, Error, Run};
 use plugins::BUILTINS;
 
 use self::cache::Cache;
-use crate::cli::{self, Handover};
+use crate::cli::{Handover, Places};
 use crate::name::Names;
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 
@@ -33,8 +31,7 @@ fn adopt_all(cache: &Cache, run: Run) -> Result<Outcomes> {
 
 /// For `watch`, which goes on whatever comes of it. It says only what it has done or failed to do.
 pub fn quietly() {
-    let search_path = env::var("CNI_PATH").unwrap_or(cli::CNI_PATH.into());
-    let cache = Cache::read(Path::new(cli::CACHE), &search_path);
+    let cache = Cache::read(&Places::usual());
     match cache.and_then(|cache| adopt_all(&cache, Run::Real)) {
         Err(error) => output::warn(format_args!("cannot adopt: {error:#}")),
         Ok(outcomes) => outcomes.iter().for_each(|(title, outcome)| match outcome {
@@ -46,7 +43,7 @@ pub fn quietly() {
 }
 
 pub fn run(options: &Handover) -> Result<ExitCode> {
-    let cache = Cache::read(&options.cache, &options.cni_path)?;
+    let cache = Cache::read(&options.places)?;
     cache.unreadable.iter().for_each(output::warn);
     let (run, style, verb, repairs) = if options.dry_run {
         (Run::Dry, DOUBTFUL, "would adopt", "would repair")
@@ -90,10 +87,8 @@ pub fn run(options: &Handover) -> Result<ExitCode> {
         text += &format!("  passed over {number} {why}\n");
     }
     if cache.calls.is_empty() {
-        text += &format!(
-            "  no calls are cached in {}\n",
-            plain(options.cache.display())
-        );
+        let caches = Vec::from_iter(options.places.cache.iter().map(|one| plain(one.display())));
+        text += &format!("  no calls are cached in {}\n", caches.join(" or "));
     }
     output::print(&text)?;
     Ok(output::exit_code(failed == 0))

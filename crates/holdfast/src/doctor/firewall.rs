@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use engine::Host;
+use kernel::program::quoted;
 use kernel::sysctl::Setting;
 use kernel::{Family, subnet_of};
 use model::Record;
@@ -208,6 +209,7 @@ impl Filter {
         let program = &self.command;
         let commands: Vec<_> = (fixes.iter())
             .map(|(subnet, chain)| {
+                let chain = quoted(chain);
                 format!("{program} -I {chain} -d {subnet} -m conntrack --ctstate DNAT -j ACCEPT")
             })
             .collect();

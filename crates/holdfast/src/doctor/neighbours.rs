@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use engine::{Host, Obstacle};
+use kernel::program::quoted;
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -35,7 +36,10 @@ fn in_the_way(obstacle: &Obstacle) -> Finding {
             summary: format!("containers on {link} reach nothing beyond the host"),
             details: vec![obstacle.to_string()],
             cause: "forwarding is on for the host, but has been turned off for that link",
-            fix: format!("unless that is meant, sysctl -w net/ipv4/conf/{link}/forwarding=1"),
+            fix: format!(
+                "unless that is meant, sysctl -w {}",
+                quoted(&format!("net/ipv4/conf/{link}/forwarding=1"))
+            ),
         },
     }
 }

@@ -5,6 +5,7 @@ mod reference;
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
+use anstyle::Style;
 use anyhow::{Result, bail};
 use engine::{CachedCall, Fate, Host, Run};
 use model::{BackendKind, Record};
@@ -13,7 +14,7 @@ use self::reference::Reference;
 pub use self::reference::plugins_needed_by;
 use crate::adopt::cache::Cache;
 use crate::adopt::paragraph;
-use crate::cli::Handover;
+use crate::cli::{Handover, Places};
 use crate::inventory::{Attachment, Inventory};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 use crate::summary::list;
@@ -22,86 +23,144 @@ use crate::summary::list;
 const SHOWN: usize = 4;
 
 struct Words {
+    style: Style,
     hand_back: &'static str,
     release: &'static str,
     forget: &'static str,
     remove: &'static str,
 }
 
-const DONE: Words = Words {
-    hand_back: "handed back",
-    release: "released",
-    forget: "forgot",
-    remove: "removed",
-};
-const PLANNED: Words = Words {
-    hand_back: "would hand back",
-    release: "would release",
-    forget: "would forget",
-    remove: "would remove",
-};
+impl Words {
+    fn of(run: Run) -> Self {
+        match run {
+            Run::Real => Self {
+                style: GOOD,
+                hand_back: "handed back",
+                release: "released",
+                forget: "forgot",
+                remove: "removed",
+            },
+            Run::Dry => Self {
+                style: DOUBTFUL,
+                hand_back: "would hand back",
+                release: "would release",
+                forget: "would forget",
+                remove: "would remove",
+            },
+        }
+    }
+}
+
+/// What has come of the attachments so far.
+#[derive(Default)]
+pub struct Progress {
+    handed: Vec<Record>,
+    /// A paragraph for each that has been dealt with, and for each that could not be.
+    done: String,
+    failures: Vec<String>,
+}
+
+/// Hands running containers back while Holdfast's plugins are still installed, if `places` has the
+/// reference's. Holdfast's DEL knows the reference's rules, but not the other way round, so in this
+/// order a container can stop at any moment. Whatever fails is left to [`finish`].
+pub fn begin(places: &Places) -> Result<Progress> {
+    let (host, mut progress) = (&crate::open_host()?, Progress::default());
+    let inventory = Inventory::take(host)?;
+    let reference = Reference::find(&inventory, &places.cni_path)?;
+    if reference.lacking.is_empty() {
+        progress.go_through(host, &inventory, &reference, places, Run::Real)?;
+        progress.failures.clear();
+    }
+    Ok(progress)
+}
 
 pub fn run(options: &Handover) -> Result<ExitCode> {
+    let run = if options.dry_run { Run::Dry } else { Run::Real };
+    finish(Progress::default(), &options.places, run)
+}
+
+pub fn finish(mut progress: Progress, places: &Places, run: Run) -> Result<ExitCode> {
     let host = &crate::open_host()?;
     let inventory = Inventory::take(host)?.with_warnings();
-    let running = Vec::from_iter(inventory.running().map(|one| &one.record));
-    let reference = Reference::find(&running, &options.cni_path)?;
-    let (run, style, words) = if options.dry_run {
-        (Run::Dry, DOUBTFUL, PLANNED)
-    } else {
-        (Run::Real, GOOD, DONE)
-    };
+    let reference = Reference::find(&inventory, &places.cni_path)?;
     if !reference.lacking.is_empty() {
         // Ours would go on making rules, and take the containers over again at their next CHECK.
         let names = reference.lacking.join(", ");
         output::warn(format_args!("still Holdfast's, or missing: {names}"));
         let remedy = format!(
             "first put the reference's files back in {}",
-            first_of(&options.cni_path)
+            first_of(&places.cni_path)
         );
         if run == Run::Real {
             bail!(remedy);
         }
         output::warn(remedy);
     }
-    let cache = Cache::read(&options.cache, &options.cni_path)?;
-    let calls = BTreeMap::from_iter(cache.calls.iter().map(|call| (&call.target.id, call)));
-    let attachments = BTreeMap::from_iter(inventory.attachments.iter().map(|one| (one.id(), one)));
+    progress.go_through(host, &inventory, &reference, places, run)?;
 
-    let (mut handed, mut failed) = (Vec::new(), 0);
-    for id in engine::hand_back_order(host, inventory.records())? {
-        let Some(attachment) = attachments.get(&id) else {
-            continue;
-        };
-        let call = calls.get(&id).copied();
-        let (label, notes) = match hand_back(host, attachment, call, &reference, run) {
-            Ok((Fate::HandedBack(_), notes)) => {
-                handed.push(&attachment.record);
-                (styled(style, words.hand_back), notes)
-            }
-            Ok((Fate::Released, _)) => (styled(style, words.release), vec!["it is dead".into()]),
-            Ok((Fate::Forgotten, _)) => {
-                let why = "the reference plugins have removed or replaced it";
-                (styled(style, words.forget), vec![why.into()])
-            }
-            Err(error) => {
-                failed += 1;
-                (styled(BAD, "cannot hand back"), vec![format!("{error:#}")])
-            }
-        };
-        output::print(&paragraph(&label, &inventory.names.title(&id), &notes))?;
-    }
-
+    let (
+        words,
+        Progress {
+            handed,
+            done,
+            failures,
+        },
+    ) = (Words::of(run), progress);
+    output::print(&(done + &failures.concat()))?;
     let tally = format!("{} {}", words.hand_back, count(handed.len(), "attachment"));
-    if failed > 0 {
+    if !failures.is_empty() {
         let rest = "Holdfast's tables stay: see to those, and run this again";
-        output::print(&format!("{tally}, and failed on {failed}\n{rest}\n"))?;
+        output::print(&format!(
+            "{tally}, and failed on {}\n{rest}\n",
+            failures.len()
+        ))?;
         return Ok(ExitCode::FAILURE);
     }
     output::print(&format!("{tally}\n"))?;
     let exposed = engine::leave_host(host, run)?;
     output::print(&closing(&words, &exposed, &handed))?;
     Ok(ExitCode::SUCCESS)
+}
+
+impl Progress {
+    fn go_through(
+        &mut self,
+        host: &Host,
+        inventory: &Inventory,
+        reference: &Reference,
+        places: &Places,
+        run: Run,
+    ) -> Result<()> {
+        let (words, cache) = (Words::of(run), Cache::read(places)?);
+        let calls = BTreeMap::from_iter(cache.calls.iter().map(|call| (&call.target.id, call)));
+        let attachments =
+            BTreeMap::from_iter(inventory.attachments.iter().map(|one| (one.id(), one)));
+        for id in engine::hand_back_order(host, inventory.records())? {
+            let Some(attachment) = attachments.get(&id) else {
+                continue;
+            };
+            let (title, call) = (inventory.names.title(&id), calls.get(&id).copied());
+            let (word, notes) = match hand_back(host, attachment, call, reference, run) {
+                Ok((Fate::HandedBack(_), notes)) => {
+                    self.handed.push(attachment.record.clone());
+                    (words.hand_back, notes)
+                }
+                Ok((Fate::Released, _)) => (words.release, vec!["it is dead".into()]),
+                Ok((Fate::Forgotten, _)) => {
+                    let why = "the reference plugins have removed or replaced it";
+                    (words.forget, vec![why.into()])
+                }
+                Err(error) => {
+                    let label = styled(BAD, "cannot hand back");
+                    self.failures
+                        .push(paragraph(&label, &title, &[format!("{error:#}")]));
+                    continue;
+                }
+            };
+            self.done += &paragraph(&styled(words.style, word), &title, &notes);
+        }
+        Ok(())
+    }
 }
 
 pub fn uses_checkpoint(record: &Record) -> bool {
@@ -159,7 +218,7 @@ fn hand_back(
     Ok((fate, notes))
 }
 
-fn closing(words: &Words, exposed: &[String], handed: &[&Record]) -> String {
+fn closing(words: &Words, exposed: &[String], handed: &[Record]) -> String {
     let mut text = format!("{} Holdfast's tables, chains and link tags\n", words.remove);
     let note = styled(DOUBTFUL, "note:");
     if !exposed.is_empty() {
@@ -175,7 +234,7 @@ fn closing(words: &Words, exposed: &[String], handed: &[&Record]) -> String {
              rules, and once they have gone, another hand-back removes those\n"
         );
     }
-    if handed.iter().copied().any(uses_checkpoint) {
+    if handed.iter().any(uses_checkpoint) {
         text += &format!(
             "{note} the reference has no checkpoint: take it out of your lists, and keep\n      \
              its file until these containers have gone\n"

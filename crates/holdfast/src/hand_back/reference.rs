@@ -12,6 +12,8 @@ use model::{BackendKind, Need, Part, Record};
 use netfilter::{Backend, Flavour};
 use plugins::{BUILTINS, checkpoint, host_local};
 
+use crate::inventory::Inventory;
+
 pub struct Reference {
     /// The plugins that the records need, and that are missing or still Holdfast's.
     pub lacking: Vec<String>,
@@ -21,9 +23,10 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn find(records: &[&Record], search_path: &str) -> Result<Self> {
+    pub fn find(inventory: &Inventory, search_path: &str) -> Result<Self> {
+        let records = || inventory.running().map(|one| &one.record);
         let mut doing_nat = BTreeSet::new();
-        for record in records {
+        for record in records() {
             let parts = [Part::Interface, Part::Ports].into_iter();
             doing_nat.extend(parts.filter_map(|part| plugin_of(record, part)));
         }
@@ -32,7 +35,7 @@ impl Reference {
             has_nftables: BTreeMap::new(),
             has_iptables: Flavour::of_host()?.is_some(),
         };
-        for name in plugins_needed_by(records.iter().copied()) {
+        for name in plugins_needed_by(records()) {
             match locate(name, search_path) {
                 Some(file) if Release::of(&file)? == Release::None => {
                     if doing_nat.contains(name) {
@@ -124,7 +127,12 @@ fn has_nftables(file: &Path) -> Result<bool> {
     let failed = || format!("cannot ask {file:?} for its versions");
     let mut command = Command::new(file);
     let input = br#"{"cniVersion":"1.0.0"}"#;
-    let output = program::run(command.env("CNI_COMMAND", "VERSION"), input).with_context(failed)?;
+    let output = program::run(
+        command.env("CNI_COMMAND", "VERSION"),
+        input,
+        cni::json::SIZE_LIMIT,
+    )
+    .with_context(failed)?;
     ensure!(output.status.success(), "{}: {}", failed(), output.status);
     let answer = cni::json::parse("its answer", &output.stdout).with_context(failed)?;
     let versions = cni::json::Field::root(&answer).get("supportedVersions");

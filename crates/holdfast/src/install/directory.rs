@@ -3,16 +3,21 @@
 //! A runtime may start a plugin at any moment, and the power may go. So a name always leads to a
 //! whole program, and a former file is on disk in its second place before it loses its first.
 
-use std::fs::{self, DirBuilder, File, Metadata, Permissions};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use deadline::Backoff;
 use kernel::Release;
+
+use crate::output;
 
 /// The .deb sends other packages' files here too, so the name is fixed.
 const FORMER: &str = ".before-holdfast";
+const LOCK: &str = ".holdfast.lock";
 const MODE: u32 = 0o755;
 
 /// What has a plugin's name.
@@ -25,8 +30,58 @@ pub enum Occupant {
 
 pub struct Directory {
     path: PathBuf,
-    /// Locked, so that installers take turns.
     handle: File,
+    _lock: Lock,
+}
+
+/// Makes installers take turns. Any user could lock the directory itself, but not this file.
+struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    fn acquire(path: PathBuf) -> io::Result<Self> {
+        let mut backoff = Backoff::new(deadline::for_locks());
+        loop {
+            let mut options = OpenOptions::new();
+            let file = options.append(true).create(true).mode(0o600).open(&path)?;
+            match file.try_lock() {
+                // Its last holder may have removed it since it was opened.
+                Ok(()) if file.metadata()?.nlink() == 0 => {}
+                Ok(()) => return Ok(Self { path, _file: file }),
+                Err(TryLockError::WouldBlock) if backoff.pause() => {}
+                Err(TryLockError::WouldBlock) => {
+                    return Err(io::Error::other(
+                        "another holdfast install or uninstall holds it",
+                    ));
+                }
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        remove(&self.path).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    }
+}
+
+/// An installed file, which may then lose its name.
+pub struct Program(File);
+
+impl Program {
+    /// The kernel lets nobody write to a file that a process runs, in whichever namespace.
+    pub fn runs_though_replaced(&self) -> bool {
+        let is_replaced = self.0.metadata().is_ok_and(|file| file.nlink() == 0);
+        let reopen = || {
+            OpenOptions::new()
+                .write(true)
+                .open(format!("/proc/self/fd/{}", self.0.as_raw_fd()))
+        };
+        is_replaced && reopen().is_err_and(|error| error.kind() == ErrorKind::ExecutableFileBusy)
+    }
 }
 
 /// A program on disk beside its place. Unless it is put there, dropping it deletes it.
@@ -39,10 +94,19 @@ impl Directory {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let open = File::open(path).and_then(|handle| handle.lock().map(|()| handle));
-        let handle = open.with_context(|| format!("cannot open the directory {path:?}"))?;
-        let path = path.into();
-        Ok(Self { path, handle })
+        let handle =
+            File::open(path).with_context(|| format!("cannot open the directory {path:?}"))?;
+        let lock = path.join(LOCK);
+        deadline::set_limit(engine::Settings::load(plugins::VOCABULARY).timeout);
+        Ok(Self {
+            path: path.into(),
+            handle,
+            _lock: Lock::acquire(lock.clone()).with_context(|| format!("cannot lock {lock:?}"))?,
+        })
+    }
+
+    pub fn open_program(&self, name: &str) -> Option<Program> {
+        File::open(self.file(name)).ok().map(Program)
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use engine::Settings;
+use engine::{Run, Settings};
 
-use super::directory::{Directory, Occupant};
+use super::directory::{Directory, Occupant, Program};
 use super::{CHECKPOINT, PLUGINS};
-use crate::cli::{self, Handover, Uninstall};
+use crate::cli::{Places, Uninstall};
 use crate::hand_back;
 use crate::inventory::Inventory;
 use crate::output::{self, DOUBTFUL, PLAIN, count, plain, styled};
@@ -38,19 +38,28 @@ impl Fate {
 
 pub fn run(options: &Uninstall) -> Result<ExitCode> {
     let directory = Directory::open(&options.to)?;
-    let hands_back = !options.files_only && has_journals()?;
-    if hands_back {
-        provide_for_running_containers(&directory)?;
+    if options.files_only || !has_journals()? {
+        return put_files_back(&directory, options).map(|()| ExitCode::SUCCESS);
     }
+    provide_for_running_containers(&directory)?;
+    let places = |cni_path| Places {
+        cni_path,
+        ..Places::usual()
+    };
+    let (formers, installed) = (directory.former(""), options.to.display());
+    let progress = hand_back::begin(&places(format!("{}:{installed}", formers.display())))?;
+
+    let programs = PLUGINS.map(|name| directory.open_program(name));
     put_files_back(&directory, options)?;
-    if !hands_back {
-        return Ok(ExitCode::SUCCESS);
+    // What a call that is under way sets up has to be handed back too.
+    let have_ended =
+        || Ok::<_, anyhow::Error>(!programs.iter().flatten().any(Program::runs_though_replaced));
+    if !deadline::poll(deadline::for_locks(), have_ended)? {
+        output::warn(
+            "one of Holdfast's plugins still runs: run holdfast hand-back once it has ended",
+        );
     }
-    hand_back::run(&Handover {
-        cni_path: options.to.to_string_lossy().into(),
-        cache: cli::CACHE.into(),
-        dry_run: false,
-    })
+    hand_back::finish(progress, &places(installed.to_string()), Run::Real)
 }
 
 /// A chroot has none, and the rules that can be seen from it belong to the machine around it.

@@ -5,6 +5,7 @@ mod selector;
 use std::collections::BTreeMap;
 
 use cni::AttachmentId;
+use kernel::program::quoted;
 use model::Record;
 
 pub use self::selector::{Fit, Selector, prefer_containers};
@@ -59,17 +60,9 @@ impl Names {
     /// A [`Selector`] for just this attachment, as a word that is safe to paste into a shell.
     pub fn argument(&self, id: &AttachmentId) -> String {
         let short = self.short(&id.container);
-        let word = match self.containers.get(&id.container) {
-            Some(2..) => format!("{}/{short}/{}", id.network, id.ifname),
-            _ => short.into(),
-        };
-        if word
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "/_.-".contains(c))
-        {
-            word
-        } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
+        match self.containers.get(&id.container) {
+            Some(2..) => quoted(&format!("{}/{short}/{}", id.network, id.ifname)),
+            _ => quoted(short),
         }
     }
 

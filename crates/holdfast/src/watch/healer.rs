@@ -79,7 +79,8 @@ impl Healer {
     ) -> Result<bool> {
         let present: BTreeSet<_> = inventory.attachments.iter().map(Attachment::id).collect();
         self.followups.retain(|id, _| present.contains(id));
-        let stale_rules = engine::remove_stale_rules(host, None, inventory.records());
+        let stale_rules = engine::remove_stale_rules(host, None, inventory.records())
+            .and(engine::guard_idle_links(host));
         let unsound = self.heal(host, inventory, suspicion)?;
         let sound = inventory
             .running()

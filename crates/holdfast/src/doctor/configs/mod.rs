@@ -1,7 +1,6 @@
 //! The network configurations that runtimes will read. Our plugins judge their
 //! own settings, through STATUS; no other plugin is given a call.
 
-mod files;
 mod overlap;
 mod remarks;
 
@@ -20,22 +19,19 @@ use serde_json::Value;
 use self::remarks::Remark;
 use super::{Finding, Severity};
 use crate::cli::{self, Doctor};
-use crate::podman;
-
-/// containerd's and Nomad's.
-const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];
+use crate::{conflist, podman};
 
 /// `known` are the host's findings. What they say is not the fault of each list that it fails.
 pub(super) fn check(host: &Host, options: &Doctor, known: &[Finding]) -> Result<Vec<Finding>> {
     let known = Vec::from_iter(known.iter().flat_map(|finding| &finding.details));
     let mut paths = options.config.clone();
     if paths.is_empty() {
-        paths.extend(USUAL_DIRECTORIES.map(PathBuf::from));
+        paths.extend(conflist::USUAL_DIRECTORIES.map(PathBuf::from));
         paths.retain(|path| path.exists());
     }
     let (mut findings, mut is_ours) = (Vec::new(), BTreeMap::new());
     for path in &paths {
-        for file in files::at(path).with_context(|| format!("cannot list {path:?}"))? {
+        for file in conflist::at(path).with_context(|| format!("cannot list {path:?}"))? {
             let mut reader = Reader {
                 host,
                 search_path: options.cni_path.clone(),
@@ -84,9 +80,9 @@ impl Reader<'_> {
     }
 
     fn read(&mut self, file: &Path) -> Result<()> {
-        let list = files::read(file)?;
+        let list = conflist::read(file)?;
         let plugins = match list.root() {
-            root if !files::is_a_list(file) && root.has("type") => vec![root],
+            root if !conflist::is_a_list(file) && root.has("type") => vec![root],
             root => root.get("plugins").each(Ok)?,
         };
         if plugins.is_empty() {
@@ -169,7 +165,7 @@ impl Reader<'_> {
     fn invocation(&self, list: &Config, kind: &Field, input: Value) -> Result<Invocation> {
         Ok(Invocation {
             search_path: self.search_path.clone(),
-            ..Invocation::new(list, kind, input)?
+            ..Invocation::new(list, kind, &input)?
         })
     }
 

@@ -12,6 +12,7 @@ mod tests;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use kernel::program::quoted;
 use kernel::{Family, Listener, MAIN_TABLE, NextHop, Process};
 use model::{Difference, Problem};
 
@@ -187,16 +188,10 @@ fn forwards(host: &HostFacts, family: Family, links: &[u32]) -> Judgement {
             ),
         },
     };
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/._-".contains(c);
     let cause = format!("{family} forwarding is off for {scope}");
     Err(Failure::new(Stage::Forwarding, Kind::Forwarding, cause)
         .fix("turn it on, also in /etc/sysctl.d or the network manager's settings:")
-        .command(
-            sysctl
-                .chars()
-                .all(is_plain)
-                .then(|| format!("sysctl -w {sysctl}=1")),
-        ))
+        .command(format!("sysctl -w {}=1", quoted(&sysctl))))
 }
 
 fn forwarding(trail: &mut Trail, host: &HostFacts, family: Family, links: &[u32]) -> Judgement {

@@ -77,6 +77,18 @@ pub fn on_host(host: &HostFacts, journey: &Journey, leg: &Leg, heading: Heading)
         _ => (Kind::Drop, format!("dropped by {rule}")),
     };
     let failure = Failure::new(stage, kind, cause).details(description.text.clone());
+    // firewalld 2 owns its table, so the kernel refuses anybody else's rule there.
+    if place.table == "firewalld" {
+        return Err(match place.chain.ends_with("_dnat") {
+            true => failure
+                .fix("firewalld has StrictForwardPorts=yes, and rejects a published port that it has \
+                      not been told of. Set that to no in /etc/firewalld/firewalld.conf, or allow this one:")
+                .command(forward_port_command(leg)),
+            false => failure
+                .fix("unless that is meant, allow it with firewall-cmd. To find the zone or policy:")
+                .command("firewall-cmd --list-all-zones; firewall-cmd --list-all-policies".to_owned()),
+        });
+    }
     let is_ufw = leg.chains.iter().any(|chain| chain.starts_with("ufw"));
     let is_a_default = place.handle.is_none() || place.chain.contains("-reject-");
     if is_ufw
@@ -210,6 +222,20 @@ fn nft_accept(packet: &Packet, heading: Heading) -> String {
             from.port()
         ),
         Heading::Out => format!("{ip} saddr {} {to_port}", from.ip()),
+    }
+}
+
+fn forward_port_command(leg: &Leg) -> String {
+    let (port, to) = (leg.first.destination.port(), leg.last.destination);
+    let (protocol, address, to_port) = (protocol_of(leg.last.transport), to.ip(), to.port());
+    match Family::of(address) {
+        Family::V4 => format!(
+            "firewall-cmd --add-forward-port=port={port}:proto={protocol}:toport={to_port}:toaddr={address}"
+        ),
+        Family::V6 => format!(
+            "firewall-cmd --add-rich-rule 'rule family=ipv6 forward-port port={port} \
+             protocol={protocol} to-port={to_port} to-addr={address}'"
+        ),
     }
 }
 
