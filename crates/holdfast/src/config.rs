@@ -93,7 +93,7 @@ fn general(settings: &Settings) -> Vec<General> {
         (
             "backend",
             backend.map(|(name, _)| name).into(),
-            "chosen at each ADD",
+            "iptables, where that works",
         ),
         ("repair", repair.into(), "for Nomad, or as checkpoint says"),
         ("state_dir", directory.into(), ""),

@@ -147,7 +147,11 @@ impl Overrides {
 
     /// `config` with the file's keys for that plugin; `None` if there are none.
     pub fn apply(&self, plugin: &str, config: &Config) -> Option<Config> {
-        let (config, applied) = overlay(plugin, config, self.of_network(&config.network));
+        let overrides = self.of_network(&config.network);
+        if overrides.is_empty() {
+            return None;
+        }
+        let (config, applied) = overlay(plugin, config, overrides);
         (!applied.is_empty()).then_some(config)
     }
 
