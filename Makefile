@@ -4,7 +4,7 @@ CARGO_TARGET_DIR ?= target
 DIST ?= $(CARGO_TARGET_DIR)/dist
 
 # A network test spends much of its time waiting for the kernel.
-export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
+export RUST_TEST_THREADS ?= $(shell echo $$((3 * $$(nproc))))
 
 CNIDIR ?= /opt/cni/bin
 PREFIX ?= /usr/local
@@ -47,7 +47,7 @@ put = umask 022 && to="$(DESTDIR)$(2)" && draft="$${to%/*}/.$${to\#\#*/}.new" &&
 	|| { rm -f "$$draft"; exit 1; }; } && echo "installed $$to"
 
 .PHONY: build install install-command uninstall dist stage tarball image deb rpm
-.PHONY: demo bench test test-unit test-quick test-vm test-arm64 test-full-sweep soak
+.PHONY: demo bench test test-all test-rest test-debian test-unit test-quick test-vm test-arm64 test-full-sweep soak
 
 build:
 	$(BUILD) $(if $(IS_CROSS),--target $(TRIPLE)) --package holdfast-plugins --package holdfast
@@ -120,20 +120,41 @@ bench:
 demo:
 	@$(CARGO) run --quiet --package holdfast-integration --bin demo
 
+# What `make test` leaves to `make test-all`: whole suites, and by name some tests of the others.
+SLOW_SUITES := crash hosts runtimes soak upgrade
+SLOW_TESTS := ::iptables_legacy packaging:: distributions:: gates:: tampering:: cost:: systemd_networkd firewalld
+SUITES := $(basename $(notdir $(wildcard integration/tests/*)))
+QUICK_SUITES := $(filter-out $(SLOW_SUITES),$(SUITES))
+# $(call suites,NAMES) runs those of integration/tests.
+suites = $(CARGO) test --package holdfast-integration --no-fail-fast $(addprefix --test ,$(1))
+
+# Every plugin, verb and command.
 test:
-	$(CARGO) test --workspace --no-fail-fast
+	$(CARGO) test --workspace --exclude holdfast-integration --no-fail-fast
+	$(call suites,$(QUICK_SUITES)) -- $(addprefix --skip ,$(SLOW_TESTS))
+
+test-quick: test
+
+test-all: test test-rest test-debian test-vm test-arm64
+
+test-rest:
+	$(CARGO) test --package holdfast-integration --lib --bins
+	$(CARGO) test --package holdfast-integration --doc
+	$(call suites,$(QUICK_SUITES)) -- $(SLOW_TESTS)
+	$(call suites,$(SLOW_SUITES))
+
+# The rules and the takeover, with the iptables and nft of the releases before and after Debian 12.
+RULE_TESTS := ::iptables_nft takeover:: portmap:: iptables:: other_rules:: mixed:: exemptions:: saved_rulesets:: \
+	native_rules:: moving_back:: adopt:: hand_back::
+test-debian:
+	for release in 11 13; do \
+		HOLDFAST_DEBIAN=$$release $(call suites,chain compat handover restart shared_host) -- $(RULE_TESTS) || exit; \
+	done
 
 # The decisions: plans, the diff, ports, reclaim, addresses and the migration. They need no namespace.
 test-unit:
 	$(CARGO) test --package holdfast-plugins --package holdfast-model --package holdfast-state \
 		--package holdfast-ipam --package holdfast-cni --package holdfast-engine --package holdfast-settings
-
-# Without the real runtimes, the crash sweeps, the packages, the upgrade, the random hosts and the soak.
-test-quick:
-	$(CARGO) test --workspace --exclude holdfast-integration
-	$(CARGO) test --package holdfast-integration --test harness --test chain --test restart --test compat \
-		--test shared_host --test living --test plugins --test settings --test handover --test why
-	$(CARGO) test --package holdfast-integration --test command -- --skip packaging::
 
 # The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
@@ -143,11 +164,11 @@ test-vm:
 test-arm64:
 	$(CARGO) run --package holdfast-integration --bin vm -- --arm64
 
-# Several runtimes at once, beside kills, flushes and repairs. `make test` has a minute of it.
+# Several runtimes at once, beside kills, flushes and repairs. `make test-all` has a minute of it.
 SOAK_SECONDS ?= 1800
 soak:
 	HOLDFAST_SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --package holdfast-integration --test soak
 
-# Every kill point and power cut, where `make test` takes a share of some.
+# Every kill point and power cut, where `make test-all` takes a share of some.
 test-full-sweep:
 	HOLDFAST_SWEEP=full $(CARGO) test --package holdfast-integration --test crash

@@ -9,7 +9,7 @@ use crate::scene::{
     Chain, Guest, Job, assert_no_address_twice, assert_no_rule_twice, forward_only_by_rule,
     repairing, serve_outside,
 };
-use crate::sweep::{Axe, sweep_by_plainness};
+use crate::sweep::{Aim, Axe, is_full, sweep_by_plainness};
 
 /// The victim's, and also that of whoever came before it and comes after.
 const PORT: u16 = 8080;
@@ -153,6 +153,10 @@ impl Stage {
 }
 
 fn trial(case: &Case, axe: &mut Axe) {
+    // The main case has the kills in between, on which the back end has no bearing.
+    if case.backend != Backend::IptablesNft && !is_full() {
+        axe.aim = Aim::AroundRules;
+    }
     let mut stage = Stage::set(case);
     let mut victim = stage.prepare(case);
     let outcome = stage.run(case.work, &mut victim.job, |call: &Call| axe.launch(call));

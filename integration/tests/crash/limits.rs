@@ -6,7 +6,7 @@ use holdfast_integration::{
 use serde_json::{Value, json};
 
 use crate::scene::{Chain, Job};
-use crate::sweep::{Axe, EVERY_POINT, sweep};
+use crate::sweep::{Aim, Axe, EVERY_POINT, sweep};
 
 const INPUT_BYTES: usize = 16 << 20;
 const JSON_DEPTH: usize = 128;
@@ -197,7 +197,7 @@ fn twenty_thousand_mappings_are_made_all_or_not_at_all() {
             attachment.capabilities = many_mappings(count.into()).capabilities;
 
             let call = host.call("portmap", Verb::Add, &attachment);
-            axe.aim = "nftables";
+            axe.aim = Aim::Rules;
             let output = host.enter(|| axe.launch(&call));
             if axe.spared(call.interpret(&output).map(drop)) {
                 for port in [1, count / 2, count] {

@@ -46,11 +46,21 @@ pub fn seed() -> usize {
     env::var("HOLDFAST_SEED").map_or(0, |seed| seed.parse().expect("a number in HOLDFAST_SEED"))
 }
 
+/// Which changes are counted.
+#[derive(Clone, Copy)]
+pub enum Aim {
+    All,
+    /// Those of the rules.
+    Rules,
+    /// Those, and the one after each: every state that the rules pass through.
+    AroundRules,
+}
+
 /// Kills a chain just before one of its changes, counted over all of its processes.
 pub struct Axe {
     changes_left: usize,
-    /// Only the changes whose description has this in it are counted.
-    pub aim: &'static str,
+    pub aim: Aim,
+    follows_rules: bool,
     syncs: Syncs,
     /// The change that was prevented.
     struck: Option<String>,
@@ -60,7 +70,8 @@ impl Axe {
     pub fn before_change(index: usize) -> Self {
         Self {
             changes_left: index,
-            aim: "",
+            aim: Aim::All,
+            follows_rules: false,
             syncs: Syncs::Honoured,
             struck: None,
         }
@@ -75,7 +86,7 @@ impl Axe {
 
     pub fn launch(&mut self, call: &Call) -> Output {
         trace(call, self.syncs, &mut |syscall: &Syscall| {
-            let Some(change) = syscall.change().filter(|change| change.contains(self.aim)) else {
+            let Some(change) = syscall.change().filter(|change| self.counts(change)) else {
                 return Verdict::Run;
             };
             if self.changes_left > 0 {
@@ -85,6 +96,16 @@ impl Axe {
             self.struck = Some(format!("{}: {change}", syscall.program()));
             Verdict::Kill
         })
+    }
+
+    fn counts(&mut self, change: &str) -> bool {
+        let is_of_rules = change.contains("nftables") || change.contains("an iptables table");
+        let follows_rules = std::mem::replace(&mut self.follows_rules, is_of_rules);
+        match self.aim {
+            Aim::All => true,
+            Aim::Rules => is_of_rules,
+            Aim::AroundRules => is_of_rules || follows_rules,
+        }
     }
 
     /// Whether the runtime was told of success. Only the axe may have made the chain fail.

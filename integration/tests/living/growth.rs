@@ -93,12 +93,15 @@ fn the_last_boots_dead_keep_no_other_networks_add_waiting() {
 
 #[test]
 fn the_last_boots_dead_keep_no_other_networks_add_waiting_on_iptables() {
+    assert_the_dead_cost(0, Backend::IptablesNft, &lean(elsewhere()));
     assert_the_dead_cost(0, Backend::IptablesLegacy, &lean(elsewhere()));
 }
 
 #[test]
 fn the_last_boots_dead_cost_their_own_network_one_read_of_their_journals() {
-    assert_the_dead_cost(DEAD, Backend::Nftables, &lean(ipv4()));
+    for backend in [Backend::IptablesNft, Backend::Nftables] {
+        assert_the_dead_cost(DEAD, backend, &lean(ipv4()));
+    }
 }
 
 const PORTS: u16 = 100;
@@ -147,7 +150,9 @@ fn a_wildcard_on_ports_that_another_has_by_host_ip_reads_no_journal_for_each_on_
 
 #[test]
 fn taking_many_ports_from_one_container_reads_no_journal_for_each() {
-    assert_costs_about_the_same_beside(Backend::Nftables, on_many_ports("elder", ""));
+    for backend in [Backend::IptablesNft, Backend::Nftables] {
+        assert_costs_about_the_same_beside(backend, on_many_ports("elder", ""));
+    }
 }
 
 /// Attaches a crowd, and ends it with no DEL.

@@ -78,7 +78,7 @@ fn check_repair_and_del_work() {
 #[test]
 fn check_repair_and_del_work_for_nomad_whose_leases_are_in_a_full_run() {
     let troubles = [Trouble::NoBlocks, Trouble::NoInodes];
-    for_each_trouble(Backend::Nftables, &troubles, |host, begin_trouble| {
+    for_each_trouble(Backend::IptablesNft, &troubles, |host, begin_trouble| {
         let job = host.launch(Attachment::nomad("job").port(8080, SERVED_PORT));
         begin_trouble();
         assert_checked_repaired_and_removed(host, &job);
@@ -87,33 +87,37 @@ fn check_repair_and_del_work_for_nomad_whose_leases_are_in_a_full_run() {
 
 #[test]
 fn adds_at_once_each_get_an_address_of_their_own() {
-    for_each_trouble(Backend::Nftables, &Trouble::ALL, |host, begin_trouble| {
-        let containers = ["a", "b", "c", "d"].map(|id| host.container(id));
-        begin_trouble();
+    for_each_trouble(
+        Backend::IptablesNft,
+        &Trouble::ALL,
+        |host, begin_trouble| {
+            let containers = ["a", "b", "c", "d"].map(|id| host.container(id));
+            begin_trouble();
 
-        let workloads: Vec<Workload> = thread::scope(|scope| {
-            let start = |(container, port): (Container, u16)| {
-                scope.spawn(move || {
-                    container.serve(SERVED_PORT);
-                    let attachment = Attachment::new(&ipv4(), container.name());
-                    let attachment = host.attach(attachment.port(port, SERVED_PORT));
-                    Workload {
-                        container,
-                        attachment,
-                    }
-                })
-            };
-            let adds: Vec<_> = containers.into_iter().zip(8080..).map(start).collect();
-            adds.into_iter().map(|add| add.join().unwrap()).collect()
-        });
+            let workloads: Vec<Workload> = thread::scope(|scope| {
+                let start = |(container, port): (Container, u16)| {
+                    scope.spawn(move || {
+                        container.serve(SERVED_PORT);
+                        let attachment = Attachment::new(&ipv4(), container.name());
+                        let attachment = host.attach(attachment.port(port, SERVED_PORT));
+                        Workload {
+                            container,
+                            attachment,
+                        }
+                    })
+                };
+                let adds: Vec<_> = containers.into_iter().zip(8080..).map(start).collect();
+                adds.into_iter().map(|add| add.join().unwrap()).collect()
+            });
 
-        assert_eq!(host.leases().len(), workloads.len());
-        for workload in &workloads {
-            host.assert_works(workload);
-            host.del(&workload.attachment).unwrap();
-        }
-        host.assert_clean();
-    });
+            assert_eq!(host.leases().len(), workloads.len());
+            for workload in &workloads {
+                host.assert_works(workload);
+                host.del(&workload.attachment).unwrap();
+            }
+            host.assert_clean();
+        },
+    );
 }
 
 #[test]
@@ -132,29 +136,33 @@ fn a_del_still_waits_for_the_add_that_is_under_way() {
         "web",
     );
 
-    for_each_trouble(Backend::Nftables, &Trouble::ALL, |host, begin_trouble| {
-        host.install_script("slow", &slow_ipam);
-        let _container = host.container("web");
-        begin_trouble();
+    for_each_trouble(
+        Backend::IptablesNft,
+        &Trouble::ALL,
+        |host, begin_trouble| {
+            host.install_script("slow", &slow_ipam);
+            let _container = host.container("web");
+            begin_trouble();
 
-        let impatient_del = host
-            .call("bridge", Verb::Del, &web)
-            .with_env("HOLDFAST_TIMEOUT", "1");
-        let (add, del) = thread::scope(|scope| {
-            let add = scope.spawn(|| host.add(&mut web.clone()));
-            wait_until("the IPAM plugin", || {
-                add.is_finished() || host.enter(|| fs::exists(&started).unwrap())
+            let impatient_del = host
+                .call("bridge", Verb::Del, &web)
+                .with_env("HOLDFAST_TIMEOUT", "1");
+            let (add, del) = thread::scope(|scope| {
+                let add = scope.spawn(|| host.add(&mut web.clone()));
+                wait_until("the IPAM plugin", || {
+                    add.is_finished() || host.enter(|| fs::exists(&started).unwrap())
+                });
+                let del = host.run(&impatient_del);
+                host.write(&released, "");
+                (add.join().unwrap(), del)
             });
-            let del = host.run(&impatient_del);
-            host.write(&released, "");
-            (add.join().unwrap(), del)
-        });
 
-        add.unwrap();
-        assert_eq!(
-            del.unwrap_err().code,
-            11,
-            "the code for \"try again later\""
-        );
-    });
+            add.unwrap();
+            assert_eq!(
+                del.unwrap_err().code,
+                11,
+                "the code for \"try again later\""
+            );
+        },
+    );
 }
