@@ -105,7 +105,7 @@ fn conditions_that_were_lost_are_noticed_and_put_back() {
 
 fn the_mark_bit_is_the_one_asked_for(host: Host) {
     // Whoever else uses the default bit must not find it set.
-    let guard = "nft 'table ip guard { chain out {
+    let guard = "nft 'table ip guard { chain leaving {
         type filter hook postrouting priority 50; meta mark & 0x2000 != 0 drop
         ip saddr 127.0.0.1 ip daddr 10.1.0.0/24 ct state new meta mark & 0x20 == 0 drop; }; }'";
     let web = host.start_web(&network(json!({"markMasqBit": 5})));

@@ -159,6 +159,7 @@ fn gc_leaves_no_file_of_a_del_that_stopped_halfway() {
     let host = need!(Host::new());
     let earlier = host.launch(publishing(&one_address(), "earlier")).kill();
     host.del(&earlier).unwrap();
+    host.sh("exec holdfast gc");
     let usual_files = host.files("/run/holdfast");
     let dead = host.launch(publishing(&one_address(), "web")).kill();
     host.run(&host.call("portmap", Verb::Del, &dead)).unwrap();

@@ -37,7 +37,14 @@ fn flood(from: &Node, to: &Node, address: std::net::IpAddr) -> (usize, usize) {
             .unwrap();
     }
     let sending = start.elapsed().as_secs_f64() + 1.0;
-    let arrived = (0..SENT).take_while(|_| receiver.recv(&mut [0; DATAGRAM]).is_ok());
+    // A wait with a timeout is cut short when another test's child ends.
+    let outcomes = std::iter::repeat_with(|| {
+        receiver
+            .recv(&mut [0; DATAGRAM])
+            .map_err(|error| error.kind())
+    });
+    let outcomes = outcomes.filter(|outcome| *outcome != Err(std::io::ErrorKind::Interrupted));
+    let arrived = outcomes.take(SENT).take_while(Result::is_ok);
     let allowed = 2 * BURST + (BYTES_PER_SECOND as f64 * sending) as usize;
     (arrived.count(), allowed / DATAGRAM)
 }

@@ -131,7 +131,7 @@ impl Report {
             }
         }
         let is_past = |name: &str| {
-            ["event", "damaged", "_total"]
+            ["event", "damaged", "_total", "conntrack_entries"]
                 .iter()
                 .any(|word| name.contains(word))
         };
