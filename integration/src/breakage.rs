@@ -94,6 +94,11 @@ impl Breakage {
             .collect()
     }
 
+    /// Whether it is a change that belongs to the container, which no healing undoes.
+    pub fn is_the_containers(&self) -> bool {
+        self.in_container && self.script != "ip link delete eth0"
+    }
+
     #[track_caller]
     pub fn apply(&self, host: &Host, workload: &Workload) {
         if self.in_container {

@@ -42,7 +42,7 @@ impl Drop for Daemon {
 pub struct Firewalld<'a> {
     host: &'a Host,
     socket: &'static str,
-    _daemons: [Daemon; 2],
+    daemons: [Daemon; 2],
 }
 
 /// A system bus that lets everyone in.
@@ -128,7 +128,7 @@ impl<'a> Firewalld<'a> {
         let started = Self {
             host,
             socket,
-            _daemons: [Daemon::start(&mut firewalld), bus],
+            daemons: [Daemon::start(&mut firewalld), bus],
         };
         wait_until("firewalld", || {
             let answer = started.call("getDefaultZone").output();
@@ -152,6 +152,10 @@ impl<'a> Firewalld<'a> {
         let answer = String::from_utf8(answer.stdout).unwrap();
         let quoted = answer.split('"').skip(1).step_by(2);
         quoted.map(Into::into).collect()
+    }
+
+    pub fn process(&self) -> u32 {
+        self.daemons[0].id()
     }
 
     pub fn reload(&self) {

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{
-    Attachment, CniResult, Container, HOST_V4, HOST_V6, Host, LOCALHOST, OUTSIDE_V4, OUTSIDE_V6,
+    Attachment, CniResult, Container, HOST_V4, HOST_V6, Host, LOCALHOST, Node, OUTSIDE_V4,
+    OUTSIDE_V6, wait_until,
 };
 
 /// Where every workload serves.
@@ -97,5 +98,51 @@ impl Host {
             let seen = container.assert_reaches(outside, "outside");
             assert_eq!(seen, host, "{name} is not masqueraded");
         }
+    }
+}
+
+impl Host {
+    /// Does as KubeVirt does: renames `eth0`, bridges it to a guest that gets its MAC and its addresses, and
+    /// leaves a dummy in its place. The guest serves under its own name.
+    pub fn guest_in(&self, workload: &Workload) -> Container {
+        let guest = self.container(&format!("{}-guest", workload.container.name()));
+        guest.serve(SERVED_PORT);
+        workload.container.hand_link_to(&guest, workload.result());
+        guest
+    }
+}
+
+impl Node {
+    /// See [`Host::guest_in`].
+    pub fn hand_link_to(&self, guest: &Container, result: &CniResult) {
+        self.sh(&format!(
+            "ip address flush dev eth0; ip link set eth0 down
+             ip link set eth0 name eth0-nic address 02:00:00:00:99:01 up
+             ip link add k6t-eth0 up type bridge; ip link set eth0-nic master k6t-eth0
+             # Or the guest's own broadcasts, coming back by hairpin, would move its MAC to this port.
+             bridge link set dev eth0-nic learning off
+             ip link add eth0 type veth peer name dummy
+             ip link add tap0 up master k6t-eth0 type veth peer name eth0 address {} netns {}",
+            result.mac(),
+            guest.path(),
+        ));
+        let mut script = "ip link set lo up; ip link set eth0 up".to_owned();
+        for ip in result.0["ips"].as_array().into_iter().flatten() {
+            let (address, gateway) = (&ip["address"], &ip["gateway"]);
+            let nodad = if address.to_string().contains(':') {
+                "nodad"
+            } else {
+                ""
+            };
+            script += &format!("; ip address add {address} dev eth0 {nodad}");
+            script += &format!("; ip route add default via {gateway} dev eth0 onlink");
+        }
+        guest.sh(&script);
+        wait_until("the guest's bridge", || {
+            self.sh("exec bridge link show")
+                .matches("forwarding")
+                .count()
+                == 2
+        });
     }
 }

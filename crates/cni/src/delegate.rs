@@ -14,6 +14,9 @@ use crate::error::excerpt;
 use crate::json::{self, Field};
 use crate::{CniResult, Code, Config, Error, Result, Target, Verb, Version};
 
+/// Where plugins are, if nothing says.
+pub const USUAL_SEARCH_PATH: &str = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni";
+
 /// Variables that are added to a plugin's environment.
 pub type Environment<'a> = &'a [(&'a str, String)];
 

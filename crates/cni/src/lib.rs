@@ -1,7 +1,9 @@
 //! The CNI protocol: environment, lenient JSON, versions, results, errors and delegation.
 
 mod args;
+pub mod cache;
 mod call;
+pub mod conflist;
 mod delegate;
 mod error;
 mod identity;
@@ -13,7 +15,7 @@ mod version;
 
 pub use args::Args;
 pub use call::{Config, Target, Verb, missing_previous};
-pub use delegate::{Environment, Invocation};
+pub use delegate::{Environment, Invocation, USUAL_SEARCH_PATH};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
 pub use result::{CniResult, Dns, Interface, IpConfig, read_routes};

@@ -3,7 +3,7 @@
 use cni::{CniResult, Config, Target};
 use model::{Definition, Part};
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Mandate};
 use crate::counters::{ListEntry, count_add};
 use crate::error::best_effort;
 use crate::request::Request;
@@ -37,6 +37,7 @@ pub fn add(
     }
     refuse_bad_settings(host, target)?;
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
+    attachment.mandate = Mandate::Add;
     let transaction = Transaction::new(&mut attachment, target, namespace.as_ref(), intent);
     let result = transaction.run(vec![request], Sync::BeforeEffects)?.pop();
     count_add(&attachment, ListEntry::Plugin(definition.name));

@@ -11,6 +11,17 @@ use crate::locks::AttachmentLock;
 use crate::notes::Flag;
 use crate::{Host, Result, journals, settings, tags};
 
+/// How far a call may go inside a container whose link exists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mandate {
+    /// All that is there belongs to the container.
+    Heal,
+    /// An operator has asked for it to be put back.
+    Restore,
+    /// The runtime is at work on the whole list.
+    Add,
+}
+
 pub(crate) struct Attachment<'h> {
     pub host: &'h Host,
     pub key: Key,
@@ -19,6 +30,7 @@ pub(crate) struct Attachment<'h> {
     file: journal::Result<RecordFile>,
     /// Whether this call has written any intent, and so may have had effects.
     pub has_written: bool,
+    pub mandate: Mandate,
     lock: Option<AttachmentLock>,
 }
 
@@ -40,6 +52,7 @@ impl<'h> Attachment<'h> {
             record: record.unwrap_or_else(unknown),
             file,
             has_written: false,
+            mandate: Mandate::Heal,
             lock: None,
         }
     }
@@ -158,6 +171,10 @@ impl<'h> Attachment<'h> {
         tags::stacked_link_of(namespace, &self.key, &self.record)
     }
 
+    pub fn may_write_inside(&self) -> bool {
+        self.mandate != Mandate::Heal || self.record.rebuild.is_some()
+    }
+
     pub fn is_deleted(&self) -> bool {
         Flag::Deleted.is_set(&self.key)
     }
@@ -166,7 +183,7 @@ impl<'h> Attachment<'h> {
     /// for Nomad, CHECK repairs.
     pub fn is_repaired_by_check(&self, target: &Target) -> bool {
         let is_asked = self.record.final_result().is_some_and(|end| end.repair);
-        let by_default = is_asked || target.args.get(NOMAD_ALLOCATION).is_some();
+        let by_default = is_asked || is_nomads(target);
         self.host.settings.repair.unwrap_or(by_default) && !self.is_deleted()
     }
 
@@ -178,4 +195,8 @@ impl<'h> Attachment<'h> {
             args: cni::Args::default(),
         }
     }
+}
+
+pub(crate) fn is_nomads(call: &Target) -> bool {
+    call.args.get(NOMAD_ALLOCATION).is_some()
 }

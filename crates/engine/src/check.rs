@@ -7,16 +7,18 @@ use kernel::Namespace;
 use model::{
     Definition, Difference, Ipam, Mode, Part, Problem, Record, Resource, Scope, summarise,
 };
-use netfilter::Purpose;
 
 use crate::adoption::{self, Adoption};
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, is_nomads};
 use crate::error::{Failures, despite_the_disk};
 use crate::facts::Lookup;
 use crate::reconcile::{self, Options, Report};
 use crate::request::Request;
 use crate::transaction::Intent;
-use crate::{Action, Error, Host, Result, events, leases, loopback, placement, readings, tags};
+use crate::{
+    Action, Error, Host, Result, events, leases, loopback, placement, readings, rebuild, stranded,
+    tags,
+};
 
 pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Target) -> Result<()> {
     let request = Request::read(host, definition, config, target, Intent::Repair)?;
@@ -34,12 +36,56 @@ pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Tar
         }
     };
     let mode = mode_of(&attachment, target);
-    check_plugin(
-        &mut attachment,
-        &request,
-        target,
-        Options::new(mode, namespace.as_ref()),
-    )
+    let options = Options::new(mode, namespace.as_ref());
+    let outcome = check_plugin(&mut attachment, &request, target, options);
+    match &namespace {
+        Some(namespace) if request.part != Part::Loopback => {
+            conclude(&mut attachment, target, namespace, mode, outcome)
+        }
+        _ => excuse_changes(&attachment, target, outcome),
+    }
+}
+
+/// Finishes any rebuild, and gives the runtime its answer.
+pub(crate) fn conclude(
+    attachment: &mut Attachment,
+    target: &Target,
+    namespace: &Namespace,
+    mode: Mode,
+    outcome: Result<()>,
+) -> Result<()> {
+    let mut failures = Failures::default();
+    failures.keep(excuse_changes(attachment, target, outcome));
+    if mode == Mode::Repair {
+        failures.keep(rebuild::finish(attachment, namespace));
+    } else if !attachment.is_beneath_a_call() {
+        let unfinished = rebuild::unfinished(&attachment.record);
+        failures
+            .0
+            .extend(unfinished.map(|one| Error::Differences(vec![one])));
+    }
+    if is_nomads(target) && !failures.0.is_empty() {
+        failures.keep(stranded::note_failed_check(attachment, namespace));
+    }
+    failures.into_result()
+}
+
+/// A failure would cost a healthy task of Nomad's its network, so what the container has changed is only logged.
+fn excuse_changes(attachment: &Attachment, target: &Target, outcome: Result<()>) -> Result<()> {
+    if !is_nomads(target) || attachment.record.rebuild.is_some() {
+        return outcome;
+    }
+    let mut changes = Vec::new();
+    let outcome = outcome.or_else(|error| error.without_changes(&mut changes));
+    if !changes.is_empty() {
+        events::log(
+            attachment.host,
+            Action::Change,
+            target,
+            &summarise(&changes, "; "),
+        );
+    }
+    outcome
 }
 
 pub(crate) fn mode_of(attachment: &Attachment, target: &Target) -> Mode {
@@ -69,7 +115,16 @@ pub(crate) fn check_plugin(
         request = readings::likelier(attachment, request, target, options);
         failures.keep(check_unrecorded(attachment, request, target, options));
     }
-    if let Ipam::External(plugin) = request.plugin.ipam() {
+    // The settings may name another IPAM plugin by now.
+    let ipam = match request.plugin.ipam() {
+        _ if request.part == Part::Interface && attachment.record.makes_interface() => {
+            attachment.record.spec().external_ipam
+        }
+        Ipam::External(plugin) => Some(plugin.clone()),
+        _ => None,
+    };
+    if let Some(mut plugin) = ipam {
+        plugin.args.clone_from(&target.args.0);
         let call = |environment: cni::Environment| {
             plugin.call(Verb::Check, Some(target), request.previous(), environment)
         };
@@ -239,12 +294,13 @@ fn look_again(
     if !repair.errors.is_empty() || repair.is_unfit_for_rules {
         return reconcile::compare(attachment, scope, options);
     }
-    // Ports change hands at any moment, and only the repair saw them under the host's lock.
-    let ports = Resource::Rules(Purpose::Ports);
+    // Ports change hands and firewalls are flushed at any moment. The repair saw the rules under the
+    // host's lock, and what happens to them afterwards is the next one's to mend.
+    let is_of_rules = |resource: &Resource| matches!(resource, Resource::Rules(_));
     let mut rest = scope.clone();
-    rest.retain(|resource| *resource != ports);
+    rest.retain(|resource| !is_of_rules(resource));
     let mut found = reconcile::compare(attachment, &rest, options)?;
-    let left = repair.left.iter().filter(|one| one.resource == ports);
+    let left = repair.left.iter().filter(|one| is_of_rules(&one.resource));
     found.extend(left.cloned());
     Ok(found)
 }
@@ -283,7 +339,7 @@ pub(crate) fn prepare_repair(
     namespace: Option<&Namespace>,
 ) -> Result<()> {
     if namespace.is_some() {
-        placement::place(attachment, target, namespace)?;
+        placement::place_for_repair(attachment, target, namespace)?;
     }
     // A failing disk is no reason to leave a container cut off. Its rules name their owner regardless.
     despite_the_disk(attachment.commit_changes())

@@ -56,6 +56,27 @@ impl Error {
         matches!(self, Self::Differences(all) if all.iter().all(Difference::is_a_waiting_claim))
     }
 
+    /// Takes out the differences that are inside the container, and returns the rest.
+    pub(crate) fn without_changes(self, changes: &mut Vec<Difference>) -> Result<()> {
+        match self {
+            Self::Differences(mut all) => {
+                changes.extend(all.extract_if(.., |one| one.is_inside()));
+                if all.is_empty() {
+                    Ok(())
+                } else {
+                    Err(Self::Differences(all))
+                }
+            }
+            Self::Several(all) => Failures(
+                all.into_iter()
+                    .filter_map(|one| one.without_changes(changes).err())
+                    .collect(),
+            )
+            .into_result(),
+            other => Err(other),
+        }
+    }
+
     pub(crate) fn is_of_the_disk(&self) -> bool {
         matches!(self, Self::Journal(_) | Self::Lease(_)) && self.code() == Code::IO_FAILURE
     }

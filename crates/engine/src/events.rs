@@ -16,7 +16,9 @@ pub enum Action {
     Fail,
     Del,
     Repair,
-    /// It lost host ports to a newer ADD.
+    /// Nomad's CHECK found that the container has changed its own side.
+    Change,
+    /// It has to wait for host ports that another holds.
     Displace,
     /// It was removed without a DEL.
     Reclaim,
@@ -96,7 +98,12 @@ fn counter_of(action: Action) -> Option<Counter> {
         Action::Repair => Some(Counter::Repairs),
         Action::Reclaim => Some(Counter::Reclaims),
         // Each plugin of a list logs its own `Add`: see `counters::count_add`.
-        Action::Add | Action::Del | Action::Displace | Action::Adopt | Action::HandBack => None,
+        Action::Add
+        | Action::Change
+        | Action::Del
+        | Action::Displace
+        | Action::Adopt
+        | Action::HandBack => None,
     }
 }
 

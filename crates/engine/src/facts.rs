@@ -47,7 +47,8 @@ impl Lookup<'_> {
             target: self.target,
             previous: self.request.previous(),
             granted,
-            former_mac: self.request.former_mac,
+            former_mac: (self.attachment.record.own_mac.as_ref().map(|own| own.mac))
+                .or(self.request.former_mac),
             spec,
             host: self,
         }

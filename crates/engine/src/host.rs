@@ -10,7 +10,7 @@ use netfilter::Netfilter;
 
 use crate::clock::Boots;
 use crate::rules::Buckets;
-use crate::{Result, Settings, locks, notes};
+use crate::{Result, Settings, locks, notes, state_directory};
 
 /// It remembers things that change, so it serves one call, or one look at the host.
 ///
@@ -22,6 +22,7 @@ pub struct Host {
     /// This boot and this namespace.
     pub here: Origin,
     pub(crate) store: Store,
+    pub(crate) is_state_noted: bool,
     pub(crate) locks: Locks,
     netfilter: OnceCell<Netfilter>,
     pub(crate) boots: OnceCell<Boots>,
@@ -35,6 +36,7 @@ impl Host {
     pub fn open(settings: Settings) -> Result<Self> {
         deadline::set_limit(settings.timeout);
         let socket = RouteSocket::current()?;
+        let (state, is_state_noted) = state_directory::choose(&settings);
         Ok(Self {
             here: Origin {
                 boot_id: kernel::machine::boot_id()?,
@@ -42,7 +44,8 @@ impl Host {
                 tag: Tag::Nowhere,
             },
             socket,
-            store: Store::new(RealDisk, settings.state_directory.clone()),
+            store: Store::new(RealDisk, state),
+            is_state_noted,
             locks: Locks::new(notes::run_directory(), Path::new(locks::STAND_IN)),
             settings,
             netfilter: OnceCell::new(),
@@ -50,6 +53,11 @@ impl Host {
             surveyed: RefCell::default(),
             unwritten_ports: OnceCell::new(),
         })
+    }
+
+    /// Where the journals are, which for now may not be where the settings say.
+    pub fn state_directory(&self) -> &Path {
+        self.store.root()
     }
 
     pub fn netfilter(&self) -> Result<&Netfilter> {

@@ -9,7 +9,7 @@ use model::{Claim, Claims, Difference, Liveness, Mode, Record, Scope, Spec, Wait
 use crate::attachment::Attachment;
 use crate::notes::Flag;
 use crate::reconcile::{self, Options};
-use crate::{Host, Result, chain, journals, liveness, locks, loopback};
+use crate::{Host, Result, chain, journals, liveness, locks, loopback, rebuild};
 
 /// One journal.
 pub struct Entry {
@@ -97,8 +97,10 @@ pub fn examine(host: &Host, id: &AttachmentId, depth: Depth) -> Result<Vec<Diffe
             .iter()
             .filter_map(chain::unfinished_repair),
     );
-    if let (Depth::Delegates, Some(namespace), true) = (depth, &namespace, found.is_empty()) {
-        found = chain::drift(&mut attachment, namespace);
+    found.extend(rebuild::unfinished(&attachment.record));
+    let is_sound = found.iter().all(Difference::is_inside);
+    if let (Depth::Delegates, Some(namespace), true) = (depth, &namespace, is_sound) {
+        found.extend(chain::drift(&mut attachment, namespace));
     }
     Ok(found)
 }
@@ -111,7 +113,7 @@ pub fn waits<'a>(
     let mut claims = Claims::default();
     let mut claimants = Vec::new();
     for record in live.filter(|one| one.placement.origin.is_on_same_host(&host.here)) {
-        if let Some(claim) = Claim::of(record, || liveness::is_abandoned(host, record))? {
+        if let Some(claim) = Claim::of(record, || liveness::forgoes_ports(host, record))? {
             claims.insert(claim.clone());
             claimants.push((record, claim));
         }

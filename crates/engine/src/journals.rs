@@ -3,16 +3,25 @@
 use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cni::{AttachmentId, Key, digest};
+use kernel::Namespace;
 use model::Record;
 use state::RecordFile;
 
 use crate::error::best_effort;
-use crate::{Host, Result, chain, notes};
+use crate::{Host, Result, chain, notes, tags};
 
 pub(crate) fn open(host: &Host, key: &Key) -> journal::Result<(RecordFile, Option<Record>)> {
+    let (file, record) = open_as_written(host, key)?;
+    Ok((
+        file,
+        record.filter(|record| !is_outlived(host, key, record)),
+    ))
+}
+
+fn open_as_written(host: &Host, key: &Key) -> journal::Result<(RecordFile, Option<Record>)> {
     let (file, record) = RecordFile::open(&host.store, key)?;
     // A file that was copied over another must not speak for it.
     let mut record = record.filter(|record| record.id.key() == *key);
@@ -21,6 +30,21 @@ pub(crate) fn open(host: &Host, key: &Key) -> journal::Result<(RecordFile, Optio
         record.recognise_own_calls(|plugin| chain::is_our_program(plugin).unwrap_or_default());
     }
     Ok((file, record))
+}
+
+/// Whether it is another boot's, while the attachment has a link. That was made without this journal, as
+/// when the disk was mounted late.
+fn is_outlived(host: &Host, key: &Key, record: &Record) -> bool {
+    let has_link = || -> Result<bool> {
+        if record.stacked().is_none() {
+            return Ok(tags::link_of(host, key, None)?.is_some());
+        }
+        let namespace = Namespace::open(Path::new(&record.placement.sandbox))?;
+        let link = namespace.map(|one| one.route_socket().link_known_as(&tags::inner_name(key)));
+        Ok(link.transpose()?.flatten().is_some())
+    };
+    record.placement.origin.boot_id != host.here.boot_id
+        && best_effort(has_link()).unwrap_or_default()
 }
 
 /// `None` also if the journal cannot be read.
@@ -59,7 +83,8 @@ pub(crate) fn note_network(host: &Host, key: &Key, id: &AttachmentId) {
     best_effort(written.map_err(journal::Error::on("write", &path)));
 }
 
-/// Every record of one network. Of other networks' journals, it reads only those that are not cached.
+/// Every record of one network, the outlived included. Of other networks' journals, it reads only those
+/// that are not cached.
 pub(crate) fn records_of(host: &Host, network: &str) -> Result<Vec<Record>> {
     const SPARE_LINES: usize = 256;
     let path = cache_path(host);
@@ -74,7 +99,7 @@ pub(crate) fn records_of(host: &Host, network: &str) -> Result<Vec<Record>> {
         if known.is_some_and(|known| *known != wanted) {
             continue;
         }
-        let Some(record) = read(host, key) else {
+        let Some((_, Some(record))) = best_effort(open_as_written(host, key)) else {
             continue;
         };
         if known.is_none() {

@@ -10,7 +10,7 @@ use kernel::{Family, Link, Namespace};
 use model::{Evidence, Liveness, Origin, Record};
 use netfilter::OwnerMarker;
 
-use crate::{Host, Result, locks, tags};
+use crate::{Host, Result, clock, locks, tags};
 
 /// Namespaces die asynchronously, so a link may outlast its container by this much.
 pub(crate) const DYING: Duration = Duration::from_secs(5);
@@ -76,11 +76,53 @@ fn judge(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Re
 }
 
 /// Whether nothing runs in an attachment's namespace. One that is out of reach may be in use.
-pub(crate) fn is_abandoned(host: &Host, record: &Record) -> Result<bool> {
+pub fn is_abandoned(host: &Host, record: &Record) -> Result<bool> {
     let Some(namespace) = namespace_of(host, record)? else {
         return Ok(false);
     };
-    Ok(!namespace.has_socket()? && !namespace.has_process()?)
+    Ok(!namespace.has_socket()? && !namespace.may_have_process()?)
+}
+
+/// Whether a claim that waits is passed over. One that has only just been made may be about to start.
+pub(crate) fn forgoes_ports(host: &Host, record: &Record) -> Result<bool> {
+    const STARTING: Duration = Duration::from_mins(10);
+    let age = clock::now(host)?.since(record.placement.added);
+    Ok(!(record.is_deferred && age < STARTING) && is_abandoned(host, record)?)
+}
+
+/// The ID of the namespace that an attachment's link is in, if it has one.
+fn namespace_id(host: &Host, record: &Record) -> Result<Option<i32>> {
+    let key = record.id.key();
+    Ok(
+        match (
+            tags::link_of(host, &key, Some(record))?,
+            record.placement.origin.evidence(&host.here),
+        ) {
+            (Some(link), _) => link.peer_namespace,
+            (None, Evidence::TagIn(id)) if !is_gone(host, &key, record)? => Some(id),
+            _ => None,
+        },
+    )
+}
+
+/// `None` unless it is mounted, or has a process in sight.
+pub(crate) fn namespace_with_id(host: &Host, id: i32) -> Result<Option<Namespace>> {
+    Ok(Namespace::find(|one| {
+        Ok(host.socket.id_of(one)? == Some(id))
+    })?)
+}
+
+pub(crate) fn namespace_by_any_path(host: &Host, record: &Record) -> Result<Option<Namespace>> {
+    match (namespace_of(host, record)?, namespace_id(host, record)?) {
+        (None, Some(id)) => namespace_with_id(host, id),
+        (found, _) => Ok(found),
+    }
+}
+
+/// Whether its link lives on in a namespace that has lost its path and has no process. Only a socket or a
+/// daemon holds that open, and no container will come back to it.
+pub fn is_forsaken(host: &Host, record: &Record) -> Result<bool> {
+    Ok(namespace_id(host, record)?.is_some() && namespace_by_any_path(host, record)?.is_none())
 }
 
 /// The recorded namespace, if its path provably still leads to it.

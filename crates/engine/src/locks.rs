@@ -6,6 +6,7 @@
 use std::fmt;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use cni::{Key, digest};
 use journal::Lock;
@@ -19,17 +20,31 @@ pub(crate) const STAND_IN: &str = "/proc/sys/net/ipv4/tcp_fastopen_key";
 /// What attachments share. These locks are short, and no plugin runs under one.
 #[derive(Clone, Copy)]
 pub(crate) enum Shared {
-    Boots,
+    Boots = 0,
     /// The host's rules, and the index of ports.
-    Rules,
+    Rules = 1,
 }
 
 pub(crate) fn lock(host: &Host, what: Shared) -> Result<Lock> {
-    let (number, name) = match what {
-        Shared::Boots => (0, "the list of boots"),
-        Shared::Rules => (1, "the host's rules"),
+    let name = match what {
+        Shared::Boots => "the list of boots",
+        Shared::Rules => "the host's rules",
     };
-    Ok(host.locks.acquire(number, || name.into())?)
+    Ok(host.locks.acquire(what as u64, || name.into())?)
+}
+
+/// The process that keeps every call from the host's rules, in words. It is no turn that merely takes long.
+pub fn stuck_on_the_rules(host: &Host) -> Result<Option<String>> {
+    const LONGEST_TURN: Duration = Duration::from_secs(2);
+    let number = Shared::Rules as u64;
+    let is_free = || host.locks.any_held(&[number]).map(|is_held| !is_held);
+    if is_free()? {
+        return Ok(None);
+    }
+    let holder = host.locks.holder_of(number);
+    let is_stuck =
+        !deadline::poll(LONGEST_TURN, is_free)? && host.locks.holder_of(number) == holder;
+    Ok(is_stuck.then(|| holder.unwrap_or("a process that is out of sight".into())))
 }
 
 /// Only keeps two calls from doing the same work.
@@ -109,6 +124,7 @@ impl AttachmentLock {
             let cause = ErrorKind::TimedOut.into();
             return Err(journal::Error::Busy {
                 what: what(),
+                holder: host.locks.holder_of(of_borrowers(key)),
                 cause,
             }
             .into());

@@ -5,7 +5,7 @@ use kernel::{Family, LOOPBACK_INDEX, Link, LinkChange, Namespace};
 use model::{Attribute, Edit, LinkId, Mode, Scope, Spec};
 
 use crate::Result;
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Mandate};
 use crate::facts::Lookup;
 use crate::reconcile::{self, Options};
 use crate::request::Request;
@@ -38,12 +38,29 @@ pub(crate) fn add(
 }
 
 pub(crate) fn check(attachment: &mut Attachment, options: Options) -> Result<()> {
+    // It comes before the interface in a list, and is the container's only once that is there.
+    if let (Some(namespace), Mode::Repair, Mandate::Heal) =
+        (options.namespace, options.mode, attachment.mandate)
+        && !namespace
+            .route_socket()
+            .links()?
+            .iter()
+            .any(Link::is_in_use)
+    {
+        attachment.mandate = Mandate::Restore;
+        let outcome = reconcile(attachment, &[UP], options);
+        attachment.mandate = Mandate::Heal;
+        return outcome;
+    }
     reconcile(attachment, &[UP], options)
 }
 
 fn reconcile(attachment: &mut Attachment, edits: &[Edit], options: Options) -> Result<()> {
     let (spec, scope) = (Spec::of(edits), Scope::of(edits));
-    reconcile::reconcile(attachment, &spec, &scope, options, &mut Default::default())?.into_result()
+    let mut report =
+        reconcile::reconcile(attachment, &spec, &scope, options, &mut Default::default())?;
+    report.left.append(&mut report.changed);
+    report.into_result()
 }
 
 /// Another network may still serve the container, or the path may by now be another container's.

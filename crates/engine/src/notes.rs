@@ -119,6 +119,8 @@ pub(crate) enum Flag {
     StaleFlows,
     /// Its adoption has begun, so its journal may be there before its tags and owner markers.
     Adopting,
+    /// With the cookie of the namespace in which Nomad's CHECK has failed.
+    FailedCheck,
 }
 
 impl Flag {
@@ -127,6 +129,7 @@ impl Flag {
             Self::Deleted => "deleted-",
             Self::StaleFlows => "flows-",
             Self::Adopting => "adopting-",
+            Self::FailedCheck => "failed-",
         }
     }
 
@@ -139,7 +142,16 @@ impl Flag {
     }
 
     pub fn set(self, key: &Key) {
-        best_effort(write(&self.path(key), ""));
+        self.set_to(key, "");
+    }
+
+    pub fn set_to(self, key: &Key, value: &str) {
+        best_effort(write(&self.path(key), value));
+    }
+
+    /// Empty if it is not set.
+    pub fn value(self, key: &Key) -> Result<String> {
+        read(&self.path(key))
     }
 
     pub fn clear(self, key: &Key) {
@@ -149,7 +161,13 @@ impl Flag {
     /// Every flag that is set.
     pub fn all() -> Result<Vec<(Self, Key)>> {
         let parse = |name: &String| {
-            let mut flags = [Self::Deleted, Self::StaleFlows, Self::Adopting].into_iter();
+            let mut flags = [
+                Self::Deleted,
+                Self::StaleFlows,
+                Self::Adopting,
+                Self::FailedCheck,
+            ]
+            .into_iter();
             flags.find_map(|flag| Some((flag, Key::parse(name.strip_prefix(flag.prefix())?)?)))
         };
         Ok(list(run_directory())?.iter().filter_map(parse).collect())

@@ -1,29 +1,72 @@
 //! What others have set on a host that keeps a sound attachment's traffic from flowing. That is not
 //! ours to undo, and a runtime could do nothing about it, so only the operator is told.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use kernel::{Family, subnet_of};
+use kernel::{Family, Rejection, subnet_of};
 use model::Record;
 
 use crate::resources::has_route_to;
-use crate::{Host, Result};
+use crate::{Host, Result, liveness};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
-    /// A route takes packets for a container elsewhere than to its gateway's link.
+    /// A route takes packets for a container elsewhere than to its link on the host.
     Route {
         subnet: IpNetwork,
         gateway_link: String,
         /// `None` if the route rejects them.
         taken_to: Option<String>,
+        rejection: Option<Rejection>,
     },
+    /// Another plugin's route to a container has gone.
+    NoRoute { address: IpAddr, link: String },
     /// IPv4 forwarding is on for the host, and off for this link.
     NoForwarding { link: String },
+    /// A port is published on an address that the host no longer has.
+    HostIp { address: IpAddr, port: u16 },
 }
 
 pub fn obstacles(host: &Host, record: &Record) -> Result<Vec<Obstacle>> {
+    let mut obstacles = at_the_gateway(host, record)?;
+    obstacles.extend(to_a_foreign_veth(host, record)?);
+    let ports = record.host_ports().filter(|port| !port.is_wildcard());
+    for (address, port) in BTreeMap::from_iter(ports.map(|port| (port.address, port.port))) {
+        if !host
+            .socket
+            .next_hop(address, None)?
+            .is_some_and(|hop| hop.is_local)
+        {
+            obstacles.push(Obstacle::HostIp { address, port });
+        }
+    }
+    Ok(obstacles)
+}
+
+/// A plugin such as Calico's gives each container a route. Without it, packets leave by the default one.
+fn to_a_foreign_veth(host: &Host, record: &Record) -> Result<Vec<Obstacle>> {
+    let mut obstacles = Vec::new();
+    if !record.makes_interface()
+        && let Some(namespace) = liveness::namespace_of(host, record)?
+        && let Some(end) = liveness::outer_end(host, &namespace, &record.id.ifname)?
+            .filter(|end| end.master.is_none())
+        // A veth that is only lent to the container needs no route.
+        && (record.ports().is_some() || record.final_result().is_some_and(|last| last.result.interfaces.iter().any(|one| one.name == end.name)))
+    {
+        for address in record.addresses() {
+            if (host.socket.next_hop(address, None)?).is_none_or(|hop| hop.route.prefix() == 0) {
+                let link = end.name.clone();
+                obstacles.push(Obstacle::NoRoute { address, link });
+            }
+        }
+    }
+    Ok(obstacles)
+}
+
+fn at_the_gateway(host: &Host, record: &Record) -> Result<Vec<Obstacle>> {
     let (socket, spec) = (&host.socket, record.spec());
     let mut obstacles = Vec::new();
     let Some((name, _)) = spec.gateway() else {
@@ -45,6 +88,7 @@ pub fn obstacles(host: &Host, record: &Record) -> Result<Vec<Obstacle>> {
                 subnet: subnet_of(address),
                 gateway_link: gateway.name.clone(),
                 taken_to: socket.link_towards(address.ip())?.map(|link| link.name),
+                rejection: socket.rejection_of(address.ip())?,
             });
         }
         if address.is_ipv4() && !gateway.forwards_ipv4 && socket.forwards(Family::V4)? {
@@ -56,6 +100,13 @@ pub fn obstacles(host: &Host, record: &Record) -> Result<Vec<Obstacle>> {
     Ok(obstacles)
 }
 
+impl Obstacle {
+    /// A floating address is on another host for much of the time, and rightly so.
+    pub fn is_in_the_way(&self) -> bool {
+        !matches!(self, Self::HostIp { .. })
+    }
+}
+
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -63,6 +114,7 @@ impl fmt::Display for Obstacle {
                 subnet,
                 gateway_link,
                 taken_to: Some(link),
+                ..
             } => {
                 write!(
                     f,
@@ -71,8 +123,18 @@ impl fmt::Display for Obstacle {
             }
             Self::Route {
                 subnet,
+                rejection: Some(rejection),
+                ..
+            } => write!(f, "for {subnet}, {rejection}"),
+            Self::NoRoute { address, link } => write!(f, "no route leads {address} to {link}"),
+            Self::HostIp { address, port } => write!(
+                f,
+                "the port {port} is published on {address}, which the host no longer has"
+            ),
+            Self::Route {
+                subnet,
                 gateway_link,
-                taken_to: None,
+                ..
             } => {
                 write!(
                     f,

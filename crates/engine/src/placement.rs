@@ -1,12 +1,16 @@
 //! Which namespace an attachment is in.
 
+use std::env;
+
 use cni::Target;
 use kernel::Namespace;
-use model::{Evidence, Origin, Part, Tag};
+use model::{Evidence, Origin, Part, Rebuild, Tag};
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Mandate};
 use crate::liveness::{self, DYING};
-use crate::{Error, Result, clock, run_directory, tags, teardown};
+use crate::{
+    Error, Result, clock, rebuild, run_directory, state_directory, stranded, tags, teardown,
+};
 
 fn cookie_of(namespace: Option<&Namespace>) -> Result<Option<u64>> {
     namespace.map_or(Ok(None), |namespace| {
@@ -33,8 +37,14 @@ pub(crate) fn place_for_add(
     namespace: Option<&Namespace>,
 ) -> Result<()> {
     let before = attachment.record.placement.clone();
+    namespace.map_or(Ok(()), |namespace| stranded::refuse(attachment, namespace))?;
+    rebuild::call_off(attachment)?;
     place(attachment, target, namespace)?;
     run_directory::note(attachment)?;
+    state_directory::note(attachment.host);
+    if !attachment.is_beneath_a_call() {
+        attachment.record.search_path = env::var("CNI_PATH").ok();
+    }
     let now = &attachment.record.placement;
     let is_the_same = before.origin.is_on_same_host(&now.origin) && before.cookie == now.cookie;
     let mut stale = Vec::from(Part::ADJUSTMENTS);
@@ -45,8 +55,33 @@ pub(crate) fn place_for_add(
     teardown::forget_adjustments(attachment, &stale)
 }
 
+/// [`place`], for a repair. In a new namespace, nothing of the list's work is left.
+pub(crate) fn place_for_repair(
+    attachment: &mut Attachment,
+    target: &Target,
+    namespace: Option<&Namespace>,
+) -> Result<()> {
+    let before = attachment.record.clone();
+    let has_moved = !is_placed_in(attachment, &target.sandbox, namespace)?;
+    place(attachment, target, namespace)?;
+    let is_remade = before.makes_interface() || before.ran_a_chain();
+    if let (Some(namespace), true) = (
+        namespace,
+        has_moved && is_remade && attachment.mandate != Mandate::Add,
+    ) && !attachment.is_beneath_a_call()
+        && attachment.link()?.is_none()
+        && namespace
+            .route_socket()
+            .link_named(&before.id.ifname)?
+            .is_none()
+    {
+        attachment.record.rebuild = Some(Rebuild::default());
+    }
+    Ok(())
+}
+
 /// Puts the attachment in the caller's namespace, unless it still lives in another.
-pub(crate) fn place(
+fn place(
     attachment: &mut Attachment,
     target: &Target,
     namespace: Option<&Namespace>,
@@ -135,6 +170,16 @@ fn present_tag(attachment: &Attachment) -> Result<Tag> {
 }
 
 fn await_end_elsewhere(attachment: &Attachment, namespace: &Namespace) -> Result<()> {
+    let (host, record) = (attachment.host, &attachment.record);
+    if !lives_outside(attachment, namespace)? {
+        return Ok(());
+    }
+    // The runtime says where a container is. One that has only moved its own link has not left.
+    let has_left =
+        record.placement.cookie.is_none() || record.placement.cookie != cookie_of(Some(namespace))?;
+    if has_left && liveness::is_forsaken(host, record)? {
+        teardown::remove_link(attachment)?;
+    }
     if deadline::poll(DYING, || {
         lives_outside(attachment, namespace).map(|lives| !lives)
     })? {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use cni::{AttachmentId, Key, Verb};
-use model::{Hints, Liveness, Part, Reach, Wiring};
+use model::{Hints, Liveness, Part, Reach, Record, Wiring};
 use netfilter::{Expected, Owner, Purpose};
 
 use crate::attachment::Attachment;
@@ -53,6 +53,26 @@ fn remove_everything(attachment: &mut Attachment, hints: &Hints) -> Result<()> {
     teardown::begin_deletion(attachment);
     failures.keep(teardown::remove(attachment, &Part::HELD, &removal));
     failures.into_result()
+}
+
+/// Takes an abandoned allocation away for a newer one of its job, which asks for its very address.
+pub(crate) fn if_superseded(host: &Host, holder: &Record, newcomer: &Record) -> Result<bool> {
+    let is_superseded = |holder: &Record| -> Result<bool> {
+        Ok(holder.is_of_the_job_of(newcomer)
+            && holder.placement.added < newcomer.placement.added
+            && liveness::is_abandoned(host, holder)?)
+    };
+    if is_superseded(holder)?
+        && let Some(mut locked) = Attachment::try_lock(host, &holder.id)?
+        && is_superseded(&locked.record)?
+    {
+        let reason = format!(
+            "it is abandoned, and {} of its job asks for its address",
+            newcomer.id
+        );
+        return reclaim(&mut locked, &Hints::default(), &reason).map(|()| true);
+    }
+    Ok(false)
 }
 
 /// Removes all of an attachment. Returns false, having done nothing, if a call is at work on it, or if
@@ -120,7 +140,7 @@ pub(crate) fn release_nameless(host: &Host, key: &Key, reach: Reach) -> Result<b
 }
 
 /// GC of one network. The runtime's list is its word: the listed stay and the others go, alive or not.
-/// Without a list, only the dead and the abandoned go.
+/// Without a list, only the dead go.
 pub fn collect_garbage(
     host: &Host,
     network: &str,
@@ -142,17 +162,10 @@ pub fn collect_garbage(
         else {
             continue;
         };
-        // Judged first without its lock, which a call of the living might want.
-        let record = || journals::read(host, &leftover.key);
-        let is_abandoned =
-            || record().map_or(Ok(false), |record| liveness::is_abandoned(host, &record));
-        if failures.keep(reach.covers(leftover.liveness, is_abandoned)) != Some(true) {
-            continue;
-        }
-        let (reach, reason) = match (reach, leftover.liveness) {
-            (Reach::Live, _) => (reach, "GC did not list it"),
-            (_, Liveness::Dead) => (Reach::Dead, "GC found it dead"),
-            _ => (reach, "GC found nothing running in its namespace"),
+        let reason = match (reach, leftover.liveness) {
+            (Reach::Live, _) => "GC did not list it",
+            (_, Liveness::Dead) => "GC found it dead",
+            _ => continue,
         };
         failures.keep(release(
             host,

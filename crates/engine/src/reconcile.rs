@@ -9,7 +9,7 @@ use crate::attachment::Attachment;
 use crate::error::{Failures, despite_the_disk};
 use crate::resources::{Kernel, final_result, ready, tag};
 use crate::rules::{self, StaleFlows, Subject};
-use crate::{Error, Result, leases, unleased};
+use crate::{Error, Result, leases, placement, rebuild, unleased};
 
 /// A link is made, joins its bridge and gets its name back, and is looked at anew after each.
 const ROUNDS: usize = 4;
@@ -41,6 +41,8 @@ pub(crate) struct Report {
     pub corrected: Vec<Difference>,
     /// What is still so.
     pub left: Vec<Difference>,
+    /// What a repair has left inside the container, as that one's own doing.
+    pub changed: Vec<Difference>,
     /// Only a repair goes on past an error.
     pub errors: Vec<Error>,
     /// Whether it has no link, or its address has gone to another. No rule may then lead to it.
@@ -99,9 +101,17 @@ pub(crate) fn converge(
     scope: &Scope,
     options: Options,
 ) -> Result<Report> {
-    let spec = attachment.record.spec();
+    converge_on(attachment, &attachment.record.spec(), scope, options)
+}
+
+pub(crate) fn converge_on(
+    attachment: &mut Attachment,
+    spec: &Spec,
+    scope: &Scope,
+    options: Options,
+) -> Result<Report> {
     let mut flows = StaleFlows::default();
-    let report = reconcile(attachment, &spec, scope, options, &mut flows);
+    let report = reconcile(attachment, spec, scope, options, &mut flows);
     let cleared = flows.clear(attachment.host);
     report.and_then(|report| cleared.map(|()| report))
 }
@@ -160,7 +170,11 @@ impl Walk<'_, '_> {
 
     fn resource(&mut self, resource: &Resource) -> Result<()> {
         for _ in 0..ROUNDS {
-            let differences = self.differences_of(resource)?;
+            let mut differences = self.differences_of(resource)?;
+            if self.options.mode == Mode::Repair && !self.attachment.may_write_inside() {
+                let changed = differences.extract_if(.., |one| one.is_inside()).collect();
+                append_new(&mut self.report.changed, changed);
+            }
             if self.options.mode == Mode::Check || *resource == Resource::FinalResult {
                 append_new(&mut self.report.left, differences);
                 break;
@@ -268,6 +282,10 @@ impl Walk<'_, '_> {
         let is_the_interface = self.is_the_interface(&difference.resource);
         if difference.is_a_missing_link() && is_the_interface && self.options.mode == Mode::Repair {
             self.note_that_foreign_work_is_lost()?;
+            if let Some(namespace) = self.options.namespace {
+                placement::refuse_foreign_interface(self.attachment, namespace)?;
+                rebuild::begin(self.attachment, namespace)?;
+            }
         }
         self.kernel.correct(self.attachment, difference)?;
         if let Some(id) = difference
@@ -345,9 +363,13 @@ impl Walk<'_, '_> {
             })?,
         };
         if mode != Mode::Check && purposes.contains(&netfilter::Purpose::Ports) {
+            let waits = found.iter().any(Difference::is_a_waiting_claim);
+            self.attachment.record.is_deferred |= mode == Mode::Add && waits;
             rules::note_own_waits(self.attachment, &found);
         }
         self.report.note_rules(found, mode);
+        self.report
+            .note_rules(rules::zone::admit(self.spec, purposes, mode)?, mode);
         Ok(())
     }
 
@@ -365,7 +387,7 @@ impl Walk<'_, '_> {
             Mode::Add => true,
         };
         if is_due {
-            ready::await_traffic(&self.kernel)
+            ready::await_traffic(&self.kernel, self.attachment)
         } else {
             Ok(())
         }

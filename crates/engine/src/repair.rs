@@ -7,11 +7,11 @@ use kernel::Namespace;
 use model::{Mode, Resource, Scope, Spec};
 use netfilter::Purpose;
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Mandate};
 use crate::chain::{self, Builtins};
 use crate::reconcile::{self, Options, Report};
 use crate::rules::{self, Batch, StaleFlows, Subject};
-use crate::{Depth, Error, Host, Result, check, inspect, liveness};
+use crate::{Depth, Error, Host, Result, check, inside, inspect, liveness, rebuild};
 
 /// So many share one change of the rules, and stay locked until it is made.
 const GROUP: usize = 64;
@@ -22,6 +22,8 @@ pub struct Order {
     pub id: AttachmentId,
     /// A new, empty namespace to rebuild it in.
     pub new_sandbox: Option<String>,
+    /// Whether what has changed inside the container is to be put back too.
+    pub restores_inside: bool,
 }
 
 #[derive(Debug, Default)]
@@ -29,6 +31,8 @@ pub struct Repair {
     pub repaired: Vec<String>,
     /// What is still wrong afterwards, and why.
     pub remaining: Vec<String>,
+    /// What it has left inside the container.
+    pub changed: Vec<String>,
 }
 
 /// One attachment's repair so far.
@@ -67,7 +71,7 @@ pub fn repair(
     let outcome = |(order, stage): (&Order, Result<Option<Stage>>)| match stage? {
         None => Ok(Repair::default()),
         Some(Stage::Done(repair)) => Ok(repair),
-        Some(Stage::NeedsDelegates(repair)) => repair_chains(host, &order.id, repair, builtins),
+        Some(Stage::NeedsDelegates(repair)) => repair_chains(host, order, repair, builtins),
     };
     Ok(orders.iter().zip(stages).map(outcome).collect())
 }
@@ -114,17 +118,21 @@ fn repair_links<'h>(host: &'h Host, order: &Order) -> Result<Option<Job<'h>>> {
         );
         check::prepare_repair(&mut attachment, &target, namespace.as_ref())?;
     }
+    let refusal = take_mandate(&mut attachment, order, namespace.as_ref())?;
     let (spec, mut scope) = inspect::whole(&attachment.record, namespace.as_ref())?;
     let mut purposes = scope.purposes();
     scope.retain(|resource| !matches!(resource, Resource::Rules(_)));
     let options = Options::new(Mode::Repair, namespace.as_ref());
-    let report = reconcile::reconcile(
+    let mut report = reconcile::reconcile(
         &mut attachment,
         &spec,
         &scope,
         options,
         &mut Default::default(),
     )?;
+    report
+        .errors
+        .extend(refusal.filter(|_| !report.changed.is_empty()));
     if report.is_unfit_for_rules {
         purposes.clear();
     }
@@ -134,6 +142,25 @@ fn repair_links<'h>(host: &'h Host, order: &Order) -> Result<Option<Job<'h>>> {
         purposes,
         report,
     }))
+}
+
+/// Returns why the inside cannot be restored, if that was asked for.
+fn take_mandate(
+    attachment: &mut Attachment,
+    order: &Order,
+    namespace: Option<&Namespace>,
+) -> Result<Option<Error>> {
+    let Some(namespace) = namespace.filter(|_| order.restores_inside) else {
+        return Ok(None);
+    };
+    let Some(how) = inside::handover(attachment, namespace)? else {
+        attachment.mandate = Mandate::Restore;
+        return Ok(None);
+    };
+    let advice = attachment.record.how_to_replace();
+    Ok(Some(Error::Refused(format!(
+        "the container has handed its link over, and restoring it would cut that off: {how}. If that is not meant, {advice}"
+    ))))
 }
 
 fn repair_rules(host: &Host, jobs: &mut [&mut Job], flows: &mut StaleFlows) {
@@ -178,6 +205,10 @@ impl Job<'_> {
             rules::note_own_waits(&mut self.attachment, &found);
         }
         self.report.note_rules(found, Mode::Repair);
+        match rules::zone::admit(&self.spec, &self.purposes, Mode::Repair) {
+            Ok(found) => self.report.note_rules(found, Mode::Repair),
+            Err(error) => self.report.errors.push(error),
+        }
     }
 
     fn repair_rules_alone(&mut self, flows: &mut StaleFlows) {
@@ -198,8 +229,9 @@ impl Job<'_> {
         let Report {
             corrected,
             mut left,
+            changed,
             errors,
-            ..
+            is_unfit_for_rules,
         } = self.report;
         check::log_repair(&self.attachment, &corrected);
         let chains = &self.attachment.record.chains;
@@ -209,14 +241,17 @@ impl Job<'_> {
         let is_due = chains.iter().any(|chain| chain.pending().is_some())
             || left.iter().any(|one| one.resource == Resource::FinalResult);
         let needs_delegates = !chains.is_empty() && (is_due || depth == Depth::Delegates);
+        // Where it could not be begun, there is nothing to finish.
+        let is_rebuilt = self.attachment.record.rebuild.is_some() && !is_unfit_for_rules;
         left.retain(|one| !(one.is_a_waiting_claim() || (needs_delegates && is_of_the_chain(one))));
         let mut remaining = Vec::from_iter(left.iter().map(ToString::to_string));
         remaining.extend(errors.iter().map(ToString::to_string));
         let repair = Repair {
             repaired: corrected.iter().map(ToString::to_string).collect(),
             remaining,
+            changed: changed.iter().map(ToString::to_string).collect(),
         };
-        if needs_delegates {
+        if needs_delegates || is_rebuilt {
             Stage::NeedsDelegates(repair)
         } else {
             Stage::Done(repair)
@@ -226,11 +261,11 @@ impl Job<'_> {
 
 fn repair_chains(
     host: &Host,
-    id: &AttachmentId,
+    order: &Order,
     mut repair: Repair,
     builtins: Builtins,
 ) -> Result<Repair> {
-    let mut attachment = match try_lock(host, id) {
+    let mut attachment = match try_lock(host, &order.id) {
         // What has been done must still be told.
         Err(error) if !repair.repaired.is_empty() => {
             repair.remaining.push(error.to_string());
@@ -243,15 +278,26 @@ fn repair_chains(
     }
     match liveness::namespace_of(host, &attachment.record)? {
         Some(namespace) => {
-            chain::repair(&mut attachment, &namespace, builtins, &mut repair);
-            adjust_again(&mut attachment, &namespace, &mut repair)?;
+            take_mandate(&mut attachment, order, Some(&namespace))?;
+            if !attachment.record.chains.is_empty() {
+                chain::repair(&mut attachment, &namespace, builtins, &mut repair);
+                adjust_again(&mut attachment, &namespace, &mut repair)?;
+            }
+            match rebuild::finish(&mut attachment, &namespace) {
+                Ok(true) if repair.repaired.is_empty() => {
+                    repair.repaired.push("its rebuild was unfinished".into())
+                }
+                Ok(_) => {}
+                Err(error) => repair.remaining.push(error.to_string()),
+            }
         }
         None => {
             let unfinished = attachment
                 .record
                 .chains
                 .iter()
-                .filter_map(chain::unfinished_repair);
+                .filter_map(chain::unfinished_repair)
+                .chain(rebuild::unfinished(&attachment.record));
             repair
                 .remaining
                 .extend(unfinished.map(|one| one.to_string()));

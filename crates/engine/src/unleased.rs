@@ -1,7 +1,7 @@
 //! Addresses that come with no lease of ours: static ones, and those of another IPAM plugin.
 //!
 //! Nothing is reclaimed when such an address goes to the next container, so the rules of a dead one
-//! could lead there. A note in `/run` says who had it last. After a reboot, the sweep sees to them.
+//! could lead there. A note in `/run` says who has had it. After a reboot, the sweep sees to them.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -12,14 +12,41 @@ use model::{Hints, Part, Record};
 use crate::attachment::Attachment;
 use crate::error::{best_effort, despite_the_disk};
 use crate::liveness::DYING;
-use crate::{Error, Host, Result, journals, liveness, notes, teardown};
+use crate::{Error, Host, Result, journals, liveness, notes, reclaim, teardown};
 
 fn path(host: &Host, network: &str, address: IpAddr) -> PathBuf {
     notes::run_path(host, "address", Path::new(&format!("{network} {address}")))
 }
 
-fn last_holder(host: &Host, network: &str, address: IpAddr) -> Result<Option<Key>> {
-    Ok(Key::parse(&notes::read(&path(host, network, address))?))
+/// Whether the note names the attachment, and the records of the others that it names and that have the address.
+fn holders(attachment: &Attachment, address: IpAddr) -> Result<(bool, Vec<Record>)> {
+    let Attachment {
+        host, record, key, ..
+    } = attachment;
+    let note = notes::read(&path(host, &record.id.network, address))?;
+    let (own, others): (Vec<_>, Vec<_>) = note
+        .lines()
+        .filter_map(Key::parse)
+        .partition(|one| one == key);
+    let others = others.iter().filter_map(|key| journals::read(host, key));
+    Ok((
+        !own.is_empty(),
+        others
+            .filter(|one| one.addresses().contains(&address))
+            .collect(),
+    ))
+}
+
+fn note<'r>(
+    attachment: &Attachment,
+    address: IpAddr,
+    holders: impl Iterator<Item = &'r Record>,
+) -> Result<()> {
+    let path = path(attachment.host, &attachment.record.id.network, address);
+    match String::from_iter(holders.map(|one| format!("{}\n", one.id.key()))).as_str() {
+        "" => notes::remove(&path),
+        keys => notes::write(&path, keys),
+    }
 }
 
 fn addresses_of(record: &Record) -> Vec<IpAddr> {
@@ -31,18 +58,33 @@ fn addresses_of(record: &Record) -> Vec<IpAddr> {
 
 /// Call before the attachment gets its rules.
 pub(crate) fn take(attachment: &Attachment) -> Result<()> {
-    let Attachment {
-        host, record, key, ..
-    } = attachment;
+    let Attachment { host, record, .. } = attachment;
     for address in addresses_of(record) {
-        let last = last_holder(host, &record.id.network, address)?;
-        if last.as_ref() == Some(key) {
+        let (is_noted, others) = holders(attachment, address)?;
+        if is_noted {
             continue;
         }
-        let last = last.and_then(|key| journals::read(host, &key));
-        let last = last.filter(|last| last.addresses().contains(&address));
-        if last.map_or(Ok(true), |last| withdraw_if_dead(host, &last))? {
-            best_effort(notes::write(&path(host, &record.id.network, address), key));
+        let mut living = Vec::new();
+        for other in others {
+            if !reclaim::if_superseded(host, &other, record)? && !withdraw_if_dead(host, &other)? {
+                living.push(other);
+            }
+        }
+        best_effort(note(attachment, address, living.iter().chain([record])));
+    }
+    Ok(())
+}
+
+/// For a rebuild. A container that has started since, with one of its addresses, keeps that.
+pub(crate) fn refuse_if_taken(attachment: &Attachment) -> Result<()> {
+    for address in addresses_of(&attachment.record) {
+        for other in holders(attachment, address)?.1 {
+            if !liveness::is_gone(attachment.host, &other.id.key(), &other)? {
+                let id = other.id;
+                return Err(Error::Refused(format!(
+                    "its address {address} is in use by {id}: stop one of the two"
+                )));
+            }
         }
     }
     Ok(())
@@ -70,12 +112,9 @@ fn withdraw_if_dead(host: &Host, last: &Record) -> Result<bool> {
 
 /// For an attachment whose interface and rules have gone.
 pub(crate) fn give_up(attachment: &Attachment) -> Result<()> {
-    let Attachment {
-        host, record, key, ..
-    } = attachment;
-    for address in addresses_of(record) {
-        if last_holder(host, &record.id.network, address)?.as_ref() == Some(key) {
-            notes::remove(&path(host, &record.id.network, address))?;
+    for address in addresses_of(&attachment.record) {
+        if let (true, others) = holders(attachment, address)? {
+            note(attachment, address, others.iter())?;
         }
     }
     Ok(())

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 use clap_complete::Shell;
+use cni::{cache, conflist};
 
-use crate::conflist;
 use crate::inventory::Standing;
 use crate::log::Since;
 use crate::name::Selector;
@@ -79,7 +79,8 @@ pub enum Command {
     /// Put back what running containers have lost
     ///
     /// Leaves working parts and open connections alone, and takes nothing from another running
-    /// container. Exits 1 if something could not be mended.
+    /// container. What a container has changed inside is undone only if it is named. Exits 1 if
+    /// something could not be mended.
     #[command(after_help = "Examples:
   holdfast repair --dry-run
   holdfast repair 3f9c")]
@@ -90,6 +91,7 @@ pub enum Command {
     /// A container that comes back afterwards may get another address.
     #[command(after_help = "Examples:
   holdfast gc --dry-run
+  holdfast gc --abandoned
   holdfast gc --force 3f9c")]
     Gc(Gc),
 
@@ -173,10 +175,8 @@ pub enum Command {
     Man,
 }
 
-pub const CNI_PATH: &str = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni";
+pub const CNI_PATH: &str = cni::USUAL_SEARCH_PATH;
 const PLUGIN_DIRECTORY: &str = "/opt/cni/bin";
-/// libcni's, and the one in which Multus has its delegates' calls.
-const CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/multus/results"];
 const ID: &str = "A container ID, the start of one, or a job or pod name; also NETWORK/ID or \
                   NETWORK/ID/INTERFACE";
 
@@ -267,6 +267,9 @@ pub struct Gc {
     /// Remove one container even if it is live, which cuts it off
     #[arg(long, requires = "id")]
     pub force: bool,
+    /// Also release those whose namespace has no process and no socket
+    #[arg(long, conflicts_with = "force")]
+    pub abandoned: bool,
     /// Show what would be released, and change nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -308,7 +311,7 @@ pub struct Places {
     #[arg(long, value_name = "DIRS", env = "CNI_PATH", default_value = CNI_PATH)]
     pub cni_path: String,
     /// Where the runtime caches its calls; may be repeated
-    #[arg(long, value_name = "DIR", default_values = CACHES)]
+    #[arg(long, value_name = "DIR", default_values = cache::USUAL_DIRECTORIES)]
     pub cache: Vec<PathBuf>,
     /// Where its lists are, for those that have plugins in NAME/*.conf; may be repeated
     #[arg(long, value_name = "DIR", default_values = conflist::USUAL_DIRECTORIES)]
@@ -319,7 +322,7 @@ impl Places {
     pub fn usual() -> Self {
         Self {
             cni_path: env::var("CNI_PATH").unwrap_or(CNI_PATH.into()),
-            cache: CACHES.map(PathBuf::from).into(),
+            cache: cache::USUAL_DIRECTORIES.map(PathBuf::from).into(),
             config: conflist::USUAL_DIRECTORIES.map(PathBuf::from).into(),
         }
     }

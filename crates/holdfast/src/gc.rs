@@ -129,20 +129,24 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?.with_warnings();
     let mut doomed = traces(&host, &inventory)?;
+    let mut abandoned = BTreeSet::new();
+    for record in inventory.records().filter(|_| options.abandoned) {
+        if engine::is_abandoned(&host, record)? {
+            abandoned.insert(record.id.key());
+        }
+    }
+    let may_go = |trace: &Trace| trace.is_dead() || abandoned.contains(&trace.leftover.key);
     match &options.id {
         Some(selector) if options.force => {
             selector.narrow_to_one(&mut doomed, &inventory.names, Trace::id)?;
         }
         Some(selector) => {
             selector.narrow(&mut doomed, &inventory.names, Trace::id)?;
-            crate::name::prefer_containers(&mut doomed, Trace::id, Trace::is_dead);
+            crate::name::prefer_containers(&mut doomed, Trace::id, may_go);
         }
-        None => doomed.retain(Trace::is_dead),
+        None => doomed.retain(may_go),
     }
-    if let Some(live) = doomed
-        .iter()
-        .find(|trace| !trace.is_dead() && !options.force)
-    {
+    if let Some(live) = doomed.iter().find(|trace| !may_go(trace) && !options.force) {
         bail!(
             "{} is not dead: add --force to cut its container off",
             live.title(&inventory)
@@ -184,15 +188,13 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
 /// Returns the addresses that it held.
 fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
     let addresses = trace.addresses()?;
-    let reason = if trace.is_dead() {
-        "holdfast gc found it dead"
-    } else {
-        "holdfast gc was forced"
-    };
-    let reach = if options.force {
-        Reach::Live
-    } else {
-        Reach::Dead
+    let (reach, reason) = match trace.is_dead() {
+        _ if options.force => (Reach::Live, "holdfast gc was forced"),
+        true => (Reach::Dead, "holdfast gc found it dead"),
+        false => (
+            Reach::Abandoned,
+            "holdfast gc found nothing running in its namespace",
+        ),
     };
     let wiring = trace.wiring(host, &addresses)?;
     if !options.dry_run && !engine::release(host, &trace.leftover, reach, wiring.as_ref(), reason)?

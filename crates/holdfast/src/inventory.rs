@@ -2,15 +2,14 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::path::Path;
 
 use anstyle::Style;
 use anyhow::Result;
 use clap::ValueEnum;
 use cni::AttachmentId;
 use engine::{Depth, Entry, Host, Order};
-use model::{
-    Difference, LinkId, Liveness, NOMAD_ALLOCATION, Part, Problem, Record, Resource, Waits,
-};
+use model::{Difference, LinkId, Liveness, Part, Problem, Record, Resource, Waits};
 use serde::Serialize;
 
 use crate::docker::Docker;
@@ -73,6 +72,7 @@ impl Attachment {
         let standing = match entry.liveness {
             Liveness::InFlight => Standing::Busy,
             Liveness::Live if entry.is_being_deleted => Standing::Deleting,
+            Liveness::Live if is_left_behind(host, &record)? => Standing::Dead,
             Liveness::Live => Standing::Live,
             Liveness::Dead
                 if !entry.is_being_deleted && engine::namespace_of(host, &record)?.is_some() =>
@@ -91,7 +91,7 @@ impl Attachment {
             new_sandbox: None,
         };
         if !entry.is_being_deleted
-            && let Some(allocation) = attachment.lost_allocation(host)
+            && let Some(allocation) = attachment.lost_allocation()
             && let Some(sandbox) = docker.namespace_of(allocation)
         {
             attachment.standing = Standing::CutOff;
@@ -104,22 +104,24 @@ impl Attachment {
         &self.record.id
     }
 
-    /// The ID of a Nomad allocation that has died in this boot, and that Docker may bring back.
-    /// After a reboot, Nomad itself attaches the ones that it keeps.
-    pub fn lost_allocation(&self, host: &Host) -> Option<&str> {
-        let placement = &self.record.placement;
+    /// The ID of a Nomad allocation that has died, and that Docker may bring back.
+    pub fn lost_allocation(&self) -> Option<&str> {
         let can_be_rebuilt = self.record.makes_interface()
             || self.record.has(Part::FinalResult)
             || self.record.ran_a_chain();
-        let is_lost = self.standing == Standing::Dead
-            && placement.origin.boot_id == host.here.boot_id
-            && can_be_rebuilt;
-        is_lost
-            .then(|| placement.workload.get(NOMAD_ALLOCATION))?
-            .map(String::as_str)
+        (self.record.allocation()).filter(|_| self.standing == Standing::Dead && can_be_rebuilt)
     }
 
-    /// What a running container lacks. `None` if a call was at work on it, since
+    /// Like [`Self::examine`], without what the container has changed inside.
+    pub fn faults(&self, host: &Host, depth: Depth) -> Result<Option<Vec<Difference>>> {
+        let mut found = self.examine(host, depth)?;
+        found
+            .iter_mut()
+            .for_each(|all| all.retain(|one| !one.is_inside()));
+        Ok(found)
+    }
+
+    /// How a running container differs from its record. `None` if a call was at work on it, since
     /// what we saw may then have been that call's half-done work.
     pub fn examine(&self, host: &Host, depth: Depth) -> Result<Option<Vec<Difference>>> {
         if let Some(sandbox) = &self.new_sandbox {
@@ -148,8 +150,17 @@ impl Attachment {
         Order {
             id: self.id().clone(),
             new_sandbox: self.new_sandbox.clone(),
+            restores_inside: false,
         }
     }
+}
+
+/// Whether an allocation's link is in a namespace that Docker has given up, and something else holds open.
+fn is_left_behind(host: &Host, record: &Record) -> Result<bool> {
+    let path = Path::new(&record.placement.sandbox);
+    // From a pod, the whole directory may be out of sight.
+    let has_gone = || !path.exists() && path.parent().is_some_and(Path::exists);
+    Ok(record.allocation().is_some() && has_gone() && engine::is_forsaken(host, record)?)
 }
 
 pub struct Inventory {

@@ -47,6 +47,7 @@ pub fn word(action: Action) -> &'static str {
         Action::Fail => "fail",
         Action::Del => "del",
         Action::Repair => "repair",
+        Action::Change => "change",
         Action::Displace => "displace",
         Action::Reclaim => "reclaim",
         Action::Adopt => "adopt",
@@ -57,7 +58,7 @@ pub fn word(action: Action) -> &'static str {
 impl Line {
     pub fn styled_action(&self) -> String {
         let style = match self.action {
-            Action::Add | Action::Del | Action::Adopt | Action::HandBack => PLAIN,
+            Action::Add | Action::Del | Action::Change | Action::Adopt | Action::HandBack => PLAIN,
             Action::Repair | Action::Displace | Action::Reclaim => DOUBTFUL,
             Action::Fail => BAD,
         };

@@ -48,12 +48,28 @@ pub fn run(options: &Ls) -> Result<()> {
         let summaries: Vec<_> = listed.map(|(summary, _)| summary).collect();
         return output::print(&output::json(&summaries)?).map(drop);
     }
+    let groups = inventory
+        .records()
+        .map(|one| (one.placement.workload_name(), one.group()));
+    let groups = BTreeSet::from_iter(groups.filter(|(_, group)| group.is_some()));
+    let job_or_pod = |one: &Summary| {
+        let has_several = groups
+            .iter()
+            .filter(|(job, _)| *job == one.workload)
+            .count()
+            > 1;
+        match (&one.workload, &one.group) {
+            // As Nomad names an allocation.
+            (Some(job), Some(group)) if has_several => format!("{job}.{group}"),
+            (name, _) => name.clone().unwrap_or("-".into()),
+        }
+    };
     let row = |(one, added): (Summary, u64)| {
         let ports = Vec::from_iter(one.ports.iter().filter(|port| options.asks_about(port)));
         [
             Cell::fixed(PLAIN, &one.network),
             Cell::fixed(PLAIN, inventory.names.short(&one.container)),
-            Cell::name(one.workload.as_deref().unwrap_or("-")),
+            Cell::name(&job_or_pod(&one)),
             Cell::forms(shorter_and_shorter(&one.addresses, usize::MAX)),
             ports_cell(&ports),
             Cell::fixed(one.state.style(), one.state),

@@ -4,7 +4,6 @@
 mod adopt;
 mod cli;
 mod config;
-mod conflist;
 mod docker;
 mod doctor;
 mod fit;
@@ -12,7 +11,6 @@ mod gc;
 mod hand_back;
 mod install;
 mod inventory;
-mod listing;
 mod log;
 mod ls;
 mod manual;
@@ -24,7 +22,6 @@ mod podman;
 mod repair;
 mod show;
 mod summary;
-mod unwrapped;
 mod watch;
 mod why;
 

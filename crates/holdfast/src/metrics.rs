@@ -143,6 +143,7 @@ fn of_findings(host: &Host, inventory: &Inventory) -> Metric {
         let severity = match finding.severity {
             Severity::Error => "error",
             Severity::Warning => "warning",
+            Severity::Note => continue,
         };
         *findings.at(&[("kind", &finding.kind), ("severity", &severity)]) += 1;
     }
@@ -188,7 +189,7 @@ fn of_attachments(host: &Host, inventory: &Inventory) -> Vec<Metric> {
         );
         if attachment.standing.should_work() {
             // One that cannot even be examined is not known to work.
-            let found = attachment.examine(host, Depth::Own).map_err(output::warn);
+            let found = attachment.faults(host, Depth::Own).map_err(output::warn);
             *drifted +=
                 u128::from(!found.is_ok_and(|found| found.is_none_or(|found| found.is_empty())));
             *displaced += Summary::of(attachment)

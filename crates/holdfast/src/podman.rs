@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use cni::conflist::files_in;
 use cni::json::Field;
 use cni::{Args, Config, Version};
 use journal::if_present;
 use serde::Deserialize;
-
-use crate::listing::files_in;
 
 const DEFAULT_PATH: &str =
     "/usr/local/libexec/cni:/usr/libexec/cni:/usr/local/lib/cni:/usr/lib/cni:/opt/cni/bin";

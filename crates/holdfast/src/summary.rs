@@ -19,6 +19,8 @@ pub struct Summary {
     pub state: Standing,
     /// Nomad's job or Kubernetes' pod.
     pub workload: Option<String>,
+    /// Its group in that job.
+    pub group: Option<String>,
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<Port>,
     pub netns: String,
@@ -44,6 +46,7 @@ impl Summary {
             interface: record.id.ifname.clone(),
             state: attachment.standing,
             workload: workload(record),
+            group: record.group().map(String::from),
             addresses: record.addresses(),
             ports: ports(attachment),
             netns: record.placement.sandbox.clone(),

@@ -15,9 +15,14 @@ pub enum Error {
     #[error("the journal {path:?} has a newer format ({why}): install the Holdfast that wrote it")]
     NewerFormat { path: PathBuf, why: String },
     #[error(
-        "another process holds the lock on {what}: try again, or look for a stuck plugin ({cause})"
+        "{} holds the lock on {what}: try again, or end it if it is stuck ({cause})",
+        holder.as_deref().unwrap_or("another process")
     )]
-    Busy { what: String, cause: io::Error },
+    Busy {
+        what: String,
+        holder: Option<String>,
+        cause: io::Error,
+    },
 }
 
 impl Error {

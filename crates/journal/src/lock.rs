@@ -1,7 +1,7 @@
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use deadline::Backoff;
@@ -62,7 +62,39 @@ impl Locks {
         };
         waited.map_err(|cause| Error::Busy {
             what: what(),
+            holder: self.holder_of(number),
             cause,
+        })
+    }
+
+    /// The process that holds a lock, in words, if it is in sight. This reads every process's descriptors.
+    pub fn holder_of(&self, number: u64) -> Option<String> {
+        let file = self.open_to_read().ok()?.metadata().ok()?;
+        let (major, minor) = (libc::major(file.dev()), libc::minor(file.dev()));
+        let byte = range(libc::F_WRLCK, number).l_start;
+        let ending = format!(" {major:02x}:{minor:02x}:{} {byte} {byte}", file.ino());
+        let is_the_lock = |line: &str| {
+            line.starts_with("lock:") && line.ends_with(&ending) && !line.contains("->")
+        };
+        // Processes and descriptors come and go, so an error means only that this is not the one.
+        fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+            let id: u32 = process.file_name().to_str()?.parse().ok()?;
+            let descriptors = fs::read_dir(process.path().join("fdinfo")).ok()?.flatten();
+            let mut details = descriptors.filter_map(|one| fs::read_to_string(one.path()).ok());
+            details.find(|text| text.lines().any(is_the_lock))?;
+            let status = fs::read_to_string(process.path().join("status")).ok()?;
+            let field = |name| {
+                status
+                    .lines()
+                    .find_map(|line| line.strip_prefix(name))
+                    .map(str::trim)
+            };
+            let stopped = if field("State:")?.starts_with(['T', 't']) {
+                ", stopped"
+            } else {
+                ""
+            };
+            Some(format!("process {id} ({}{stopped})", field("Name:")?))
         })
     }
 

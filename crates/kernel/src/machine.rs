@@ -18,6 +18,17 @@ pub fn boot_id() -> Result<String> {
         .collect())
 }
 
+/// Empty where the system has none.
+pub fn id() -> Result<String> {
+    const PATH: &str = "/etc/machine-id";
+    let text = fs::read_to_string(PATH).unless(&[libc::ENOENT]);
+    Ok(text
+        .during(|| format!("read {PATH}"))?
+        .unwrap_or_default()
+        .trim()
+        .into())
+}
+
 /// The time since boot. Unlike the wall clock, it never jumps.
 pub fn uptime() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)

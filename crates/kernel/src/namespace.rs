@@ -79,7 +79,7 @@ impl RouteSocket {
 
 /// An open network namespace. It cannot end while this value lives.
 pub struct Namespace {
-    file: File,
+    pub(crate) file: File,
     home: File,
     route_socket: RouteSocket,
     procfs: OnceCell<Procfs>,
@@ -147,31 +147,6 @@ impl Namespace {
         identity(fs::metadata(path)).is_some_and(|it| Some(it) == identity(fs::metadata(CURRENT)))
     }
 
-    /// Whether any process that we can see is in this namespace.
-    pub fn has_process(&self) -> Result<bool> {
-        let ours = identity(self.file.metadata());
-        let mut processes = fs::read_dir("/proc")
-            .during(|| "list /proc".into())?
-            .flatten();
-        Ok(processes.any(|entry| identity(fs::metadata(entry.path().join("ns/net"))) == ours))
-    }
-
-    /// Whether it has a TCP or UDP socket, whoever holds that.
-    pub fn has_socket(&self) -> Result<bool> {
-        let read = |name| {
-            let counts = fs::read_to_string(format!("/proc/thread-self/net/{name}"));
-            Ok::<_, crate::Error>(counts.unless(&[libc::ENOENT])?.unwrap_or_default())
-        };
-        let counts = visit(&self.file, &self.home, || {
-            Ok(read("sockstat")? + &read("sockstat6")?)
-        })
-        .during(|| "count a network namespace's sockets".into())?;
-        Ok(counts.lines().any(|line| {
-            let (protocol, counts) = line.split_once(": inuse ").unwrap_or_default();
-            ["TCP", "UDP", "TCP6", "UDP6"].contains(&protocol) && !counts.starts_with('0')
-        }))
-    }
-
     /// Whether it is the namespace from which it was opened.
     pub fn is_home(&self) -> bool {
         identity(self.file.metadata()).is_some_and(|it| Some(it) == identity(self.home.metadata()))
@@ -232,7 +207,7 @@ impl Drop for NamespaceLock<'_> {
     }
 }
 
-fn identity(metadata: io::Result<fs::Metadata>) -> Option<(u64, u64)> {
+pub(crate) fn identity(metadata: io::Result<fs::Metadata>) -> Option<(u64, u64)> {
     metadata
         .ok()
         .map(|metadata| (metadata.dev(), metadata.ino()))

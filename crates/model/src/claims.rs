@@ -32,6 +32,8 @@ pub struct Claim {
     pub ports: HashSet<HostPort>,
     /// Ports that it has lost, and does not get back while nothing runs in its namespace.
     pub forgone: HashSet<HostPort>,
+    /// The holders that it was last seen to wait for.
+    pub behind: HashMap<HostPort, String>,
 }
 
 impl Claim {
@@ -57,10 +59,13 @@ impl Claim {
             }),
             ports: mappings.routes().map(|(port, _)| port).collect(),
             forgone,
+            behind: (record.displaced.iter())
+                .flat_map(|loss| loss.ports.iter().map(|&port| (port, loss.by.clone())))
+                .collect(),
         }))
     }
 
-    fn is_same_container(&self, other: &Self) -> bool {
+    pub fn is_same_container(&self, other: &Self) -> bool {
         (&self.id.container, self.namespace) == (&other.id.container, other.namespace)
     }
 }
@@ -106,10 +111,16 @@ impl Claims {
         places.filter_map(|&place| self.claims.get(place))
     }
 
-    /// The container with the newest claim has the port, through its first attachment that asks.
+    /// The container with the newest claim has the port, through its first attachment that asks. But a
+    /// claim that has left the port to an older one waits until that goes.
     pub fn holder(&self, port: HostPort) -> Option<&Claim> {
         let able = self.on(port).filter(|claim| !claim.forgone.contains(&port));
-        let newest = (able.clone()).max_by_key(|claim| (claim.times.latest, &claim.id))?;
+        let defers = |claim: &Claim| {
+            let mut older = (able.clone()).filter(|one| one.times.first < claim.times.latest);
+            (claim.behind.get(&port)).is_some_and(|by| older.any(|one| one.id.to_string() == *by))
+        };
+        let newest =
+            (able.clone()).max_by_key(|claim| (!defers(claim), claim.times.latest, &claim.id))?;
         able.filter(|claim| claim.is_same_container(newest))
             .min_by_key(|claim| (claim.times.first, &claim.id))
     }

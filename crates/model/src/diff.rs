@@ -229,7 +229,7 @@ impl Comparison<'_> {
         let actual: Vec<_> = actual.iter().map(|address| address.network).collect();
         let mut problems = Vec::new();
         for &address in &wanted.addresses {
-            if actual.contains(&address.network) {
+            if actual.contains(&address.network) || self.is_turned_off(id, address.network) {
                 continue;
             }
             for &other in &actual {
@@ -241,6 +241,10 @@ impl Comparison<'_> {
             problems.push(Problem::AddressMissing(address));
         }
         problems
+    }
+
+    fn is_turned_off(&self, id: &LinkId, network: IpNetwork) -> bool {
+        *id == LinkId::Container && network.is_ipv6() && self.spec.turns_ipv6_off(self.ifname)
     }
 
     /// Repair adds an address beside any other, since those may serve newer containers.
@@ -286,7 +290,10 @@ impl Comparison<'_> {
             }
         }
         let mut missing = wanted.routes.clone();
-        missing.retain(|route| !actual.iter().any(|one| serves(route, one)));
+        missing.retain(|route| {
+            !self.is_turned_off(id, route.destination)
+                && !actual.iter().any(|one| serves(route, one))
+        });
         problems.extend(route_problems(
             missing,
             actual,
@@ -356,6 +363,7 @@ impl Comparison<'_> {
         let elsewhere = self.observed.attached_elsewhere.clone();
         let missing = (wanted.addresses.iter()).filter(|address| !actual.contains(address));
         (elsewhere.map(Problem::OtherNamespace).into_iter())
+            .chain((self.observed.lacks_foreign_interface).then_some(Problem::InterfaceMissing))
             .chain(missing.map(|&address| Problem::ResultAddressMissing(address)))
             .collect()
     }

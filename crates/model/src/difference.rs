@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use kernel::{Mac, Redirect, RootQueue, Route, RoutingRule, Stacking, TokenBucket, Vlan};
 use netfilter::{Fault, HostPort};
 
-use crate::{Address, Direction, LeaseState, LinkSetting, Resource, Sysctl};
+use crate::{Address, Direction, LeaseState, LinkId, LinkSetting, Resource, Sysctl};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Difference {
@@ -126,6 +126,8 @@ pub enum Problem {
     Reported(String),
     /// A repair has yet to run this plugin again.
     NotRunAgain(String),
+    /// No packet passes until its whole list has succeeded again. This is why that last failed.
+    Rebuilding(Option<String>),
 }
 
 impl Difference {
@@ -156,6 +158,24 @@ impl Difference {
     /// Whether it is as it should be for now, although CHECK fails over it.
     pub fn is_a_waiting_claim(&self) -> bool {
         matches!(self.problem, Problem::Displaced { .. })
+    }
+
+    /// Whether it is inside the container, on a link that exists. That is the container's to change.
+    pub fn is_inside(&self) -> bool {
+        match (&self.problem, &self.resource) {
+            (
+                Problem::LinkMissing
+                | Problem::InterfaceMissing
+                | Problem::LeadsElsewhere(_)
+                | Problem::NotStackedAs(_)
+                | Problem::Restarted(_)
+                | Problem::Rebuilding(_),
+                _,
+            ) => false,
+            (Problem::ResultAddressMissing(_), _)
+            | (_, Resource::Overrides | Resource::SourceRouting) => true,
+            (_, resource) => resource.link().is_some_and(LinkId::is_in_container),
+        }
     }
 
     pub fn is_a_sysctl(&self) -> bool {

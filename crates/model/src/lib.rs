@@ -40,10 +40,10 @@ pub use plugin::{
     BackendKind, Definition, Facts, Hints, HostFacts, Ipam, Need, Plugin, Reader, Tables, Wiring,
 };
 pub use rate_limits::{Direction, EgressLimit, Queues, RateLimits};
-pub use record::{NOMAD_ALLOCATION, Placement, Record, Step};
+pub use record::{NOMAD_ALLOCATION, OwnMac, Placement, Rebuild, Record, Step};
 pub use resource::{Resource, Scope};
 pub use source_routing::SourceRouting;
 pub use spec::Spec;
 pub use time::Stamp;
 pub use words::summarise;
-pub use workload::DEFAULT_NAMESPACE;
+pub use workload::{DEFAULT_NAMESPACE, Scheduler};

@@ -107,7 +107,8 @@ impl Reach {
         match is_listed {
             Some(true) => None,
             Some(false) => Some(Self::Live),
-            None => Some(Self::Abandoned),
+            // A pod that is still pulling its image has no process either.
+            None => Some(Self::Dead),
         }
     }
 
@@ -188,8 +189,9 @@ mod tests {
         assert_eq!(Reach::of_gc(Some(true)), None);
         let (unlisted, no_list) = (Reach::of_gc(Some(false)), Reach::of_gc(None));
         assert!(covers(unlisted.unwrap(), Liveness::Live, false));
-        assert!(covers(no_list.unwrap(), Liveness::Live, true));
-        for reach in [Reach::Dead, no_list.unwrap()] {
+        assert_eq!(no_list, Some(Reach::Dead));
+        assert!(covers(Reach::Abandoned, Liveness::Live, true));
+        for reach in [Reach::Dead, Reach::Abandoned] {
             assert!(covers(reach, Liveness::Dead, false));
             assert!(!covers(reach, Liveness::Live, false));
             assert!(!covers(reach, Liveness::InFlight, true));

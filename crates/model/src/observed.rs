@@ -24,6 +24,8 @@ pub struct Observed {
     pub queues: Queues,
     /// The addresses on whichever link has the interface's name in the container.
     pub interface_addresses: Option<Vec<IpAddr>>,
+    /// Whether the interface that a foreign plugin made has gone, under any name.
+    pub lacks_foreign_interface: bool,
     /// Where the attachment was made, if the namespace at hand is another.
     pub attached_elsewhere: Option<String>,
 }

@@ -100,7 +100,7 @@ pub struct Facts<'a> {
     pub previous: Option<&'a CniResult>,
     /// What its [`Ipam`] has given.
     pub granted: Option<&'a CniResult>,
-    /// The MAC that the interface had, if another program made it then.
+    /// The MAC that the interface gets unless it has one, or asks for one.
     pub former_mac: Option<Mac>,
     /// The sum of the recorded edits, with any of this plugin's last ADD.
     pub spec: &'a Spec,

@@ -12,7 +12,7 @@ use crate::{
     Origin, Part, Spec, Stacked, Stamp, Waits,
 };
 
-/// The key of `CNI_ARGS` that shows Nomad to be the caller.
+/// The key of `CNI_ARGS` by which Nomad 1.9 and later show that they are the caller.
 pub const NOMAD_ALLOCATION: &str = "NOMAD_ALLOC_ID";
 
 /// The `CNI_ARGS` that say whose container this is.
@@ -40,6 +40,32 @@ pub struct Record {
     pub displaced: Vec<Displacement>,
     /// The chains that have been run on a runtime's behalf.
     pub chains: Vec<Chain>,
+    /// Whether its ADD found some of its ports in use, and left them to their holders.
+    pub is_deferred: bool,
+    /// Set from when a repair finds the interface gone until packets may pass again.
+    pub rebuild: Option<Rebuild>,
+    pub own_mac: Option<OwnMac>,
+    /// `CNI_PATH` at its ADD, where a rebuild finds the list's other plugins.
+    pub search_path: Option<String>,
+}
+
+/// How far the making of a lost interface has come.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rebuild {
+    /// Whether the namespace is the one in which the whole list has once succeeded.
+    pub is_in_place: bool,
+    /// So many plugins of the runtime's list have had their turn.
+    pub replayed: usize,
+    /// Why the last attempt failed.
+    pub failure: Option<String>,
+}
+
+/// The MAC that the container gets when it asks for none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnMac {
+    pub mac: Mac,
+    /// A digest of the ID of the machine that chose it. A clone of its disk must choose another.
+    pub machine: String,
 }
 
 /// Where and when the container was last attached.
@@ -87,6 +113,10 @@ impl Record {
             claimed: None,
             displaced: Vec::new(),
             chains: Vec::new(),
+            is_deferred: false,
+            rebuild: None,
+            own_mac: None,
+            search_path: None,
         }
     }
 
@@ -164,6 +194,25 @@ impl Record {
         }
     }
 
+    /// For a container that starts anew: it has its own MAC, whichever it asked for last time. `new` is
+    /// for one that has had none on this machine.
+    pub fn renew_mac(&mut self, machine: String, former: Option<Mac>, new: Mac) {
+        let mac = match &self.own_mac {
+            Some(own) if own.machine == machine => own.mac,
+            Some(_) => {
+                self.forget(&[Part::Interface]);
+                new
+            }
+            None => self.spec().container_mac().or(former).unwrap_or(new),
+        };
+        self.own_mac = Some(OwnMac { mac, machine });
+        for step in &mut self.steps {
+            let is_the_mac =
+                |edit: &Edit| matches!(edit, Edit::Set(LinkId::Container, Attribute::Mac(..)));
+            step.edits.retain(|edit| !is_the_mac(edit));
+        }
+    }
+
     /// Where it has its masquerade or its ports.
     pub fn nat_backend(&self, purpose: Purpose) -> Option<Backend> {
         self.edits().find_map(|edit| match (edit, purpose) {
@@ -178,6 +227,7 @@ impl Record {
         let first = self.claimed.map_or(now, |times| times.first);
         self.claimed = Some(ClaimTimes { first, latest: now });
         self.displaced.clear();
+        self.is_deferred = false;
     }
 
     /// A call that has left edits here counts as made in process, if its program is one of ours.

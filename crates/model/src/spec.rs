@@ -176,6 +176,14 @@ impl Spec {
             .collect()
     }
 
+    /// Whether a later plugin turns IPv6 off on the container's interface, which so loses those addresses.
+    pub fn turns_ipv6_off(&self, ifname: &str) -> bool {
+        let paths = ["all", ifname].map(|link| format!("ipv6/conf/{link}/disable_ipv6"));
+        let sysctls = self.overrides.iter().flat_map(|one| &one.sysctls);
+        let last = sysctls.rev().find(|one| paths.contains(&one.path));
+        last.is_some_and(|one| !one.is_met_by("0"))
+    }
+
     /// The bridge that the container is on.
     pub fn bridge(&self) -> Option<&LinkName> {
         Some(&self.link(&LinkId::HostEnd)?.port.as_ref()?.bridge)

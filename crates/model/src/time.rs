@@ -18,10 +18,12 @@ impl Stamp {
         // Across boots only the wall clock can tell. It has had time to be set
         // after an hour, and the containers have had time to come back.
         const SETTLED: Duration = Duration::from_hours(1);
+        // The start of 2025. A board with no clock boots in 1970, and may be set at any time.
+        const EARLIEST_TRUE: u64 = 1_735_689_600;
         let uptime = Duration::from_millis(self.uptime_ms);
         if self.boot_number == earlier.boot_number {
             uptime.saturating_sub(Duration::from_millis(earlier.uptime_ms))
-        } else if uptime < SETTLED {
+        } else if uptime < SETTLED || earlier.unix_seconds < EARLIEST_TRUE {
             uptime
         } else {
             uptime.max(Duration::from_secs(
@@ -45,7 +47,15 @@ mod tests {
         };
         assert_eq!(at(1, 70, YEAR).since(at(1, 10, 0)).as_secs(), 60);
         assert_eq!(at(2, 30, YEAR).since(at(1, 10, 0)).as_secs(), 30);
-        assert_eq!(at(2, 7200, YEAR).since(at(1, 10, 0)).as_secs(), YEAR);
+        assert_eq!(
+            at(2, 7200, 57 * YEAR).since(at(1, 10, 56 * YEAR)).as_secs(),
+            YEAR
+        );
+        assert_eq!(
+            at(2, 7200, 57 * YEAR).since(at(1, 10, 10)).as_secs(),
+            7200,
+            "an unset clock"
+        );
         assert!(at(2, 1, 0) > at(1, 9000, YEAR));
     }
 }

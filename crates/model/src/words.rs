@@ -170,6 +170,10 @@ impl Display for Difference {
                 format!("prevResult has the MAC {given}, and the journal {recorded}")
             }
             Problem::Unknown(id) => format!("{id} has no journal, no lease and no prevResult"),
+            Problem::Rebuilding(None) => "its rebuild is unfinished, so no packet passes".into(),
+            Problem::Rebuilding(Some(why)) => {
+                format!("its rebuild has failed, so no packet passes: {why}")
+            }
             Problem::Reported(words) => words.clone(),
             Problem::NotRunAgain(plugin) => {
                 format!("the plugin {plugin:?} has yet to be run again")

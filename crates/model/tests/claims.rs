@@ -46,6 +46,7 @@ fn claims() -> impl Strategy<Value = Vec<Claim>> {
             },
             ports,
             forgone,
+            behind: Default::default(),
         };
         all.into_iter().enumerate().map(claim).collect()
     })
@@ -113,6 +114,7 @@ proptest! {
             times: ClaimTimes { first: at(99), latest: at(99) },
             ports: ports.clone(),
             forgone: HashSet::new(),
+            behind: Default::default(),
         };
         let (before, after) = (collect(&all), collect(all.iter().chain([&newcomer])));
         for port in PORTS.map(port) {
@@ -120,4 +122,25 @@ proptest! {
             prop_assert_eq!(holder(&after, port), expected);
         }
     }
+}
+
+#[test]
+fn a_claim_that_has_deferred_waits_for_that_holder_and_no_other() {
+    let claim = |name: &str, time, behind: Option<&Claim>| Claim {
+        id: AttachmentId::new("net", name, "eth0").unwrap(),
+        namespace: Some(time),
+        times: ClaimTimes {
+            first: at(time),
+            latest: at(time),
+        },
+        ports: [port(80)].into(),
+        forgone: [].into(),
+        behind: FromIterator::from_iter(behind.map(|one| (port(80), one.id.to_string()))),
+    };
+    let (oldest, serving) = (claim("oldest", 1, None), claim("serving", 2, None));
+    let newest = claim("newest", 3, Some(&serving));
+    let among = |all: &[&Claim]| holder(&collect(all.iter().copied()), port(80)).unwrap();
+
+    assert_eq!(among(&[&oldest, &serving, &newest]), serving.id);
+    assert_eq!(among(&[&oldest, &newest]), newest.id);
 }

@@ -3,7 +3,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use cni::Key;
 use kernel::Family;
@@ -23,7 +23,7 @@ pub struct PortConflict {
     /// The holder, as its rule names it.
     pub name: String,
     /// Where its rule leads, for a rule that is not in our own table.
-    pub target: Option<IpAddr>,
+    pub target: Option<SocketAddr>,
     site: Site,
 }
 
@@ -188,7 +188,7 @@ impl Plan<'_> {
                     holders.push(PortConflict {
                         port,
                         key: None,
-                        target: rule.dnat_address(),
+                        target: rule.dnat_target(),
                         name: rule.comment.clone(),
                         site: Site::ReferenceRule(chain, *handle),
                     });
@@ -229,10 +229,10 @@ impl Plan<'_> {
         let mut holders = Vec::new();
         for (chain, name) in names {
             let routes: Vec<_> = (table.rules(&chain)?)
-                .filter_map(|rule| route_of(rule, tool.family))
+                .filter_map(|rule| dnat_of(rule, tool.family))
                 .collect();
             for (port, target) in routes {
-                let markers = markers_about(table, &[Topic::Address(target)], Purpose::Ports)?;
+                let markers = markers_about(table, &[Topic::Address(target.ip())], Purpose::Ports)?;
                 let mut keys = markers.into_iter().map(|(marker, _)| marker.key);
                 holders.push(PortConflict {
                     port,
@@ -268,7 +268,7 @@ impl Plan<'_> {
                 }
                 Site::Chain(tool, chain) => {
                     let routes = chains.entry((*tool, chain)).or_default();
-                    routes.extend(conflict.target.map(|target| (port, target)));
+                    routes.extend(conflict.target.map(|target| (port, target.ip())));
                 }
             }
         }
@@ -331,8 +331,12 @@ impl Plan<'_> {
 
 /// The host port of a DNAT rule, and the address that it leads to.
 pub(crate) fn route_of(rule: &Rule, family: Family) -> Option<(HostPort, IpAddr)> {
+    dnat_of(rule, family).map(|(port, to)| (port, to.ip()))
+}
+
+fn dnat_of(rule: &Rule, family: Family) -> Option<(HostPort, SocketAddr)> {
     match rule.target {
-        Target::Dnat(to) => Some((rule.host_port(family)?, to.ip())),
+        Target::Dnat(to) => Some((rule.host_port(family)?, to)),
         _ => None,
     }
 }

@@ -12,7 +12,7 @@ use rustbus::connection::Timeout;
 use rustbus::connection::ll_conn::force_finish_on_error;
 use rustbus::message_builder::{MarshalledMessage, MessageBuilder, MessageType};
 
-use crate::{Error, Result};
+use crate::{Error, Forwarding, Result};
 
 const FIREWALLD: &str = "org.fedoraproject.FirewallD1";
 const BUS: &str = "org.freedesktop.DBus";
@@ -125,12 +125,23 @@ fn is_running() -> Result<bool> {
 }
 
 /// An address as a source of a zone.
-pub(crate) struct Source {
+pub struct Source {
     pub zone: String,
     pub address: IpAddr,
 }
 
 impl Source {
+    /// None unless `forwarding` is by a zone.
+    pub fn all_of(forwarding: &Forwarding) -> impl Iterator<Item = Self> {
+        forwarding.zone.iter().flat_map(|zone| {
+            let source = |&address| Self {
+                zone: zone.clone(),
+                address,
+            };
+            forwarding.addresses.iter().map(source)
+        })
+    }
+
     fn call(&self, method: &str, verb: &str) -> Result<Option<MarshalledMessage>> {
         let message = MessageBuilder::new()
             .call(method)

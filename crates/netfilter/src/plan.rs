@@ -5,13 +5,12 @@ use std::path::Path;
 use cni::Key;
 use kernel::Family;
 
-use crate::firewalld::Source;
 use crate::guard::GuardedLinks;
 use crate::iptables::{self, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
 use crate::{
-    Backend, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
-    bypass, reference_rules,
+    Backend, Containers, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result,
+    Ruleset, bypass, reference_rules,
 };
 
 /// How the host's rules differ from what is wanted, and the changes that would
@@ -40,8 +39,9 @@ pub struct Plan<'a> {
     pub(crate) moved: HashSet<HostPort>,
     /// The addresses whose forwarding rules no release takes.
     pub(crate) spared: HashSet<IpAddr>,
-    new_sources: Vec<Source>,
-    old_sources: Vec<Source>,
+    /// Set for a repair, which stays behind the operator's rules about them. It is asked only if the jump
+    /// to the plugins' chain is missing.
+    pub containers: Option<Box<dyn Fn() -> Containers + 'a>>,
     /// Commands for `nft` that write rules in the reference plugins' tables.
     pub(crate) reference_script: Vec<String>,
     /// What is missing or wrong. Mere untidiness is repaired silently.
@@ -58,16 +58,6 @@ enum Home {
     Iptables(Tool),
 }
 
-fn sources(rules: Option<&Ruleset>) -> impl Iterator<Item = Source> {
-    let zone = rules.and_then(|rules| rules.zone.as_ref()).into_iter();
-    zone.flat_map(|(zone, addresses)| {
-        addresses.iter().map(|&address| Source {
-            zone: zone.clone(),
-            address,
-        })
-    })
-}
-
 impl<'a> Plan<'a> {
     pub(crate) fn new(client: Client<'a>, index: &'a Path) -> Self {
         Self {
@@ -78,8 +68,7 @@ impl<'a> Plan<'a> {
             narrower_ports: HashMap::new(),
             moved: HashSet::new(),
             spared: HashSet::new(),
-            new_sources: Vec::new(),
-            old_sources: Vec::new(),
+            containers: None,
             reference_script: Vec::new(),
             faults: Vec::new(),
             rerouted: HashSet::new(),
@@ -115,15 +104,6 @@ impl<'a> Plan<'a> {
         for share in &rules.iptables {
             self.want_rules(owner, rules.purpose, share, inherited)?;
         }
-        for source in sources(Some(rules)) {
-            if !source.exists()? {
-                self.faults.push(Fault::FirewalldSource {
-                    zone: source.zone.clone(),
-                    address: source.address,
-                });
-                self.new_sources.push(source);
-            }
-        }
         if inherited && self.reference_covers(owner, rules)? {
             self.faults.truncate(known);
         }
@@ -148,14 +128,6 @@ impl<'a> Plan<'a> {
         kept: Option<&Ruleset>,
     ) -> Result<()> {
         self.release_shares(owner, purpose, recorded, kept)?;
-        for source in sources(recorded) {
-            if !sources(kept)
-                .any(|kept| (&kept.zone, kept.address) == (&source.zone, source.address))
-                && source.exists()?
-            {
-                self.old_sources.push(source);
-            }
-        }
         self.release_reference(owner, purpose)?;
         // A bypass outlasts a flush of our table.
         let recorded_ports = recorded.iter().flat_map(|rules| &rules.ports);
@@ -216,11 +188,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.nft.is_empty()
-            && !self.iptables.have_edits()
-            && self.new_sources.is_empty()
-            && self.old_sources.is_empty()
-            && self.reference_script.is_empty()
+        self.nft.is_empty() && !self.iptables.have_edits() && self.reference_script.is_empty()
     }
 
     /// Makes the changes: one nftables batch, which also has those of iptables-nft, and one run of
@@ -228,11 +196,8 @@ impl<'a> Plan<'a> {
     /// the first.
     pub fn apply(mut self) -> Result<()> {
         reference_rules::load(&self.reference_script)?;
-        let outcome = iptables::commit_with_nftables(&mut self.iptables, self.nft, self.index)
-            .and(iptables::commit_to_legacy(&self.iptables));
-        outcome
-            .and(self.old_sources.iter().try_for_each(Source::remove))
-            .and(self.new_sources.iter().try_for_each(Source::add))
+        iptables::commit_with_nftables(&mut self.iptables, self.nft, self.index)
+            .and(iptables::commit_to_legacy(&self.iptables))
     }
 
     /// The back end in which `owner` has rules of this purpose, if any.
@@ -259,7 +224,7 @@ impl<'a> Plan<'a> {
     /// A marker counts only where the host has exactly that one. An owner that has come back since
     /// [`Plan::owner_markers`] has another origin, and keeps the rules that it has written since.
     ///
-    /// Firewalld's sources and the reference plugins' rules have no marker, and need
+    /// The reference plugins' rules have no marker, and need
     /// [`Plan::release`]. Do not use [`Plan::focus_on`] in the same plan.
     pub fn release_markers(&mut self, markers: &HashSet<OwnerMarker>) -> Result<()> {
         let mut still_publishing = HashSet::new();

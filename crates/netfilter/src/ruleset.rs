@@ -15,8 +15,6 @@ pub struct Ruleset {
     pub(crate) purpose: Purpose,
     pub(crate) nft: Vec<nft::Share>,
     pub(crate) iptables: Vec<iptables::Share>,
-    /// A firewalld zone and its sources.
-    pub(crate) zone: Option<(String, Vec<IpAddr>)>,
     pub(crate) ports: Vec<HostPort>,
 }
 
@@ -44,7 +42,6 @@ impl Ruleset {
             purpose,
             nft: Vec::new(),
             iptables: Vec::new(),
-            zone: None,
             ports: Vec::new(),
         }
     }
@@ -118,10 +115,6 @@ impl Ruleset {
             _ => BTreeSet::new(),
         };
         let mut rules = Self::empty(Purpose::Forward);
-        rules.zone = forwarding
-            .zone
-            .clone()
-            .map(|zone| (zone, forwarding.addresses.clone()));
         for (family, addresses) in by_family(&forwarding.addresses, |address| address) {
             for passage in &forwarding.passages {
                 rules.iptables.push(iptables::layout::forward(

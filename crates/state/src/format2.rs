@@ -20,7 +20,7 @@ use crate::convert::Convert;
 const STEP_PREFIX: &str = "plugin.";
 
 /// The members besides those.
-const FIXED: [&str; 7] = [
+const FIXED: [&str; 11] = [
     "id",
     "placement",
     "dead_since",
@@ -28,6 +28,10 @@ const FIXED: [&str; 7] = [
     "claimed",
     "displaced",
     "chains",
+    "deferred",
+    "rebuild",
+    "own_mac",
+    "search_path",
 ];
 
 /// Whether a member of this name has a meaning.
@@ -66,6 +70,10 @@ pub(crate) fn take(members: &mut Members) -> serde_json::Result<Record> {
         claimed: crate::take::<Option<ClaimTimes>>(members, "claimed")?.convert(),
         displaced: displaced.unwrap_or_default().convert(),
         chains: chains.unwrap_or_default().convert(),
+        is_deferred: crate::take::<Option<bool>>(members, "deferred")?.unwrap_or_default(),
+        rebuild: crate::take::<Option<Rebuild>>(members, "rebuild")?.convert(),
+        own_mac: crate::take::<Option<OwnMac>>(members, "own_mac")?.convert(),
+        search_path: crate::take(members, "search_path")?,
     })
 }
 
@@ -88,6 +96,10 @@ pub(crate) fn members(record: Record) -> serde_json::Result<Members> {
         claimed,
         displaced,
         chains,
+        is_deferred,
+        rebuild,
+        own_mac,
+        search_path,
     } = record;
     let fixed = [
         ("id", raw::<AttachmentId>(id)?),
@@ -100,6 +112,10 @@ pub(crate) fn members(record: Record) -> serde_json::Result<Members> {
             raw::<Option<Vec<Displacement>>>(unless_empty(displaced))?,
         ),
         ("chains", raw::<Option<Vec<Chain>>>(unless_empty(chains))?),
+        ("deferred", to_raw_value(&is_deferred.then_some(true))?),
+        ("rebuild", raw::<Option<Rebuild>>(rebuild)?),
+        ("own_mac", raw::<Option<OwnMac>>(own_mac)?),
+        ("search_path", to_raw_value(&search_path)?),
     ];
     let mut members = Members::from(fixed.map(|(name, value)| (name.into(), value)));
     for (place, model::Step { plugin, edits }) in steps.into_iter().enumerate() {
@@ -119,6 +135,19 @@ disk_struct!(Placement = model::Placement {
     foreign_veth: Option<u32>,
     workload: BTreeMap<String, String>,
 });
+
+disk_struct!(Rebuild = model::Rebuild {
+    is_in_place: bool,
+    replayed: usize,
+    failure: Option<String>,
+});
+
+disk_struct!(
+    OwnMac = model::OwnMac {
+        mac: Mac,
+        machine: String,
+    }
+);
 
 disk_struct!(Origin = model::Origin {
     boot_id: String,

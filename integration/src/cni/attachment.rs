@@ -93,6 +93,12 @@ impl Attachment {
         self
     }
 
+    /// As a kubelet's pod. A scheduler's newer container takes a port from its older one.
+    pub fn scheduled(self) -> Self {
+        let pod = format!("IgnoreUnknown=1;K8S_POD_UID={}", self.id);
+        self.arg(&pod)
+    }
+
     pub fn ifname(mut self, ifname: &str) -> Self {
         ifname.clone_into(&mut self.ifname);
         self

@@ -27,6 +27,7 @@ pub use release::{LAST_RELEASE, last_release};
 pub const BUSYBOX: Package = Package::debian(&["busybox-static"], &["busybox"]).never_from_path();
 pub const CNITOOL: Package = Package::conda(&["cni"], &["cnitool"]);
 pub const CONNTRACK: Package = Package::debian(&["conntrack"], &["conntrack"]);
+pub const CONSUL: Package = Package::conda(&["consul=1.7.3"], &["consul"]).never_from_path();
 pub const CONTAINERD: Package = Package::debian(
     &["containerd", "runc"],
     &["containerd", "containerd-shim-runc-v2", "ctr", "runc"],
@@ -45,6 +46,8 @@ pub const MKFS_XFS: Package = Package::debian(&["xfsprogs"], &["mkfs.xfs"]);
 pub const NETAVARK: Package = Package::conda(&["netavark"], &["netavark"]);
 pub const NFT: Package = Package::debian(&["nftables"], &["nft"]);
 pub const NOMAD: Package = Package::conda(&["nomad"], &["nomad"]);
+/// It sends no CHECK and no `CNI_ARGS`.
+pub const OLD_NOMAD: Package = Package::conda(&["nomad=1.5.6"], &["nomad"]).never_from_path();
 const PATCHELF: Package = Package::debian(&["patchelf"], &["patchelf"]);
 /// For [`Host::detach_root`](crate::Host::detach_root): it works only from its usual place.
 pub const RPM: Package = Package::debian(&["rpm"], &[]);

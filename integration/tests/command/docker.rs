@@ -105,6 +105,53 @@ fn watch_rebuilds_an_allocation_where_docker_brings_it_back() {
 }
 
 #[test]
+fn an_allocation_is_rebuilt_although_a_socket_holds_its_old_namespace_open() {
+    for healer in ["watch", "repair", "CHECK"] {
+        let host = need!(Host::new());
+        let old = launch_allocation(&host);
+        let _watch = (healer == "watch").then(|| Background::watch(&host));
+        let docker = Docker::listen(&host, "/var/run/docker.sock");
+        let _held = old
+            .container
+            .enter(|| UnixListener::bind("/run/held"))
+            .unwrap();
+        old.container.destroy_without_waiting();
+        let web = restart(&host, &old.attachment);
+        assert_mentions(&refusal(&host, "why 8080"), &["FAIL"]);
+
+        docker.describe(true, &web.container.path());
+        match healer {
+            "repair" => Diagnosis::of(&host).follow(&host, "error broken"),
+            "CHECK" => host.check(&web.attachment).unwrap(),
+            _ => {}
+        }
+
+        wait_to_heal(&host, &web);
+        host.del(&web.attachment).unwrap();
+        host.assert_clean();
+    }
+}
+
+#[test]
+fn watch_rebuilds_the_allocations_of_a_nomad_that_sends_no_arguments_also_after_a_reboot() {
+    for reboots in [false, true] {
+        let mut host = need!(Host::new());
+        let attachment = Attachment::new(&Network::nomad(), ALLOCATION).port(8080, 80);
+        let attachment = host.launch(attachment).kill();
+        if reboots {
+            host.reboot();
+        }
+        let web = restart(&host, &attachment);
+        Docker::listen(&host, "/var/run/docker.sock").describe(true, &web.container.path());
+        assert_eq!(listed(&host, "ls")[0]["state"], "cut-off");
+
+        let _watch = Background::watch(&host);
+
+        wait_to_heal(&host, &web);
+    }
+}
+
+#[test]
 fn without_watch_doctor_names_it_gc_spares_it_and_repair_rebuilds_it() {
     let host = need!(
         Host::options()
@@ -166,15 +213,13 @@ fn a_docker_that_is_stuck_or_wrong_does_not_stop_the_healing() {
 }
 
 #[test]
-fn docker_is_asked_only_about_allocations_with_plain_ids_that_died_in_this_boot() {
-    let mut host = need!(Host::new());
-    launch_allocation(&host);
-    host.reboot();
+fn docker_is_asked_only_about_dead_allocations_with_plain_ids() {
+    let host = need!(Host::new());
     let docker = Docker::listen(&host, "/var/run/docker.sock");
     let _live = host.launch(Attachment::nomad("live"));
     launch(&host, "not-nomads", 9090).kill();
     host.launch(Attachment::nomad("odd").arg("NOMAD_ALLOC_ID=x/../../info?"))
         .kill();
-    assert_eq!(listed(&host, "ls --state dead").len(), 3);
+    assert_eq!(listed(&host, "ls --state dead").len(), 2);
     assert_eq!(docker.requests(), [""; 0]);
 }

@@ -70,9 +70,7 @@ fn a_namespace_with_no_process_is_a_warning_only_where_processes_can_be_seen() {
 
     let mut task = busy.command("sleep").arg("600").spawn().unwrap();
     let on_host = host.try_sh(&doctor).stdout;
-    let in_a_pod = host
-        .try_sh(&format!("unshare --pid --fork --mount-proc {doctor}"))
-        .stdout;
+    let in_a_pod = host.try_sh(&without_host_pid(&doctor)).stdout;
     task.kill().and_then(|()| task.wait()).unwrap();
 
     let [on_host, in_a_pod] = [on_host, in_a_pod].map(|text| String::from_utf8(text).unwrap());

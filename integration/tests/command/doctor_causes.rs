@@ -103,29 +103,6 @@ fn a_full_range_is_one_error_unless_it_is_meant_for_one_container() {
 }
 
 #[test]
-fn an_unwrapped_plugin_is_a_warning_and_a_repair_that_loses_its_work_says_so() {
-    let host = need!(Host::new());
-    host.install_script("mesh", r#"cat > /dev/null; echo '{"cniVersion": "1.0.0"}'"#);
-    let unwrapped = ipv4().at_version("1.0.0").then(json!({"type": "mesh"}));
-    let save =
-        |list: &Network| host.write(format!("{CONFIG_DIR}/net.conflist"), list.0.to_string());
-    save(&unwrapped.clone().inside_checkpoint());
-    assert_healthy(&host);
-    save(&unwrapped);
-    let advice = Diagnosis::of(&host).only("warning unwrapped").to_string();
-    assert_mentions(&advice, &["mesh", "checkpoint"]);
-
-    let web = host.launch_cached(Attachment::new(&unwrapped, "web"));
-    host.flush_firewall();
-    holdfast(&host, "repair");
-    web.container.sh("exec ip link delete eth0");
-    assert_mentions(&refusal(&host, "repair"), &["lacks the work of mesh"]);
-    let watch = Background::watch(&host);
-    web.container.sh("exec ip link delete eth0");
-    watch.wait_to_say("lacks the work of mesh");
-}
-
-#[test]
 fn a_pod_that_the_reference_has_deleted_is_dead_and_loses_its_port() {
     let routed = Network::routed("net", &[json!([{"subnet": "10.1.0.0/24"}])]);
     for (network, foreign) in [(ipv4().at_version("1.0.0"), &[][..]), (routed, &["ptp"])] {

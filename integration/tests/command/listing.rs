@@ -47,6 +47,7 @@ fn ls_gives_each_attachment_as_a_row_and_as_json() {
         "interface": "eth0",
         "state": "live",
         "workload": "web",
+        "group": "g",
         "addresses": ["172.26.64.2"],
         "ports": [port("tcp"), port("udp")],
         "netns": format!("/var/run/netns/{ALLOCATION}"),
@@ -75,7 +76,7 @@ fn the_filters_of_ls_say_who_holds_a_port_or_an_address() {
         .iter()
         .map(|one| one["ports"][0]["displaced"].clone())
         .collect();
-    assert_eq!(displaced, [false, true]);
+    assert_eq!(displaced, [true, false]);
 }
 
 #[test]

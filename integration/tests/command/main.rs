@@ -9,6 +9,7 @@ mod install;
 mod listing;
 mod metrics;
 mod names;
+mod owners;
 mod packaging;
 mod repair;
 mod support;

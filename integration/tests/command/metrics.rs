@@ -136,7 +136,7 @@ fn findings_conntrack_and_the_version_are_the_hosts_own() {
     assert_eq!(sample(&metrics, &build), Some(1));
 
     for workload in &both {
-        workload.container.sh("exec ip route delete default");
+        workload.container.sh("exec ip link delete eth0");
     }
     let broken = "holdfast_findings{kind=\"broken\",severity=\"error\"}";
     assert_eq!(sample(&holdfast(&host, "metrics"), broken), Some(2));

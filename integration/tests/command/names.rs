@@ -48,7 +48,7 @@ fn show_and_repair_take_every_container_of_a_job_and_no_other() {
 
     let is_sound = all
         .each_ref()
-        .map(|one| host.check_only(&one.attachment).is_ok());
+        .map(|one| !one.container.ip("route show default").is_empty());
     assert_eq!(is_sound, [true, true, false]);
 }
 

@@ -20,10 +20,19 @@ fn assert_named_and_mended(host: &Host, web: &Workload, breakages: Vec<Breakage>
         println!("{}", breakage.script);
         breakage.apply(host, web);
         let diagnosis = Diagnosis::of(host);
-        let details = diagnosis.only("error broken")["details"].to_string();
+        let kind = if breakage.is_the_containers() {
+            "note changed"
+        } else {
+            "error broken"
+        };
+        let details = diagnosis.only(kind)["details"].to_string();
         assert_mentions(&details.to_lowercase(), &[&breakage.mention]);
 
-        diagnosis.follow(host, "error broken");
+        if breakage.is_the_containers() {
+            holdfast(host, &format!("repair {}", web.attachment.id));
+        } else {
+            diagnosis.follow(host, kind);
+        }
         host.check(&web.attachment).unwrap();
         host.assert_works(web);
         assert_eq!(host.leftovers(), held);
@@ -65,11 +74,19 @@ fn repair_after_a_flush_serves_all_and_keeps_open_connections(host: Host) {
     assert_eq!(holdfast(&host, "repair"), "repaired 0 of 2 attachments\n");
 }
 
+fn pod(host: &Host, id: &str) -> Workload {
+    host.launch(
+        Attachment::new(&ipv4(), id)
+            .scheduled()
+            .port(8080, SERVED_PORT),
+    )
+}
+
 fn repair_gives_a_port_that_two_journals_claim_to_the_newer(host: Host) {
-    let (_old, other) = (launch(&host, "old", 8080), launch(&host, "other", 8081));
+    let (_old, other) = (pod(&host, "old"), launch(&host, "other", 8081));
     // With the rules gone, the newer ADD cannot see that it displaces anyone.
     host.flush_firewall();
-    let new = launch(&host, "new", 8080);
+    let new = pod(&host, "new");
     host.flush_firewall();
 
     holdfast(&host, "repair");
@@ -91,7 +108,7 @@ fn repair_of_one_leaves_the_others() {
 #[test]
 fn repair_gives_no_port_back_to_a_displaced_container() {
     let host = need!(Host::new());
-    let (_old, new) = (launch(&host, "old", 8080), launch(&host, "new", 8080));
+    let (_old, new) = (pod(&host, "old"), pod(&host, "new"));
     host.flush_firewall();
     holdfast(&host, "repair old");
     holdfast(&host, "repair");

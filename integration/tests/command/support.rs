@@ -198,3 +198,12 @@ pub fn wait_to_heal(host: &Host, workload: &Workload) {
     });
     host.assert_works(workload);
 }
+
+/// A script that runs `command` where the host's processes are out of sight.
+pub fn without_host_pid(command: &str) -> String {
+    // A new /proc would show the machine's boot, and not this host's.
+    const BOOT: &str = "/proc/sys/kernel/random/boot_id";
+    format!(
+        "cat {BOOT} > /run/boot; exec unshare --pid --fork --mount-proc sh -ec 'mount --bind /run/boot {BOOT}; {command}'"
+    )
+}

@@ -78,7 +78,7 @@ fn ls_in(host: &Host, ws_col: u16) -> String {
 #[test]
 fn ls_fits_the_terminal_when_a_job_has_many_ports() {
     let host = need!(Host::new());
-    let publish = |job: Attachment, port| job.port_on(HOST_V4, port, SERVED_PORT);
+    let publish = |job: Attachment, port| job.port_on(HOST_V4, port, 81);
     let _many = host.launch((24_001..=24_020).fold(Attachment::nomad("many"), publish));
     let assert_fits = |columns: u16, parts: &[&str]| {
         let screen = ls_in(&host, columns);
@@ -86,7 +86,7 @@ fn ls_fits_the_terminal_when_a_job_has_many_ports() {
         assert!(screen.lines().all(|line| line.len() <= columns.into()));
         assert_mentions(&screen, parts);
     };
-    assert_fits(200, &["192.0.2.1:24003->80/tcp+udp +17"]);
+    assert_fits(200, &["192.0.2.1:24003->81/tcp+udp +17"]);
     assert_fits(
         80,
         &["web", "172.26.64.2", "24001, 24002, 24003 +17", "live"],

@@ -122,9 +122,11 @@ fn the_mac_comes_from_the_capability_then_args_then_cni_args() {
     ];
     for (attachment, last) in attachments.into_iter().zip(1..) {
         let running = host.start(attachment.arg("IgnoreUnknown=1"));
-        host.assert_mends(&running, SPOOFED, || {
-            running.sh(&format!("ip link set eth0 address {SPOOFED}"));
-        });
+        host.assert_restores(
+            &running,
+            SPOOFED,
+            &format!("ip link set eth0 address {SPOOFED}"),
+        );
         let mac = format!("02:00:00:00:aa:0{last}");
         assert_eq!(running.attachment.added().mac(), mac);
         assert_eq!(running.link("eth0").unwrap()["address"], mac);
@@ -235,9 +237,7 @@ fn every_attribute_of_a_route_is_applied() {
     let web = host.start_web(&network(json!({"ipam.routes": routes})).at_version("1.1.0"));
     let reported = web.attachment.added().0["routes"].as_array().unwrap();
     assert_eq!(reported[..2], routes.as_array().unwrap()[..]);
-    host.assert_mends(&web, "198.51.100.0/24", || {
-        web.sh("ip route flush table 42");
-    });
+    host.assert_restores(&web, "198.51.100.0/24", "ip route flush table 42");
 
     let route = &web.ip("route show table 42")[0];
     assert_eq!(route["metric"], 7);

@@ -92,7 +92,7 @@ fn a_dhcp_lease_is_taken_over_the_new_link_and_released_over_it() {
     let network = ipv4_network().set("bridge", "ipam", json!({"type": "dhcp"}));
     let web = host.start_web(&network);
     assert_eq!(web.ipv4(), ip("10.1.0.50"));
-    host.assert_mends(&web, "10.1.0.50", || drop(web.sh("ip address flush eth0")));
+    host.assert_restores(&web, "10.1.0.50", "ip address flush eth0");
     host.outside().assert_reaches((HOST_V4, 8080), "web");
 
     host.sh("nft 'table bridge witness { counter releases {}; chain in {

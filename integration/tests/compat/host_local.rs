@@ -121,7 +121,7 @@ fn a_requested_address_is_repaired_like_any_other() {
     let host = need!(Host::new());
     let network = ipv4_network().set("bridge", "capabilities.ips", true);
     let web = host.start(Attachment::new(&network, "web").capability("ips", json!(["10.1.0.50"])));
-    host.assert_mends(&web, "10.1.0.50", || drop(web.sh("ip address flush eth0")));
+    host.assert_restores(&web, "10.1.0.50", "ip address flush eth0");
     host.assert_mends(&web, "10.1.0.50", || {
         host.sh(&format!("rm {LEASES}/10.1.0.50"));
     });

@@ -180,7 +180,11 @@ fn the_newest_add_wins_a_port_across_back_ends() {
         let host = need!(Host::new());
         let [old, new] = order.map(|backend| {
             let network = network(json!({"backend": backend}));
-            host.start(Attachment::new(&network, backend).port(8080, 80))
+            host.start(
+                Attachment::new(&network, backend)
+                    .scheduled()
+                    .port(8080, 80),
+            )
         });
         host.outside().assert_reaches((HOST_V4, 8080), new.name());
         host.del(&old.attachment).unwrap();

@@ -126,9 +126,7 @@ fn their_container_is_repaired_after_a_flush(theirs: Theirs) {
     let (host, _) = theirs.swap();
     host.assert_mends(&web, "missing", || host.flush_firewall());
     assert_works(&host, &web, 8080);
-    host.assert_mends(&web, "10.1.0.2", || {
-        drop(web.sh("ip -4 address flush eth0"))
-    });
+    host.assert_restores(&web, "10.1.0.2", "ip -4 address flush eth0");
     assert_works(&host, &web, 8080);
     host.assert_removes(&[&web]);
 }
@@ -170,7 +168,8 @@ fn a_repeated_add_adopts_their_container(theirs: Theirs) {
 
 fn their_stale_rule_does_not_shadow_a_new_container(theirs: Theirs) {
     let gone = theirs.container("gone", 8080).kill();
-    let lingering = theirs.container("lingering", 8081);
+    // Its namespace stays mounted, and nothing serves in it.
+    let lingering = theirs.container("lingering", 8081).attachment;
     let bystander = theirs.container("bystander", 8082);
     let (host, network) = theirs.swap();
 
@@ -184,9 +183,9 @@ fn their_stale_rule_does_not_shadow_a_new_container(theirs: Theirs) {
     assert_works(&host, &bystander, 8082);
 
     // The loser's repair does not take the port back, and late DELs disturb nothing.
-    let _ = host.repair(&lingering.attachment);
+    let _ = host.repair(&lingering);
     assert_works(&host, &web, 8081);
-    for late in [&gone, &lingering.attachment, &bystander.attachment] {
+    for late in [&gone, &lingering, &bystander.attachment] {
         host.del(late).unwrap();
     }
     host.check(&web.attachment).unwrap();

@@ -75,12 +75,13 @@ fn stale_and_malformed_entries_do_no_harm() {
 #[test]
 fn a_container_that_differs_from_its_list_is_left_as_it_is_but_lost_rules_come_back() {
     let host = need!(reference_host());
-    let [changed, plain] = [("changed", 8080), ("plain", 8081)]
+    let [changed, plain, vpn] = [("changed", 8080), ("plain", 8081), ("vpn", 8082)]
         .map(|(id, port)| host.launch_cached(on_port(&network(), id, port)));
-    changed
-        .container
+    let veth = changed.result().host_veth();
+    host.sh(&format!("exec ip link set {veth} nomaster"));
+    vpn.container
         .sh("exec ip route replace default via 10.1.0.9");
-    let outfit = host.outfit_of(&changed.container);
+    let outfit = host.outfit_of(&vpn.container);
     host.flush_firewall();
     host.install_ours();
 
@@ -89,12 +90,13 @@ fn a_container_that_differs_from_its_list_is_left_as_it_is_but_lost_rules_come_b
         &said,
         &[
             "cannot adopt net/changed/eth0",
-            "route",
+            "adopted net/vpn/eth0",
             "repaired its rules",
         ],
     );
-    host.assert_outfit(&changed.container, &outfit);
-    assert_eq!(host.journals().len(), 1);
+    assert!(host.link(veth).unwrap()["master"].is_null());
+    host.assert_outfit(&vpn.container, &outfit);
+    assert_eq!(host.journals().len(), 2);
     host.assert_works(&plain);
 }
 

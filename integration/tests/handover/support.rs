@@ -6,7 +6,9 @@ pub fn network() -> Network {
 }
 
 pub fn on_port(network: &Network, id: &str, port: u16) -> Attachment {
-    Attachment::new(network, id).port(port, SERVED_PORT)
+    Attachment::new(network, id)
+        .scheduled()
+        .port(port, SERVED_PORT)
 }
 
 pub fn reference_host() -> Result<Host, Missing> {

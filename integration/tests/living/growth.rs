@@ -109,7 +109,7 @@ const PORTS: u16 = 100;
 fn on_many_ports(id: &str, host_ip: &str) -> Attachment {
     let publish =
         |attachment: Attachment, port| attachment.mapping("tcp", host_ip, port, SERVED_PORT);
-    (9000..9000 + PORTS).fold(Attachment::new(&lean(ipv4()), id), publish)
+    (9000..9000 + PORTS).fold(Attachment::new(&lean(ipv4()), id).scheduled(), publish)
 }
 
 /// Asserts that an ADD with many ports does about the same beside `other` as on a free host.

@@ -1,4 +1,4 @@
-//! The newest live claim holds a host port. The others wait, and get it back.
+//! A scheduler's newest live claim holds a host port. The others wait, and get it back.
 
 use holdfast_integration::*;
 use serde_json::json;
@@ -20,6 +20,10 @@ on_each_backend!(
     a_ruleset_saved_earlier_does_not_decide_who_holds_a_port,
     a_ruleset_saved_earlier_does_not_keep_a_port_from_coming_back,
 );
+
+fn publishing(network: &Network, id: &str) -> Attachment {
+    crate::support::publishing(network, id).scheduled()
+}
 
 fn launch(host: &Host, id: &str) -> Workload {
     host.launch(publishing(&dual_stack(), id))
@@ -55,7 +59,6 @@ fn assert_waits(host: &Host, workload: &Workload, holder: &str) {
     assert_eq!(displaced(host, &workload.attachment.id), [8080]);
 }
 
-/// Podman sends ADD, finds that the port is taken, and sends DEL.
 fn a_port_comes_back_when_the_container_that_took_it_is_deleted(host: Host) {
     let elder = launch(&host, "elder");
     let usurper = launch(&host, "usurper");
@@ -70,7 +73,7 @@ fn a_port_comes_back_when_the_container_that_took_it_is_deleted(host: Host) {
 }
 
 fn a_port_comes_back_on_a_del_that_is_told_nothing(host: Host) {
-    let elder = host.launch(Attachment::nomad("elder").port(8080, SERVED_PORT));
+    let elder = launch(&host, "elder");
     let usurper = launch(&host, "usurper").kill();
     host.del(&usurper.bare()).unwrap();
     assert_holds(&host, &elder);
@@ -220,7 +223,11 @@ fn the_del_of_a_waiting_claim_leaves_the_others_in_their_order() {
 fn each_port_of_a_holder_goes_back_to_its_own_claim() {
     let host = need!(Host::new());
     let one = host.launch(publishing(&dual_stack(), "one").port(8082, SERVED_PORT));
-    let two = host.launch(Attachment::new(&elsewhere(), "two").port(8081, SERVED_PORT));
+    let two = host.launch(
+        Attachment::new(&elsewhere(), "two")
+            .scheduled()
+            .port(8081, SERVED_PORT),
+    );
     let both = host.launch(publishing(&dual_stack(), "both").port(8081, SERVED_PORT));
     assert_waits(&host, &one, "both");
     host.outside().assert_reaches((HOST_V4, 8082), "one");
@@ -261,7 +268,11 @@ fn a_port_comes_back_with_its_conditions(host: Host) {
 }
 
 fn a_host_ip_mapping_comes_back_beside_a_wildcard(host: Host) {
-    let exact = |id| Attachment::new(&dual_stack(), id).port_on(HOST_V4, 8080, SERVED_PORT);
+    let exact = |id| {
+        Attachment::new(&dual_stack(), id)
+            .scheduled()
+            .port_on(HOST_V4, 8080, SERVED_PORT)
+    };
     let [elder, usurper] = ["elder", "usurper"].map(|id| host.launch(exact(id)));
     let _wildcard = launch(&host, "wildcard");
 

@@ -133,9 +133,12 @@ fn a_delegate_that_reports_drift_is_run_again_on_the_same_interface() {
 #[test]
 fn the_plugin_that_made_the_interface_is_run_again_once_that_or_its_address_has_gone() {
     let (host, web) = need!(wrapped_chain());
-    for damage in ["ip link delete eth0", "ip -4 address flush dev eth0"] {
+    for (damage, repair) in [
+        ("ip link delete eth0", "repair"),
+        ("ip -4 address flush dev eth0", "repair web"),
+    ] {
         web.container.sh(damage);
-        host.sh("exec holdfast repair");
+        host.sh(&format!("exec holdfast {repair}"));
         host.assert_works(&web);
     }
 }
@@ -146,7 +149,7 @@ fn the_plugin_that_made_the_interface_is_not_run_again_for_a_lesser_loss() {
     let index = index_of_host_end(&web);
     web.container.sh("exec ip route delete default");
 
-    let output = host.try_sh("exec holdfast repair");
+    let output = host.try_sh("exec holdfast repair web");
 
     assert_eq!(index_of_host_end(&web), index, "repair took eth0 away");
     let is_mended = !web.container.ip("route show default").is_empty();

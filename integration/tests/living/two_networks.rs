@@ -11,6 +11,10 @@ on_each_backend!(
     the_first_network_gets_the_port_back_from_another_container,
 );
 
+fn publishing(network: &Network, id: &str) -> Attachment {
+    crate::support::publishing(network, id).scheduled()
+}
+
 /// Only the first network has a default route, so the container drops what comes by the second.
 fn on_two_networks(host: &Host) -> (Workload, Attachment) {
     let web = host.launch(publishing(&ipv4(), "web"));

@@ -106,12 +106,38 @@ pub fn assert_has(host: &Host, web: &Workload, outfit: &Outfit) {
 /// After `damage`, CHECK fails and mentions `words`. Each way to mend it then gives back all that it had.
 #[track_caller]
 pub fn assert_mends(host: &Host, web: &Workload, words: &[&str], damage: impl Fn()) {
-    let outfit = host.outfit_of(&web.container);
     let cures: [&dyn Fn(); 3] = [
         &|| host.check_and_repair(&web.attachment).unwrap(),
         &|| drop(host.sh("exec holdfast repair")),
         &|| drop(host.attach(web.attachment.clone())),
     ];
+    assert_each_cures(host, web, words, damage, &cures);
+}
+
+/// Likewise for a change inside the container, which healing leaves. It takes an order to undo it.
+#[track_caller]
+pub fn assert_restores(host: &Host, web: &Workload, words: &[&str], change: impl Fn()) {
+    let change_and_heal = || {
+        change();
+        host.check_and_repair(&web.attachment).unwrap_err();
+        host.sh("exec holdfast repair");
+    };
+    let cures: [&dyn Fn(); 2] = [
+        &|| drop(host.sh(&format!("exec holdfast repair {}", web.attachment.id))),
+        &|| drop(host.attach(web.attachment.clone())),
+    ];
+    assert_each_cures(host, web, words, change_and_heal, &cures);
+}
+
+#[track_caller]
+fn assert_each_cures(
+    host: &Host,
+    web: &Workload,
+    words: &[&str],
+    damage: impl Fn(),
+    cures: &[&dyn Fn()],
+) {
+    let outfit = host.outfit_of(&web.container);
     for cure in cures {
         damage();
         host.check_only(&web.attachment)

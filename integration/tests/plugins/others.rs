@@ -41,8 +41,10 @@ fn assert_keeps_its_address(name: &str) {
             assert_eq!(host.attach(web.attachment.clone()).added(), web.result());
         }
         web.container.sh("exec ip link set net1 mtu 1300");
-        host.sh("exec holdfast repair");
-        assert_eq!(web.container.link("net1").unwrap()["mtu"], 1400);
+        for (repair, mtu) in [("repair", 1300), ("repair web", 1400)] {
+            host.sh(&format!("exec holdfast {repair} >&2"));
+            assert_eq!(web.container.link("net1").unwrap()["mtu"], mtu);
+        }
 
         host.reboot();
         plug_in_a_device(&host);

@@ -72,14 +72,14 @@ fn a_link_that_went_down_comes_back_as_it_was(host: Host, network: Network) {
         "ip link set eth0 down",
         "ip link set eth0 down; ip link set eth0 up",
     ] {
-        assert_mends(&host, &web, &["eth0"], || drop(web.container.sh(script)));
+        assert_restores(&host, &web, &["eth0"], || drop(web.container.sh(script)));
     }
 }
 
 fn a_renamed_link_gets_its_name_back(host: Host, network: Network) {
     let web = host.launch(web_on(&network));
     let index = index_of_eth0(&web);
-    assert_mends(&host, &web, &["renamed"], || {
+    assert_restores(&host, &web, &["renamed"], || {
         (web.container).sh("ip link set eth0 down; ip link set eth0 name other");
     });
     assert_eq!(index_of_eth0(&web), index);

@@ -89,11 +89,6 @@ fn a_dead_containers_port_does_not_lead_to_the_next_one_with_its_static_address(
     let ipam = json!({"type": "static", "addresses": [{"address": "10.1.0.7/24"}]});
     let network = bridge().set("bridge", "ipam", ipam);
     let web = host.launch(web_on(&network));
-    let _rival = host.container("rival");
-    let refusal = host
-        .add(&mut Attachment::new(&network, "rival"))
-        .unwrap_err();
-    refusal.assert_mentions(&["10.1.0.7", "in use"]);
     let dead = web.kill();
 
     let next = host.launch(Attachment::new(&network, "next"));

@@ -35,7 +35,7 @@ fn each_loss_is_named_and_mended() {
         ),
         ("ip address flush eth0 scope global", "10.1.0.2"),
     ] {
-        assert_mends(&host, &web, &[words], || drop(web.container.sh(script)));
+        assert_restores(&host, &web, &[words], || drop(web.container.sh(script)));
     }
 }
 
@@ -45,7 +45,7 @@ fn a_route_that_is_later_put_in_the_main_table_stays() {
     let web = host.launch(web_on(&bridge().routed_by_source()));
     (web.container).sh("ip route add 10.1.0.0/24 dev eth0; ip route add default via 10.1.0.1");
     web.container.sh("exec ip rule delete table 100");
-    host.sh("exec holdfast repair");
+    host.sh("exec holdfast repair web");
     host.check_only(&web.attachment).unwrap();
     host.assert_works(&web);
 }
@@ -59,7 +59,7 @@ fn with_a_table_named_the_routes_are_ipams() {
         .set("bridge", "ipam.routes", routes)
         .then(json!({"type": "sbr", "table": 5000}));
     let web = host.launch(web_on(&network));
-    assert_mends(&host, &web, &["lookup 5000"], || {
+    assert_restores(&host, &web, &["lookup 5000"], || {
         web.container.sh("exec ip rule delete table 5000");
     });
     assert_eq!(web.container.ip("route show").len(), 1, "the subnet's");

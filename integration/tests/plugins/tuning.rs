@@ -37,7 +37,7 @@ fn each_change_is_named_and_mended() {
             "net.core.somaxconn is \"5\", not \"77\"",
         ),
     ] {
-        assert_mends(&host, &web, &[words], || drop(web.container.sh(script)));
+        assert_restores(&host, &web, &[words], || drop(web.container.sh(script)));
         assert_eq!(web.container.link("eth0").unwrap()["txqlen"], 42);
     }
 }

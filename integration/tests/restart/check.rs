@@ -25,8 +25,16 @@ fn assert_noticed_and_mended(host: &Host, web: &Workload, breakages: Vec<Breakag
         }
 
         host.set_env("HOLDFAST_REPAIR", "always");
-        host.check(&web.attachment).expect(&breakage.script);
+        let outcome = host.check(&web.attachment);
         host.unset_env("HOLDFAST_REPAIR");
+        assert_eq!(
+            outcome.is_err(),
+            breakage.is_the_containers(),
+            "{outcome:?}"
+        );
+        if breakage.is_the_containers() {
+            host.sh(&format!("exec holdfast repair {}", web.attachment.id));
+        }
 
         host.check(&web.attachment).expect(&breakage.script);
         host.assert_works(web);

@@ -238,7 +238,8 @@ fn gc_sends_del_to_the_delegates_of_the_unlisted() {
     host.gc(&web.network, Some(&[&web])).unwrap();
     assert!(!take_calls(&host).contains("DEL"));
 
-    host.gc(&web.network, Some(&[])).unwrap();
+    let other = Attachment::new(&web.network, "other");
+    host.gc(&web.network, Some(&[&other])).unwrap();
     assert!(take_calls(&host).contains("DEL three, DEL two, DEL one"));
     host.assert_clean();
 }

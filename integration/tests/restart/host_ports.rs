@@ -1,4 +1,4 @@
-//! A host port goes to the newest ADD, and its UDP flows follow.
+//! A host port goes to a scheduler's newest ADD, and its UDP flows follow.
 
 use holdfast_integration::*;
 
@@ -19,7 +19,9 @@ on_each_backend!(
 );
 
 fn publishing(id: &str) -> Attachment {
-    Attachment::new(&dual_stack(), id).port(8080, 80)
+    Attachment::new(&dual_stack(), id)
+        .scheduled()
+        .port(8080, 80)
 }
 
 fn a_killed_container_does_not_shadow_its_successor(host: Host) {
@@ -70,7 +72,7 @@ fn a_displaced_claim_waits_until_the_winner_goes(host: Host) {
 
 fn a_port_is_won_across_networks(host: Host) {
     let old = host.launch(Attachment::nomad("old").port(8080, 80));
-    let new = host.launch(Attachment::new(&ipv4(), "new").port(8080, 80));
+    let new = host.launch(Attachment::nomad_on(&ipv4(), "new").port(8080, 80));
     host.assert_works(&new);
     host.del(&old.attachment).unwrap();
     host.assert_works(&new);

@@ -72,8 +72,10 @@ fn a_second_run_on_a_taken_port_leaves_it_with_the_first_container() {
     let refusal = podman.try_run("second", PORT, "").unwrap_err().to_string();
 
     assert!(refusal.contains("address already in use"), "{refusal}");
+    let log = podman.holdfast("log");
+    assert!(log.contains("displace"), "no ADD asked for the port: {log}");
     let log = podman.holdfast("log first");
-    assert!(log.contains("displaced"), "no ADD took the port: {log}");
+    assert!(!log.contains("displace"), "it lost the port: {log}");
     assert_eq!(probe(&podman.machine.host, PORT).unwrap(), first);
     assert_healthy(&podman);
     assert_removal_leaves_nothing(&podman);

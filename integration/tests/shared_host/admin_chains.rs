@@ -71,7 +71,7 @@ fn nothing_is_added_to_an_admin_chain_that_only_looks_like_nomads(host: Host) {
 
 fn repair_puts_the_jump_first_in_forward(host: Host) {
     let web = host.launch(web_on(&ipv4()));
-    let refuse_the_rest = "iptables -F FORWARD; iptables -A FORWARD -s 10.0.0.0/8 -j REJECT";
+    let refuse_the_rest = "iptables -F FORWARD; iptables -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT; iptables -A FORWARD -j REJECT";
     assert_noticed_and_mended(&host, &web, refuse_the_rest, || {
         drop(host.sh(refuse_the_rest))
     });

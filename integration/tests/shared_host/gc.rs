@@ -10,13 +10,13 @@ use crate::support::*;
 const LIST: &str = "cni.dev/valid-attachments";
 
 on_each_backend!(
-    gc_with_no_list_frees_only_the_dead_and_the_abandoned,
-    gc_with_a_null_list_frees_only_the_dead_and_the_abandoned,
-    gc_with_an_empty_list_frees_only_the_dead_and_the_abandoned,
+    gc_with_no_list_frees_only_the_dead,
+    gc_with_a_null_list_frees_only_the_dead,
+    gc_with_an_empty_list_frees_only_the_dead,
 );
 
 #[track_caller]
-fn assert_frees_only_the_dead_and_the_abandoned(host: &Host, list: Option<Value>) {
+fn assert_frees_only_the_dead(host: &Host, list: Option<Value>) {
     let network = dual_stack().at_version("1.1.0").with_checkpoint();
     let attach_idle = |id, port| {
         let container = host.container(id);
@@ -28,8 +28,9 @@ fn assert_frees_only_the_dead_and_the_abandoned(host: &Host, list: Option<Value>
     let _process = Background::start(with_process.command("sleep").arg("infinity"));
     let _tcp = attach_idle("tcp", 8082).enter(|| TcpListener::bind("0.0.0.0:80").unwrap());
     let _udp = attach_idle("udp", 8083).enter(|| UdpSocket::bind("[::]:53").unwrap());
+    // As a CRI-O pod is while it pulls its image.
+    let idle = attach_idle("idle", 8084);
     let living = host.leftovers();
-    let abandoned = attach_idle("abandoned", 8084);
     attach_idle("dead", 8085).destroy();
 
     let with_list = |call: &Call| {
@@ -46,18 +47,18 @@ fn assert_frees_only_the_dead_and_the_abandoned(host: &Host, list: Option<Value>
         "GC cut off the living"
     );
     host.assert_works(&web);
-    assert!(abandoned.link("eth0").is_none(), "GC kept the abandoned");
+    assert!(idle.link("eth0").is_some(), "GC cut off the idle");
     assert_eq!(host.leftovers(), living);
 }
 
-fn gc_with_no_list_frees_only_the_dead_and_the_abandoned(host: Host) {
-    assert_frees_only_the_dead_and_the_abandoned(&host, None);
+fn gc_with_no_list_frees_only_the_dead(host: Host) {
+    assert_frees_only_the_dead(&host, None);
 }
 
-fn gc_with_a_null_list_frees_only_the_dead_and_the_abandoned(host: Host) {
-    assert_frees_only_the_dead_and_the_abandoned(&host, Some(Value::Null));
+fn gc_with_a_null_list_frees_only_the_dead(host: Host) {
+    assert_frees_only_the_dead(&host, Some(Value::Null));
 }
 
-fn gc_with_an_empty_list_frees_only_the_dead_and_the_abandoned(host: Host) {
-    assert_frees_only_the_dead_and_the_abandoned(&host, Some(json!([])));
+fn gc_with_an_empty_list_frees_only_the_dead(host: Host) {
+    assert_frees_only_the_dead(&host, Some(json!([])));
 }

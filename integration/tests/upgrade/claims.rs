@@ -5,7 +5,7 @@ use holdfast_integration::*;
 
 fn publishing(id: &str) -> Attachment {
     let network = Network::bridged("net", &["10.1.0.0/24", "fd00:1::/64"]);
-    Attachment::new(&network, id).port(8080, SERVED_PORT)
+    Attachment::nomad_on(&network, id).port(8080, SERVED_PORT)
 }
 
 fn old_host() -> Result<Host, Missing> {

@@ -62,14 +62,14 @@ impl OldHost {
             Attachment::nomad("job").port(8081, SERVED_PORT),
             pod,
             Attachment::new(&wrapped, "web").port(8080, SERVED_PORT),
-            on_net("displaced")
+            Attachment::nomad_on(&dual_stack(), "displaced")
                 .port(8082, SERVED_PORT)
                 .port(8083, SERVED_PORT),
-            on_net("usurper").port(8082, SERVED_PORT),
+            Attachment::nomad_on(&dual_stack(), "usurper").port(8082, SERVED_PORT),
         ];
         let mut workloads = Vec::from(attachments.map(|attachment| host.launch(attachment)));
         let broken = host.launch(Attachment::nomad("broken"));
-        broken.container.sh("exec ip route delete default");
+        unplug(&host, &broken);
         workloads.push(broken);
         host.launch(on_net("dead").port(8084, SERVED_PORT)).kill();
         host.write(
@@ -82,6 +82,11 @@ impl OldHost {
             host,
         })
     }
+}
+
+fn unplug(host: &Host, workload: &Workload) {
+    let veth = workload.result().host_veth();
+    host.sh(&format!("exec ip link set {veth} nomaster"));
 }
 
 /// All that one release's command says of a host, in the forms that programs read.
@@ -245,7 +250,7 @@ fn json_and_metrics_say_the_same_of_containers_that_have_come_back() {
     let relaunch = |workload: &Workload| old.host.launch(workload.attachment.clone());
     let back: Vec<_> = old.workloads.iter().map(relaunch).collect();
     let broken = back.iter().find(|one| one.attachment.id == "broken");
-    broken.unwrap().container.sh("exec ip route delete default");
+    unplug(&old.host, broken.unwrap());
     let dead = Attachment::new(&dual_stack(), "dead").port(8084, SERVED_PORT);
     old.host.launch(dead).kill();
 

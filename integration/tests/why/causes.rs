@@ -70,10 +70,10 @@ fn a_claim_that_waits() {
     let host = need!(Host::new());
     let _web = launch(&host);
     let _newer = host.launch(Attachment::new(&network(), "newer").port(8080, SERVED_PORT));
-    Why::of(&host, "web").fails("displaced", &["net/newer/eth0"]);
+    Why::of(&host, "newer").fails("displaced", &["net/web/eth0"]);
     let why = Why::of(&host, "8080");
     why.is_clear_through("reply");
-    assert_mentions(&why.0.to_string(), &["the claim of net/web/eth0 waits"]);
+    assert_mentions(&why.0.to_string(), &["the claim of net/newer/eth0 waits"]);
 }
 
 #[test]
@@ -114,7 +114,20 @@ fn a_full_conntrack_table() {
 fn any_difference_from_the_journal() {
     let host = need!(Host::new());
     let web = host.launch(Breakage::subject());
-    for breakage in Breakage::all(&host, &web) {
+    let mut breakages = Breakage::all(&host, &web);
+    // Each of these has a host of its own, since its probe may have to wait for silence.
+    std::thread::scope(|scope| {
+        for change in breakages.extract_if(.., |one| one.is_the_containers()) {
+            scope.spawn(move || {
+                let host = need!(Host::new());
+                let web = host.launch(Breakage::subject());
+                change.apply(&host, &web);
+                let said = Why::of(&host, &web.attachment.id).0.to_string();
+                assert_mentions(&said, &[&format!("holdfast repair {}", web.attachment.id)]);
+            });
+        }
+    });
+    for breakage in breakages {
         breakage.apply(&host, &web);
         let why = Why::of(&host, &web.attachment.id);
         assert_mentions(why.command(), &["holdfast repair"]);

@@ -8,14 +8,14 @@ use super::delete::undo;
 use super::run::{OnFailure, Runner};
 use super::{List, recognise_own_calls, slot_of, take_over};
 use crate::add::refuse_bad_settings;
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Mandate};
 use crate::counters::{ListEntry, count_add};
 use crate::error::{best_effort, despite_the_disk};
 use crate::notes::Flag;
 use crate::reconcile::{self, Options};
 use crate::teardown::{self, Removal};
 use crate::transaction::Intent;
-use crate::{Action, Host, Result, clock, events, liveness, placement, sweep, tags};
+use crate::{Action, Host, Result, events, liveness, placement, rules, sweep, tags};
 
 /// `input` is the result of the plugins before the chain.
 pub fn add(
@@ -29,6 +29,7 @@ pub fn add(
     recognise_own_calls(&mut wanted, list.builtins)?;
     refuse_bad_settings(host, target)?;
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
+    attachment.mandate = Mandate::Add;
     let start = begin(&mut attachment, &wanted, target, &namespace)?;
     let mut runner = Runner {
         slot: slot_of(&attachment.record.chains, &wanted),
@@ -57,6 +58,10 @@ pub fn add(
             } else {
                 Ok(())
             };
+            if undone.is_err() {
+                // No repair may complete what the runtime knows to have failed.
+                Flag::Deleted.set(&runner.attachment.key);
+            }
             Err(error.after_undoing(undone))
         }
     }
@@ -139,7 +144,7 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     let ports = names.iter().flat_map(|name| record.edits_of(name));
     let scope = Scope::of(ports.filter(|edit| edit.part() == Part::Ports));
     if !scope.is_empty() {
-        record.renew_claim(clock::now(runner.attachment.host)?);
+        rules::renew_claim(runner.attachment.host, record)?;
     }
     runner.attachment.save()?;
     runner.refresh();

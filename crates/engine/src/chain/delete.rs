@@ -17,7 +17,7 @@ pub fn delete(
     target: &Target,
 ) -> Result<()> {
     let mut attachment = Attachment::lock(host, &target.id)?;
-    teardown::begin_deletion(&attachment);
+    teardown::begin_deletion(&mut attachment);
     // Foreign plugins delete by name, and fail on a path that is no namespace.
     let found = liveness::namespace_to_leave(host, &attachment.record, &target.sandbox)?;
     let removal = Removal {
@@ -131,7 +131,7 @@ pub(super) fn undo(
 
 /// A plugin that limits rates leaves its queueing disciplines to go with the link. Where the link
 /// stays, they would send its packets to a device that has gone, and fail the plugin's next ADD.
-fn remove_shaping_of(attachment: &Attachment, plugin: &Invocation) -> Result<()> {
+pub(crate) fn remove_shaping_of(attachment: &Attachment, plugin: &Invocation) -> Result<()> {
     if plugin.config()?.limits_rates()
         && let Some(link) = attachment.link()?
     {

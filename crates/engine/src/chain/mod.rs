@@ -16,7 +16,7 @@ use model::{Chain, Definition};
 pub use add::add;
 pub(crate) use asking::asking_for;
 pub use delete::delete;
-pub(crate) use delete::undo_all;
+pub(crate) use delete::{remove_shaping_of, undo_all};
 pub use verify::check;
 pub(crate) use verify::{drift, repair, unfinished_repair};
 

@@ -12,7 +12,7 @@ use crate::reconcile::{self, Options};
 use crate::request::Request;
 use crate::resources::final_result;
 use crate::transaction::{Intent, Sync, Transaction};
-use crate::{Result, placement, settings, teardown};
+use crate::{Result, placement, rebuild, settings, teardown};
 
 /// One chain of a locked attachment.
 pub(super) struct Runner<'a, 'h> {
@@ -214,7 +214,18 @@ impl Runner<'_, '_> {
         }
         let mut result = match result {
             Some(result) => result,
-            None => self.send_add(place, &configured, previous.as_ref())?,
+            None => self
+                .send_add(place, &configured, previous.as_ref())
+                .or_else(|error| {
+                    rebuild::excuse(
+                        self.attachment,
+                        &configured,
+                        target,
+                        previous.as_ref(),
+                        error,
+                    )
+                    .map(|()| previous.clone().unwrap_or_default())
+                })?,
         };
         let has_made_interface = previous.is_none_or(|previous| previous.inside(ifname).is_none());
         if let (Some(former), true) = (&former, has_made_interface) {

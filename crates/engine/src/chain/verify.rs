@@ -1,7 +1,7 @@
 //! CHECK of a chain, and the repair of what foreign plugins have made.
 //!
 //! A foreign plugin that has drifted is run again, with those after it. The one that made the interface
-//! is run again only once that interface or its address has gone, since until then the container works.
+//! is run again only once that interface has gone, since until then it is the container's.
 
 use cni::{CniResult, Environment, Target};
 use kernel::Namespace;
@@ -16,11 +16,24 @@ use crate::notes::Flag;
 use crate::reconcile::{self, Options};
 use crate::teardown::Removal;
 use crate::transaction::Intent;
-use crate::{Error, Host, Repair, Result, check as plain, liveness, placement};
+use crate::{Error, Host, Repair, Result, check as plain, inside, liveness, placement, rebuild};
 
 pub fn check(host: &Host, list: &List, previous: &CniResult, target: &Target) -> Result<()> {
     let namespace = target.namespace()?;
     let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
+    let mode = plain::mode_of(&attachment, target);
+    let outcome = check_locked(&mut attachment, list, previous, target, &namespace, mode);
+    plain::conclude(&mut attachment, target, &namespace, mode, outcome)
+}
+
+fn check_locked(
+    attachment: &mut Attachment,
+    list: &List,
+    previous: &CniResult,
+    target: &Target,
+    namespace: &Namespace,
+    mode: Mode,
+) -> Result<()> {
     let chains = &attachment.record.chains;
     let mut presumed = Chain::new(None, list.plugins.clone()).presumed(Some(previous));
     // Only a list's first chain gets no result at ADD. At CHECK they all do.
@@ -32,11 +45,10 @@ pub fn check(host: &Host, list: &List, previous: &CniResult, target: &Target) ->
         .get(slot)
         .filter(|chain| chain.latest_result().is_some())
         .cloned();
-    let mode = plain::mode_of(&attachment, target);
     let mut runner = Runner {
-        attachment: &mut attachment,
+        attachment,
         target,
-        namespace: &namespace,
+        namespace,
         builtins: list.builtins,
         intent: Intent::Repair,
         slot,
@@ -48,6 +60,13 @@ pub fn check(host: &Host, list: &List, previous: &CniResult, target: &Target) ->
         recognise_own_calls(&mut runner.chain, list.builtins)?;
         let mut failures = Failures::default();
         failures.keep(runner.check_own(previous, mode));
+        if runner.attachment.record.rebuild.is_some() && mode == Mode::Repair {
+            // The interface is new, and its journal was lost. The call itself says what else it had.
+            runner.chain.invalidate_foreign();
+            runner.note();
+            failures.keep(runner.check_foreign(previous, mode));
+            return failures.into_result();
+        }
         let drift = failures
             .keep(runner.foreign_drift(previous, mode))
             .unwrap_or_default();
@@ -135,7 +154,15 @@ pub(crate) fn repair(
         ] {
             match repaired {
                 Ok(repaired) => outcome.repaired.extend(repaired),
-                Err(error) => outcome.remaining.push(error.to_string()),
+                Err(error) if runner.attachment.may_write_inside() => {
+                    outcome.remaining.push(error.to_string())
+                }
+                Err(error) => {
+                    let rest = error.without_changes(&mut Vec::new()).err();
+                    outcome
+                        .remaining
+                        .extend(rest.map(|error| error.to_string()));
+                }
             }
         }
     });
@@ -291,7 +318,7 @@ impl Runner<'_, '_> {
             call.configured.locate()?;
         }
         let made = self.chain.clone();
-        placement::place(self.attachment, self.target, Some(self.namespace))?;
+        placement::place_for_repair(self.attachment, self.target, Some(self.namespace))?;
         self.refresh();
         self.invalidate(&made, &findings)?;
         if self.chain.pending().is_none() {
@@ -322,8 +349,14 @@ impl Runner<'_, '_> {
                 Problem::ResultAddressMissing(address) => Some(address),
                 _ => None,
             });
+        let missing = missing.filter(|_| self.attachment.may_write_inside());
         let mut losers =
             Vec::from_iter(missing.filter_map(|address| made.first_to_give(ifname, address)));
+        if !self.attachment.may_write_inside()
+            && inside::handover(self.attachment, self.namespace)?.is_some()
+        {
+            return Ok(());
+        }
         if !self.has_interface()? {
             // Under another name, it still works.
             if let Some(link) = self.attachment.link()?
@@ -352,6 +385,7 @@ impl Runner<'_, '_> {
         let withdrawn = if keeps_interface {
             Vec::new()
         } else {
+            rebuild::begin(self.attachment, self.namespace)?;
             self.withdraw_rules()?
         };
 

@@ -8,6 +8,7 @@ mod order;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use cni::cache::CachedCall;
 use ipam::LeaseDirectory;
 use model::{BackendKind, Claim, Evidence, Hints, Record, Spec, Tag};
 use netfilter::{Backend, Flavour, HostPort, Plan};
@@ -17,8 +18,8 @@ use crate::attachment::Attachment;
 use crate::notes::Flag;
 use crate::rules::{self, handover};
 use crate::{
-    Action, CachedCall, Error, Host, Result, Run, events, journals, liveness, placement, reclaim,
-    replay, sweep, tags,
+    Action, Error, Host, Result, Run, events, journals, liveness, placement, reclaim, replay,
+    sweep, tags,
 };
 
 /// Where the reference plugins would put one attachment's NAT.
@@ -57,7 +58,7 @@ pub fn hand_back(
             let spec = spec_for_reference(record, backends)?;
             if run == Run::Real {
                 // An abandoned container that was given its ports back would shadow the next one.
-                let claim = Claim::of(record, || liveness::is_abandoned(host, record))?;
+                let claim = Claim::of(record, || liveness::forgoes_ports(host, record))?;
                 let forgone = claim.map(|claim| claim.forgone).unwrap_or_default();
                 *omitted = handover::rewrite(host, record, &spec, &forgone)?;
                 wrap_bursts(&attachment, &spec)?;

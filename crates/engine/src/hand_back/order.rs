@@ -18,7 +18,7 @@ pub fn hand_back_order<'a>(
     for record in records {
         if liveness::is_gone(host, &record.id.key(), record)? {
             dead.push(record.id.clone());
-        } else if let Some(claim) = Claim::of(record, || liveness::is_abandoned(host, record))? {
+        } else if let Some(claim) = Claim::of(record, || liveness::forgoes_ports(host, record))? {
             claims.push(claim);
         } else {
             portless.push(record.id.clone());
@@ -70,6 +70,7 @@ mod tests {
             },
             ports: [port].into(),
             forgone: [].into(),
+            behind: Default::default(),
         }
     }
 

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use deadline::Backoff;
-use ipam::{Availability, Choice, Lease, Wish};
-use model::{Leases, Liveness, Stamp, Tag};
+use ipam::{Availability, Choice, Lease, LeaseDirectory, Wish};
+use model::{Leases, Liveness, Record, Stamp, Tag, summarise};
 
 use super::candidates::{Candidates, Shortage};
 use super::{Links, Pool, Preferences};
 use crate::attachment::Attachment;
-use crate::{Error, Result, journals, liveness, tags};
+use crate::{Error, Host, Result, journals, liveness, reclaim, tags};
 
 /// How long a holder gets to turn out dead: its namespace may be ending just now.
 const GRACE: Duration = Duration::from_secs(1);
@@ -33,15 +33,18 @@ pub(crate) fn allocate(
     let start = Instant::now();
     let mut backoff = Backoff::new(deadline::for_locks());
     let mut has_surveyed = false;
+    let mut inherited = Vec::new();
     loop {
         let mut pool = Pool::open(host, &wanted.directory)?.whole()?;
         let mut preferred = recorded.clone();
-        preferred.extend(pool.held_by(&id)?);
+        preferred.extend(pool.held_by(&id)?.iter().chain(&inherited));
         if let (Some(sticky), true) = (&wanted.sticky, preferred.is_empty()) {
             match predecessor(attachment, &pool, sticky, &candidates)? {
                 Predecessor::Dead(dead) => {
                     // A removal takes the directory's lock itself.
                     drop(pool);
+                    inherited =
+                        (dead.record.leases()).map_or(Vec::new(), |one| one.addresses.clone());
                     candidates.reclaim(*dead, &format!("{id} succeeds it"));
                     continue;
                 }
@@ -88,6 +91,12 @@ pub(crate) fn allocate(
         }
         // Searching reads every holder's journal.
         drop(pool);
+        if let Shortage::Taken(address) = shortage
+            && let Some(holder) = holder_of(host, wanted, address)?
+            && reclaim::if_superseded(host, &holder, &attachment.record)?
+        {
+            continue;
+        }
         match candidates.oldest(&shortage, &id)? {
             Some(dead) => candidates.reclaim(dead, &format!("{id} needs its address")),
             None if backoff.pause() || candidates.is_exhausted() => {}
@@ -98,6 +107,11 @@ pub(crate) fn allocate(
             }
         }
     }
+}
+
+fn holder_of(host: &Host, wanted: &Leases, address: IpAddr) -> Result<Option<Record>> {
+    let lease = LeaseDirectory::new(&wanted.directory).lease(address)?;
+    Ok(lease.and_then(|lease| journals::read(host, &lease.holder?.key())))
 }
 
 /// Those that the attachment's link is tagged with, which outlast its journal and its leases.
@@ -234,11 +248,31 @@ fn take(
 
 fn explain(attachment: &Attachment, pool: &Pool, shortage: &Shortage) -> Result<Error> {
     let (host, id) = (attachment.host, &attachment.record.id);
+    let mut abandoned = Vec::new();
+    for lease in pool
+        .leases
+        .leases()?
+        .into_iter()
+        .filter(|one| shortage.is_eased_by(one.address))
+    {
+        if let Some(holder) = lease
+            .holder
+            .and_then(|holder| journals::read(host, &holder.key()))
+            && liveness::is_abandoned(host, &holder)?
+        {
+            abandoned.push(holder.id);
+        }
+    }
+    let remedy = (!abandoned.is_empty()).then(|| {
+        let names = summarise(&abandoned, ", ");
+        format!(". Nothing runs in {names}: if the runtime has lost track of those, run `holdfast gc --abandoned`")
+    });
     Ok(Error::Refused(match *shortage {
         Shortage::Full(set) => format!(
             "no IP addresses available in range set {set} of the network {:?}: live containers hold \
-             them all, so widen the range",
-            id.network
+             them all{}",
+            id.network,
+            remedy.unwrap_or(", so widen the range".into())
         ),
         Shortage::Taken(address) => {
             let link =
@@ -246,7 +280,10 @@ fn explain(attachment: &Attachment, pool: &Pool, shortage: &Shortage) -> Result<
             let holder = pool.leases.lease(address)?.and_then(|lease| lease.holder);
             let holder = link.or(holder.map(|holder| holder.to_string()));
             let holder = holder.unwrap_or("another container".into());
-            format!("the requested IP address {address} is not available: {holder} has it")
+            format!(
+                "the requested IP address {address} is not available: {holder} has it{}",
+                remedy.unwrap_or_default()
+            )
         }
     }))
 }

@@ -19,7 +19,7 @@ pub(super) enum Shortage<'a> {
 }
 
 impl Shortage<'_> {
-    fn is_eased_by(&self, address: IpAddr) -> bool {
+    pub fn is_eased_by(&self, address: IpAddr) -> bool {
         match self {
             Self::Taken(taken) => address == *taken,
             Self::Full(set) => set.offers(address),

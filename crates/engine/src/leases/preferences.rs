@@ -3,6 +3,7 @@
 //! Each workload has a file that lists its addresses, and each address one that says whose it was
 //! and when. They are not synced: losing one costs only the preference.
 
+use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -41,16 +42,20 @@ impl<'h> Preferences<'h> {
         ));
         let mut list = String::new();
         for address in &leases.addresses {
-            notes::write(
-                &self.directory.join(format!("{OF_ADDRESS}{address}")),
-                &note,
-            )?;
+            self.write(&format!("{OF_ADDRESS}{address}"), &note)?;
             list += &notes::seal(&address.to_string());
         }
-        notes::write(
-            &self.directory.join(format!("{OF_WORKLOAD}{sticky}")),
-            &list,
-        )
+        self.write(&format!("{OF_WORKLOAD}{sticky}"), &list)
+    }
+
+    /// A sweep would take a file that is half written for one that has expired.
+    fn write(&self, name: &str, text: &str) -> Result<()> {
+        let (draft, path) = (
+            self.directory.join(format!("draft-{name}")),
+            self.directory.join(name),
+        );
+        notes::write(&draft, text)?;
+        Ok(fs::rename(draft, &path).map_err(journal::Error::on("write", &path))?)
     }
 
     /// The addresses that this workload was the last to give up.

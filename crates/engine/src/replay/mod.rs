@@ -1,12 +1,13 @@
 //! Adopting a running container from the call that its runtime has cached.
 //!
 //! It is a repairing CHECK of the whole list at once, with two differences. The cache may be stale, so
-//! the container has to be proven first. And nobody has asked for a repair, so a container that is not
-//! as its list says is left as it is.
+//! the container has to be proven first. And nobody has asked for a repair, so a container whose side on
+//! the host is not as its list says is left as it is.
 
 mod proof;
 
-use cni::{CniResult, Invocation, Target};
+use cni::Invocation;
+use cni::cache::CachedCall;
 use kernel::Release;
 use model::{Definition, Difference, Mode, Part, Resource, Scope};
 
@@ -19,16 +20,6 @@ use crate::reconcile::{self, Options};
 use crate::request::Request;
 use crate::transaction::Intent;
 use crate::{Action, Error, Host, Result, check, events, liveness, readiness, readings};
-
-/// An ADD that once succeeded.
-pub struct CachedCall {
-    pub target: Target,
-    /// Each with the input that it was given.
-    pub plugins: Vec<Invocation>,
-    pub result: CniResult,
-    /// When it was cached.
-    pub unix_seconds: u64,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Run {
@@ -103,7 +94,8 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
     }
     if let (None, Some(claim)) = (before.claimed, &mut attachment.record.claimed) {
         // Of the claims that nothing else tells apart, the newest wins.
-        claim.latest.unix_seconds = call.unix_seconds;
+        let since_epoch = call.written.duration_since(std::time::UNIX_EPOCH);
+        claim.latest.unix_seconds = since_epoch.unwrap_or_default().as_secs();
     }
 
     let scope = Scope::of(attachment.record.edits());
@@ -165,7 +157,7 @@ fn rule_faults(
     options: Options,
 ) -> Result<Vec<Difference>> {
     let mut found = reconcile::compare(attachment, scope, options)?;
-    found.retain(|one| !one.is_a_waiting_claim());
+    found.retain(|one| !one.is_a_waiting_claim() && !one.is_inside());
     // Rules are also missing in the middle of a DEL. Only that of our own interface would then
     // remove them again.
     let may_restore = attachment.record.makes_interface();

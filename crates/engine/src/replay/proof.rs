@@ -1,9 +1,9 @@
 //! Whether a cached call is about the container that its path leads to today. Caches outlive
 //! containers and boots, and paths such as `/proc/PID/ns/net` are reused.
 
+use cni::cache::CachedCall;
 use kernel::Namespace;
 
-use super::CachedCall;
 use crate::{Host, Result, liveness, tags};
 
 /// How an interface compares with a result. Each is `None` where the result does not say.

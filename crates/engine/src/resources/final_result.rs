@@ -27,6 +27,17 @@ pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment) -> Result<()
         }
     };
     let addresses = liveness::addresses_inside(namespace, &attachment.record.id.ifname)?;
+    let named = namespace
+        .route_socket()
+        .link_named(&attachment.record.id.ifname)?;
+    kernel.observed.lacks_foreign_interface = !kernel.spec.makes_interface()
+        && named.is_none()
+        && attachment.link()?.is_none()
+        && kernel
+            .spec
+            .final_result
+            .as_ref()
+            .is_some_and(|end| !end.addresses.is_empty());
     kernel.observed.attached_elsewhere = is_elsewhere.then(|| placement.sandbox.clone());
     kernel.observed.interface_addresses = Some(addresses);
     Ok(())

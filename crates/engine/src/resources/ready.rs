@@ -7,20 +7,23 @@ use kernel::{LinkChange, RouteSocket};
 use model::{LinkId, LinkSpec};
 
 use super::{Found, Kernel};
+use crate::attachment::Attachment;
 use crate::{Error, Result};
 
 /// Long enough for duplicate address detection, where that is asked for.
 const LIMIT: Duration = Duration::from_secs(5);
 
 /// Waits for our own interface, and then tells the neighbours who has its addresses now.
-pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
+pub(crate) fn await_traffic(kernel: &Kernel, attachment: &Attachment) -> Result<()> {
     let Some(inside) = kernel.found(&LinkId::Container) else {
         return Ok(());
     };
     let outside = kernel.found(&LinkId::HostEnd);
+    let is_ours = attachment.may_write_inside();
+    let has_ipv6 = is_ours && !kernel.spec.turns_ipv6_off(&attachment.record.id.ifname);
     // A parent's carrier is not ours to wait for, and until it comes no address is tried.
     let is_due = match &outside {
-        Some(_) => inside.wanted.up,
+        Some(_) => inside.wanted.up && (is_ours || inside.link.up),
         None => kernel.spec.stacked().is_some() && inside.socket.refresh(inside.link)?.running,
     };
     if !is_due {
@@ -28,10 +31,11 @@ pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
     }
     let mut awaited = None;
     deadline::poll(LIMIT, || {
-        awaited = match &outside {
-            Some(outside) => unready_veth(kernel, outside, &inside)?,
-            None => unusable_address(inside.socket, inside.wanted)?,
-        };
+        awaited = (outside.as_ref())
+            .map_or(Ok(None), |outside| unready_veth(kernel, outside, &inside))?;
+        if awaited.is_none() && has_ipv6 {
+            awaited = unusable_address(inside.socket, inside.wanted)?;
+        }
         Ok::<_, Error>(awaited.is_none())
     })?;
     if let Some(awaited) = awaited {
@@ -40,7 +44,7 @@ pub(crate) fn await_traffic(kernel: &Kernel) -> Result<()> {
             "waited {seconds} s in vain for {awaited}"
         )));
     }
-    if !inside.wanted.addresses.is_empty() && inside.link.has_own_mac() {
+    if is_ours && !inside.wanted.addresses.is_empty() && inside.link.has_own_mac() {
         // Setting a MAC, even the same one, makes the kernel announce the link's addresses.
         let mac = inside.socket.refresh(inside.link)?.mac;
         inside.socket.change(inside.link, LinkChange::Mac(mac))?;
@@ -63,10 +67,7 @@ fn unready_veth(kernel: &Kernel, outside: &Found, inside: &Found) -> Result<Opti
     if !(inside_runs && port.running && gateway_runs) {
         return Ok(Some(format!("the veth {} to come up", port.name)));
     }
-    match unusable_address(inside.socket, inside.wanted)? {
-        None => unusable_address(host, gateway.map_or(outside.wanted, |(_, link)| link)),
-        awaited => Ok(awaited),
-    }
+    unusable_address(host, gateway.map_or(outside.wanted, |(_, link)| link))
 }
 
 fn unusable_address(socket: &RouteSocket, link: &LinkSpec) -> Result<Option<String>> {

@@ -33,7 +33,7 @@ pub(crate) fn apply(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> 
         // Its IPAM plugin has yet to answer.
         wanted.clone_from(&tagged);
     }
-    for stale in tagged.into_iter().filter(|one| !wanted.contains(one)) {
+    for stale in tagged.iter().copied().filter(|one| !wanted.contains(one)) {
         link::observe_once(kernel, attachment, &LinkId::Container)?;
         // Where the address is out of reach, its tag has to stay.
         let Some((socket, inside)) = kernel.reach(&LinkId::Container) else {
@@ -50,7 +50,19 @@ pub(crate) fn apply(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> 
         }
     }
     match bearer {
-        LinkId::HostEnd => tags::tag(kernel.host, &link, id, &wanted).map(drop),
+        LinkId::HostEnd => {
+            // A static address is the operator's word, and two may have it, as in a rolling update.
+            for address in wanted
+                .clone()
+                .into_iter()
+                .filter(|one| spec.leases.is_none() && !tagged.contains(one))
+            {
+                if tags::other_link_with(kernel.host, id, address)?.is_some() {
+                    wanted.retain(|&one| one != address);
+                }
+            }
+            tags::tag(kernel.host, &link, id, &wanted).map(drop)
+        }
         _ => tags::tag_stacked(namespace, &link, id, &wanted),
     }
 }

@@ -6,12 +6,15 @@ use std::mem::take;
 use cni::Key;
 use kernel::Link;
 use model::{Difference, LeaseState, Mode, Problem, Record, Resource, Spec};
-use netfilter::{Expected, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset};
+use netfilter::{
+    Containers, Expected, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset,
+};
 
 use super::contest::Contest;
+use super::deferral::Unrecorded;
 use super::localnet::{self, Localnet};
 use super::{StaleFlows, Subject, owner, ports};
-use crate::error::despite_the_disk;
+use crate::error::{best_effort, despite_the_disk};
 use crate::notes::Flag;
 use crate::reconcile::Options;
 use crate::{Host, Result, journals, leases, liveness, tags};
@@ -27,6 +30,7 @@ pub(crate) struct Batch<'a, 'h> {
     pub(super) host: &'h Host,
     pub(super) plan: Plan<'h>,
     pub(super) contest: Contest<'h>,
+    pub(super) unrecorded: Unrecorded,
     pub(super) flows: &'a mut StaleFlows,
     /// Ports that somebody has left, or may not have. Each one's holder gets its rules.
     pub(super) vacated: HashSet<HostPort>,
@@ -56,6 +60,7 @@ impl<'a, 'h> Batch<'a, 'h> {
             host,
             plan,
             contest: Contest::new(host, access),
+            unrecorded: Unrecorded::default(),
             flows,
             vacated: HashSet::new(),
             localnets: Vec::new(),
@@ -77,7 +82,10 @@ impl<'a, 'h> Batch<'a, 'h> {
 
     /// Plans for the subject to have its rules of these purposes. Returns how they differ now.
     pub fn want(&mut self, subject: &Subject, purposes: &[Purpose]) -> Result<Vec<Difference>> {
-        let owner = owner(subject.record);
+        let (host, owner) = (self.host, owner(subject.record));
+        if subject.options.mode == Mode::Repair {
+            self.plan.containers = Some(Box::new(move || containers_of(host)));
+        }
         let mut found = Vec::new();
         for &purpose in purposes {
             let others = match purpose {
@@ -271,6 +279,20 @@ impl<'a, 'h> Batch<'a, 'h> {
             .try_for_each(|localnet| localnet.turn_on(self.host))?;
         Ok(self.contest)
     }
+}
+
+fn containers_of(host: &Host) -> Containers {
+    let mut containers = Containers::default();
+    for record in best_effort(journals::records(host)).into_iter().flatten() {
+        let spec = record.spec();
+        containers.addresses.extend(record.addresses());
+        let link = spec
+            .way_to_host()
+            .map(|name| &**name)
+            .or(spec.host_end().map(|(name, _)| name));
+        containers.links.extend(link.map(String::from));
+    }
+    containers
 }
 
 /// An attachment's rules of one purpose, as if it held all its ports.

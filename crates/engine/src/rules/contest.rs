@@ -73,6 +73,10 @@ impl<'h> Contest<'h> {
         }
     }
 
+    pub fn holder(&self, port: HostPort) -> Option<&Claim> {
+        self.claims.holder(port)
+    }
+
     /// Brings `ports` into play, with all their claims.
     pub fn enter(&mut self, ports: &HashSet<HostPort>) -> Result<()> {
         self.in_play.extend(ports);
@@ -108,7 +112,7 @@ impl<'h> Contest<'h> {
     }
 
     fn add_claim(&mut self, record: &Record) -> Result<()> {
-        if let Some(claim) = Claim::of(record, || liveness::is_abandoned(self.host, record))? {
+        if let Some(claim) = Claim::of(record, || liveness::forgoes_ports(self.host, record))? {
             self.claims.insert(claim);
         }
         Ok(())
@@ -161,7 +165,7 @@ impl<'h> Contest<'h> {
         let Some(key) = &conflict.key else {
             return conflict
                 .target
-                .map_or(Ok(false), |target| self.is_unused(target));
+                .map_or(Ok(false), |target| self.is_unused(target.ip()));
         };
         if let Some(&has_died) = self.deaths.get(key) {
             return Ok(has_died);

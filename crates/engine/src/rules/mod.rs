@@ -2,18 +2,21 @@
 
 mod batch;
 mod contest;
+mod deferral;
 mod flows;
 pub(crate) mod handover;
 mod index;
 mod localnet;
 mod ports;
 mod stale;
+pub(crate) mod zone;
 
 use model::{Difference, Record, Spec};
 use netfilter::{Owner, Purpose};
 
 pub(crate) use batch::{Batch, Leaver};
 pub(crate) use contest::note_own_waits;
+pub(crate) use deferral::renew_claim;
 pub(crate) use flows::StaleFlows;
 pub(crate) use index::{Buckets, start_empty_index};
 pub use localnet::guard_idle_links;

@@ -97,7 +97,7 @@ enum Verdict {
     Clear,
     /// Remove it, as it takes a port that is ours.
     Evict,
-    /// Its owner lives and has no record of its claim, so only an ADD may take the port.
+    /// Its owner lives and has no record of its claim, so only an ADD may take the port, if nothing serves it.
     Wait,
 }
 
@@ -119,9 +119,9 @@ fn judge(
         } else {
             Verdict::Leave
         }
-    } else if subject.options.mode == Mode::Add
-        || contest.knows_claims_of(conflict)
+    } else if contest.knows_claims_of(conflict)
         || contest.has_died(plan, conflict)?
+        || (subject.options.mode == Mode::Add && !batch.unrecorded.serves(batch.host, conflict)?)
     {
         Verdict::Evict
     } else {

@@ -79,6 +79,16 @@ pub(super) fn remove(
     Ok(outcome)
 }
 
+/// For an attachment that moves to another namespace.
+pub(crate) fn remove_link(attachment: &Attachment) -> Result<()> {
+    let removal = &Removal::default();
+    let doomed = match attachment.link()? {
+        Some(link) => Some(Doomed::HostEnd(link)),
+        None => find_stacked(attachment, removal, &[])?,
+    };
+    doomed.map_or(Ok(()), |link| link.delete(attachment, removal))
+}
+
 fn find_veth(
     attachment: &Attachment,
     removal: &Removal,

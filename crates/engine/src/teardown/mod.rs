@@ -14,6 +14,7 @@ use netfilter::{ChainName, Expected, Forwarding, IngressPolicy};
 
 use self::adjustments::Undoing;
 use self::interface::Outcome;
+pub(crate) use self::interface::remove_link;
 use crate::attachment::Attachment;
 use crate::error::{Failures, best_effort, despite_the_disk};
 use crate::leases::{self, Former, Preferences};
@@ -21,7 +22,7 @@ use crate::notes::Flag;
 use crate::resources::final_result;
 use crate::rules::{self, Batch, Leaver, StaleFlows};
 use crate::transaction::Intent;
-use crate::{Action, Host, Result, events, liveness, loopback, tags, unleased};
+use crate::{Action, Host, Result, events, liveness, loopback, rebuild, tags, unleased};
 
 /// What a removal has to go by, besides the record.
 #[derive(Clone, Default)]
@@ -81,7 +82,7 @@ pub fn delete(
     if overridden.is_some() && !attachment.record.has(definition.part) {
         readings.push(config);
     }
-    begin_deletion(&attachment);
+    begin_deletion(&mut attachment);
     readings.into_iter().try_for_each(|config| {
         let removal = Removal {
             hints: (definition.hints)(config),
@@ -93,7 +94,9 @@ pub fn delete(
 }
 
 /// DEL spans several processes. From its first step on, repair keeps away.
-pub(crate) fn begin_deletion(attachment: &Attachment) {
+pub(crate) fn begin_deletion(attachment: &mut Attachment) {
+    // The namespace may get another interface of this name.
+    best_effort(rebuild::call_off(attachment));
     if !attachment.has_journal() {
         // An earlier DEL may have been killed just as it ended.
         Flag::Deleted.clear(&attachment.key);
@@ -345,12 +348,12 @@ pub(crate) fn release(
     is_recorded: bool,
 ) -> Result<()> {
     let draw_up = |batch: &mut Batch| batch.release(leaver, purposes);
-    if !is_recorded && rules::is_idle(host, draw_up)? {
-        return Ok(());
+    if is_recorded || !rules::is_idle(host, draw_up)? {
+        let mut flows = StaleFlows::default();
+        rules::change(host, &mut flows, draw_up)?;
+        flows.clear(host)?;
     }
-    let mut flows = StaleFlows::default();
-    rules::change(host, &mut flows, draw_up)?;
-    flows.clear(host)
+    rules::zone::withdraw(leaver.forwarding, purposes)
 }
 
 /// The sources that the reference plugins would have put in a firewalld zone.

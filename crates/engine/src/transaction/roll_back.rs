@@ -5,6 +5,7 @@ use model::{Mode, Part, Scope};
 use super::Transaction;
 use crate::Result;
 use crate::error::despite_the_disk;
+use crate::notes::Flag;
 use crate::reconcile::{self, Options};
 use crate::teardown::{self, Removal};
 
@@ -29,7 +30,14 @@ impl Transaction<'_, '_> {
             // A dead attachment goes back to having its addresses, and nothing in the kernel.
             fresh.extend(self.touched.iter().filter(|&&part| part != Part::Leases));
         }
-        teardown::remove(self.attachment, &fresh, &removal)?;
+        let is_new = |part: &Part| !was_alive || !self.before.has(*part);
+        if let Err(error) = teardown::remove(self.attachment, &fresh, &removal) {
+            if fresh.iter().any(is_new) {
+                // No repair may complete what the runtime knows to have failed.
+                Flag::Deleted.set(&self.attachment.key);
+            }
+            return Err(error);
+        }
 
         self.attachment.record = self.before.clone();
         despite_the_disk(self.attachment.save())?;

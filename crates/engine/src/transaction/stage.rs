@@ -8,7 +8,7 @@ use crate::leases::{self, Links};
 use crate::request::Request;
 use crate::resources::final_result;
 use crate::teardown::{self, Removal};
-use crate::{Error, Result, adoption, clock, external_ipam, liveness, loopback, placement, tags};
+use crate::{Error, Result, adoption, external_ipam, liveness, loopback, placement, rules, tags};
 
 impl Transaction<'_, '_> {
     /// Puts one plugin's edits in the record. Returns what its IPAM granted.
@@ -63,7 +63,9 @@ impl Transaction<'_, '_> {
         }
         match self.intent {
             Intent::Add => placement::place_for_add(self.attachment, self.target, self.namespace)?,
-            Intent::Repair => placement::place(self.attachment, self.target, self.namespace)?,
+            Intent::Repair => {
+                placement::place_for_repair(self.attachment, self.target, self.namespace)?
+            }
         }
         let attachment = &*self.attachment;
         let may_be_stacked = request.hints.driver().is_some() || self.before.stacked().is_some();
@@ -105,6 +107,10 @@ impl Transaction<'_, '_> {
         }
         if !start.was_alive {
             teardown::start_new_life(self.attachment, self.intent)?;
+        }
+        if !start.was_alive && namespace.is_some() && self.intent == Intent::Add {
+            let machine = cni::digest(kernel::machine::id()?, 16);
+            (self.attachment.record).renew_mac(machine, request.former_mac, kernel::Mac::random());
         }
         Ok(())
     }
@@ -200,7 +206,7 @@ impl Transaction<'_, '_> {
         next.set_edits(request.name, edits);
         let is_new_claim = self.intent == Intent::Add || next.claimed.is_none();
         if request.part == Part::Ports && is_new_claim {
-            next.renew_claim(clock::now(self.attachment.host)?);
+            rules::renew_claim(self.attachment.host, &mut next)?;
         }
         let (old, new) = (record.spec(), next.spec());
         if start.had_link() && old.has_other_interface_than(&new) {

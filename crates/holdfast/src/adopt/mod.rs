@@ -100,7 +100,10 @@ fn reasons(error: &Error) -> Vec<String> {
     };
     let all = Vec::from_iter(differences.iter().map(ToString::to_string));
     let mut lines = output::at_most(SHOWN, &all);
-    lines.push("it differs from its list: undo that, or restart the container".into());
+    lines.push(
+        "it differs from its list: undo that, or have its runtime remove it and start it anew"
+            .into(),
+    );
     lines
 }
 

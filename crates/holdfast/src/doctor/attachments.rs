@@ -1,5 +1,7 @@
 //! Attachments that wait for a port, have been left behind, or have a damaged journal.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use engine::Host;
 use model::Difference;
@@ -14,15 +16,16 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         let patient = Patient::new(inventory, attachment);
         if attachment.standing.should_work() {
             findings.extend(patient.displaced());
+            if engine::is_abandoned(host, &attachment.record)? {
+                findings.push(patient.deserted());
+            }
         } else if attachment.standing == Standing::Deleting
             && !engine::is_busy(host, attachment.id())?
         {
             findings.push(patient.half_deleted());
         }
     }
-    for attachment in deserted(host, inventory)? {
-        findings.push(Patient::new(inventory, attachment).deserted());
-    }
+    findings.extend(shared_addresses(inventory));
     if !inventory.damage.is_empty() {
         findings.push(Finding {
             severity: Severity::Warning,
@@ -47,19 +50,32 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
     Ok(findings)
 }
 
-/// Those with neither a process nor a socket. From a pod, the host's processes may all be out of sight,
-/// and then there is no telling.
-fn deserted<'a>(host: &Host, inventory: &'a Inventory) -> Result<Vec<&'a Attachment>> {
-    let (mut sees_processes, mut deserted) = (kernel::machine::sees_every_process(), Vec::new());
-    for attachment in inventory.running() {
-        match engine::namespace_of(host, &attachment.record)? {
-            Some(namespace) if namespace.has_process()? => sees_processes = true,
-            Some(namespace) if !namespace.has_socket()? => deserted.push(attachment),
-            _ => {}
+/// Two on one network. On two networks, it is their subnets that are at fault.
+fn shared_addresses(inventory: &Inventory) -> Option<Finding> {
+    let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for one in inventory
+        .running()
+        .filter(|one| one.standing == Standing::Live)
+    {
+        for address in one.record.spec().container_addresses() {
+            holders
+                .entry((&one.id().network, address))
+                .or_default()
+                .push(inventory.names.title(one.id()));
         }
     }
-    deserted.retain(|_| sees_processes);
-    Ok(deserted)
+    holders.retain(|_, titles| titles.len() > 1);
+    let words = |((_, address), titles): (_, Vec<String>)| {
+        format!("{address} is on {}", titles.join(" and "))
+    };
+    (!holders.is_empty()).then(|| Finding {
+        severity: Severity::Warning,
+        kind: "shared-address",
+        summary: "two containers have one address".into(),
+        details: holders.into_iter().map(words).collect(),
+        cause: "both were given it as a static one, as during a rolling update",
+        fix: "stop one of them, or give it another address".into(),
+    })
 }
 
 struct Patient<'a> {
@@ -83,9 +99,9 @@ impl<'a> Patient<'a> {
         (!waits.is_empty()).then(|| Finding {
             severity: Severity::Warning,
             kind: "displaced",
-            summary: format!("{} has lost host ports to a newer container", self.title),
+            summary: format!("{} waits for host ports that another container holds", self.title),
             details: waits.clone().into_iter().map(words).collect(),
-            cause: "the newest ADD wins a host port, and the older container gets it back when that one goes",
+            cause: "two containers have asked for one port, and this one gets it when the other goes",
             fix: "stop whichever of the two should not have the port, or move it to another".into(),
         })
     }
@@ -99,7 +115,7 @@ impl<'a> Patient<'a> {
             details: vec![format!("nothing runs in the namespace {sandbox}")],
             cause: "its task is between restarts, or the runtime lost track of it and left the namespace mounted",
             fix: format!(
-                "holdfast gc --force {}, if the runtime no longer lists it",
+                "holdfast gc --abandoned {}, if the runtime no longer lists it",
                 self.argument
             ),
         }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use engine::{Depth, Host};
-use model::{Difference, LinkId, Part, Problem, Resource};
+use model::{Difference, LinkId, Part, Problem, Resource, summarise};
 
 use super::{Finding, Severity};
 use crate::inventory::{Attachment, Inventory, Standing};
-use crate::output::at_most;
+use crate::output::{at_most, count};
 
 pub(super) const KIND: &str = "broken";
 const NAMED: usize = 5;
@@ -17,6 +17,7 @@ const NAMED: usize = 5;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Cause {
     PauseRestarted,
+    Rebuilding,
     /// By its name.
     SharedLink(String),
     InterfaceGone,
@@ -43,6 +44,7 @@ impl Cause {
 
     fn shown_by(difference: &Difference) -> Self {
         match (&difference.resource, difference.resource.link()) {
+            _ if matches!(difference.problem, Problem::Rebuilding(_)) => Self::Rebuilding,
             _ if difference.is_a_sysctl() => Self::Sysctl,
             (_, Some(LinkId::Shared(name) | LinkId::PeerOf(name))) => {
                 Self::SharedLink(name.to_string())
@@ -66,6 +68,9 @@ impl Cause {
         match self {
             Self::PauseRestarted => {
                 "Docker restarted the allocation's pause container, and calls no plugin when it does"
+            }
+            Self::Rebuilding => {
+                "its interface was made again, and a plugin of its list has failed or has yet to run"
             }
             Self::SharedLink(_) => {
                 "the bridge was deleted, taken down or changed, or given to another subnet"
@@ -96,22 +101,42 @@ fn shares_an_address(attachment: &Attachment, inventory: &Inventory) -> bool {
 struct Victims<'a> {
     attachments: Vec<&'a Attachment>,
     details: Vec<String>,
+    /// Whether any has changes inside, which a repair by name would undo.
+    have_changes: bool,
 }
 
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
     let mut by_cause: BTreeMap<_, Victims> = BTreeMap::new();
+    let mut all_changes = Vec::new();
     for (place, attachment) in inventory.running().enumerate() {
-        let (cause, details) = match attachment.examine(host, Depth::Delegates) {
-            Ok(Some(found)) if !found.is_empty() => (
+        let mut found = attachment
+            .examine(host, Depth::Delegates)
+            .map(Option::unwrap_or_default);
+        let is_whole = attachment.standing == Standing::Live && attachment.record.rebuild.is_none();
+        let changes = found
+            .iter_mut()
+            .filter(|_| is_whole)
+            .flat_map(|all| all.extract_if(.., |one| one.is_inside()));
+        let changes = Vec::from_iter(changes);
+        if !changes.is_empty() {
+            all_changes.push(format!(
+                "{}: {}",
+                inventory.names.full_title(attachment.id()),
+                summarise(&changes, "; ")
+            ));
+        }
+        let (cause, details) = match found {
+            Ok(found) if found.is_empty() => continue,
+            Ok(found) => (
                 Cause::of(attachment, &found, inventory),
                 found.iter().map(ToString::to_string).collect(),
             ),
-            Ok(_) => continue,
             Err(error) => (Cause::Unknown, vec![format!("{error:#}")]),
         };
         let alone = (!cause.is_shared()).then_some(place);
         let victims = by_cause.entry((alone, cause)).or_default();
         victims.attachments.push(attachment);
+        victims.have_changes |= !changes.is_empty();
         for detail in details {
             if !victims.details.contains(&detail) {
                 victims.details.push(detail);
@@ -119,7 +144,22 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
         }
     }
     let finding = |((_, cause), victims)| finding(&cause, victims, inventory);
-    by_cause.into_iter().map(finding).collect()
+    by_cause
+        .into_iter()
+        .map(finding)
+        .chain(changed(all_changes))
+        .collect()
+}
+
+fn changed(details: Vec<String>) -> Option<Finding> {
+    (!details.is_empty()).then(|| Finding {
+        severity: Severity::Note,
+        kind: "changed",
+        summary: format!("{} changed inside since ADD", count(details.len(), "container")),
+        details,
+        cause: "a VPN, a sandbox, a virtual machine or a later plugin does that on purpose, so no healing undoes it",
+        fix: "none, unless it was a mistake: `holdfast repair ID` then puts back what ADD set up".into(),
+    })
 }
 
 fn finding(cause: &Cause, victims: Victims, inventory: &Inventory) -> Finding {
@@ -127,7 +167,10 @@ fn finding(cause: &Cause, victims: Victims, inventory: &Inventory) -> Finding {
     let (summary, repair) = match &*victims.attachments {
         [one] => (
             format!("{} is broken", names.full_title(one.id())),
-            format!("holdfast repair {}", names.argument(one.id())),
+            match victims.have_changes {
+                true => "holdfast repair".into(),
+                false => format!("holdfast repair {}", names.argument(one.id())),
+            },
         ),
         all => {
             let titles = Vec::from_iter(all.iter().map(|one| names.title(one.id())));
@@ -144,7 +187,14 @@ fn finding(cause: &Cause, victims: Victims, inventory: &Inventory) -> Finding {
         cause: cause.words(),
         fix: match cause {
             Cause::AddressTwice => {
-                "give one network another subnet, and restart its containers".into()
+                let advice = victims
+                    .attachments
+                    .first()
+                    .map(|one| one.record.how_to_replace());
+                format!(
+                    "give one network another subnet, and {}",
+                    advice.unwrap_or_default()
+                )
             }
             _ => repair,
         },

@@ -72,8 +72,23 @@ fn crowded(used: &RangeUse) -> Option<Finding> {
         details,
         cause: "live containers hold them, or namespaces that were left mounted",
         fix: format!(
-            "widen the range, or look for strays with `holdfast ls --network {}`",
+            "widen the range, or look for strays with `holdfast ls --network {}` and `holdfast gc --abandoned --dry-run`",
             used.network
         ),
     })
+}
+
+pub(super) fn stuck_lock(host: &Host) -> Result<Vec<Finding>> {
+    let finding = |holder| Finding {
+        severity: Severity::Error,
+        kind: "lock",
+        summary: "no ADD, DEL or repair can change the host's rules".into(),
+        details: vec![format!("{holder} holds their lock")],
+        cause: "a plugin or holdfast was stopped, or hangs, in the middle of a change",
+        fix: "let that process go on with `kill -CONT`, or end it: its work is safe to cut short"
+            .into(),
+    };
+    Ok(Vec::from_iter(
+        engine::stuck_on_the_rules(host)?.map(finding),
+    ))
 }

@@ -162,8 +162,8 @@ impl Filter {
             kind: "drop-behind-jump",
             summary: "a rule that drops containers' traffic does not see it".into(),
             details,
-            cause: "it lies behind the jump to CNI-FORWARD, which accepts that traffic; ADD and \
-                    repair put a missing jump first",
+            cause: "it lies behind the jump to CNI-FORWARD, which accepts that traffic; ADD puts a \
+                    missing jump first",
             fix: format!(
                 "move the rule to the admin chain, {}",
                 Vec::from_iter(chains).join(" or ")

@@ -63,7 +63,10 @@ fn stale_ports(host: &Host) -> Result<Vec<String>> {
     };
     let stale: BTreeSet<_> = (holders.iter())
         .filter_map(|holder| {
-            let target = holder.target.filter(|target| !links.contains_key(target))?;
+            let target = holder
+                .target
+                .map(|to| to.ip())
+                .filter(|target| !links.contains_key(target))?;
             Some(format!("{} to {target}, for {}", holder.port, holder.name))
         })
         .collect();

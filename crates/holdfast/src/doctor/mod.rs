@@ -31,6 +31,8 @@ pub enum Severity {
     /// A running container's network is broken, or an ADD could not succeed.
     Error,
     Warning,
+    /// No fault, but worth knowing when one is looked for.
+    Note,
 }
 
 #[derive(Serialize)]
@@ -47,7 +49,8 @@ pub struct Finding {
 /// What is wrong with the host. The configuration files are not read, and no probe is sent.
 pub fn findings(host: &Host, inventory: &Inventory) -> Vec<Finding> {
     let checks = [
-        ("settings", Ok(settings::check(&host.settings))),
+        ("settings", Ok(settings::check(host))),
+        ("locks", capacity::stuck_lock(host)),
         ("containers", Ok(broken::check(host, inventory))),
         ("attachments", attachments::check(host, inventory)),
         ("capacity", capacity::check(host, inventory)),
@@ -91,7 +94,10 @@ pub fn run(options: &Doctor) -> Result<ExitCode> {
 }
 
 fn report(findings: &[Finding], errors: usize, attachments: usize) -> String {
-    let tally = match (errors, findings.len() - errors) {
+    let warnings = findings
+        .iter()
+        .filter(|one| one.severity == Severity::Warning);
+    let tally = match (errors, warnings.count()) {
         (0, 0) => styled(GOOD, "no problems"),
         (errors, warnings) => format!("{}, {}", count(errors, "error"), count(warnings, "warning")),
     };
@@ -124,6 +130,7 @@ impl Finding {
         let label = match self.severity {
             Severity::Error => styled(BAD.bold(), "error:"),
             Severity::Warning => styled(DOUBTFUL.bold(), "warning:"),
+            Severity::Note => styled(STRONG, "note:"),
         };
         let mut text = labelled(&(label + " "), STRONG, &self.summary);
         for detail in output::at_most(DETAILS_SHOWN, &self.details) {

@@ -30,6 +30,27 @@ fn in_the_way(obstacle: &Obstacle) -> Finding {
                  or give the network another subnet"
             ),
         },
+        Obstacle::NoRoute { address, link } => Finding {
+            severity: Severity::Error,
+            kind: "route",
+            summary: format!("the host does not reach the container at {address}"),
+            details: vec![obstacle.to_string()],
+            cause: "the route that another plugin, or its agent, made for it has gone",
+            fix: format!(
+                "see that the agent runs, or: ip route add {address} dev {}",
+                quoted(link)
+            ),
+        },
+        Obstacle::HostIp { address, .. } => Finding {
+            severity: Severity::Warning,
+            kind: "host-ip",
+            summary: format!("no client reaches the ports on {address}"),
+            details: vec![obstacle.to_string()],
+            cause: "the address has left the host, as when a lease changes or a floating one moves",
+            fix: format!(
+                "give it back, or have the runtime publish them anew: `holdfast why` on {address} and the port says how"
+            ),
+        },
         Obstacle::NoForwarding { link } => Finding {
             severity: Severity::Error,
             kind: "forwarding",

@@ -1,11 +1,14 @@
 //! The settings file and the `HOLDFAST_` variables.
 
-use settings::Settings;
+use engine::Host;
 
 use super::{Finding, Severity};
 use crate::config;
 
-pub(super) fn check(settings: &Settings) -> Vec<Finding> {
+pub(super) fn check(host: &Host) -> Vec<Finding> {
+    let (settings, in_use) = (&host.settings, host.state_directory());
+    let former = (in_use != settings.state_directory)
+        .then(|| format!("the journals are still in {in_use:?}"));
     // One that is close to no setting is likely another program's.
     let misspelt = (settings.unknown_variables.iter()).filter(|one| one.likely.is_some());
     let mut findings = vec![
@@ -24,6 +27,14 @@ pub(super) fn check(settings: &Settings) -> Vec<Finding> {
             details: misspelt.map(ToString::to_string).collect(),
             cause: "its name is close to a setting's, and is not the same",
             fix: "correct the name, or move the setting to the settings file".into(),
+        },
+        Finding {
+            severity: Severity::Note,
+            kind: "state-dir",
+            summary: "the new state_dir is not in use yet".into(),
+            details: Vec::from_iter(former),
+            cause: "attachments were made before it was changed, and would lose their records",
+            fix: "none is needed: it is used once those have gone, or after a reboot".into(),
         },
     ];
     findings.retain(|finding| !finding.details.is_empty());

@@ -7,7 +7,8 @@ use std::process::ExitCode;
 
 use anstyle::Style;
 use anyhow::{Result, bail};
-use engine::{CachedCall, Fate, Host, Run};
+use cni::cache::CachedCall;
+use engine::{Fate, Host, Run};
 use model::{BackendKind, Record};
 
 use self::reference::Reference;

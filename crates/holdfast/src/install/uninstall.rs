@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use engine::{Run, Settings};
+use engine::Run;
 
 use super::directory::{Directory, Occupant, Program};
 use super::{CHECKPOINT, PLUGINS};
@@ -64,7 +64,8 @@ pub fn run(options: &Uninstall) -> Result<ExitCode> {
 
 /// A chroot has none, and the rules that can be seen from it belong to the machine around it.
 fn has_journals() -> Result<bool> {
-    let path = &Settings::load(plugins::VOCABULARY).state_directory;
+    let host = crate::open_host()?;
+    let path = host.state_directory();
     (path.try_exists()).with_context(|| format!("cannot look at {path:?}"))
 }
 

@@ -77,7 +77,7 @@ impl Case {
 
     fn examine_and_repair(&mut self, host: &Host, attachment: &Attachment) -> Result<()> {
         let is_reported = |one: &Difference| matches!(one.problem, Problem::Reported(_));
-        let complaints = match attachment.examine(host, Depth::Delegates)? {
+        let complaints = match attachment.faults(host, Depth::Delegates)? {
             Some(found) if found.iter().all(is_reported) => found.len(),
             // The healer has yet to mend our own part.
             Some(_) => return Ok(()),

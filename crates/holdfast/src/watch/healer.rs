@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use cni::AttachmentId;
 use engine::{Depth, Error, Host, Repair};
-use model::{Liveness, Stamp};
+use model::{Difference, Liveness, Stamp};
 use plugins::BUILTINS;
 
 use super::followup::Followup;
@@ -15,7 +15,6 @@ use super::sentinels::Sentinels;
 use crate::docker::Docker;
 use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::{self, at_most};
-use crate::unwrapped;
 
 /// What the sentinels make of the news that rules were deleted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +56,10 @@ impl Healer {
                 if !is_undisturbed(host, id)? {
                     continue;
                 }
-                if engine::examine(host, id, Depth::Own)?.is_empty() {
+                if engine::examine(host, id, Depth::Own)?
+                    .iter()
+                    .all(Difference::is_inside)
+                {
                     suspicion = Suspicion::None;
                     break;
                 }
@@ -143,13 +145,13 @@ impl Healer {
                     unsound.extend(followup.is_failing().then(|| attachment.id().clone()))
                 }
                 Standing::Busy => followup.was_busy(now),
-                Standing::Dead | Standing::Deleting => match attachment.lost_allocation(host) {
+                Standing::Dead | Standing::Deleting => match attachment.lost_allocation() {
                     Some(allocation) => followup.was_lost(now, allocation),
                     None => followup.was_sound(),
                 },
                 // Examining each one first would only double the outage.
                 _ if suspicion == Suspicion::Flush => orders.push(attachment.repair_order()),
-                Standing::Live | Standing::CutOff => match attachment.examine(host, Depth::Own) {
+                Standing::Live | Standing::CutOff => match attachment.faults(host, Depth::Own) {
                     Ok(None) => followup.was_busy(now),
                     Ok(Some(differences)) if differences.is_empty() => followup.was_sound(),
                     // The repair will meet the same error, and report it.
@@ -157,16 +159,9 @@ impl Healer {
                 },
             }
         }
-        let cut_off = (inventory.running()).filter(|one| one.standing == Standing::CutOff);
-        let cut_off = BTreeMap::from_iter(cut_off.map(|one| (one.id(), &one.record)));
         let outcomes = engine::repair(host, &orders, Depth::Own, BUILTINS)?;
         for (id, outcome) in orders.iter().map(|order| &order.id).zip(outcomes) {
             self.sentinels.forget_legacy();
-            let is_mended = (outcome.as_ref()).is_ok_and(|repair| !repair.repaired.is_empty());
-            let lost = is_mended.then(|| cut_off.get(id)).flatten();
-            if let Some(words) = lost.and_then(|record| unwrapped::lost_work(record)) {
-                output::warn(format_args!("{id}: {words}"));
-            }
             if !note(self.followups.entry(id.clone()).or_default(), id, outcome) {
                 unsound.insert(id.clone());
             }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 use kernel::conntrack::Occupancy;
-use kernel::{Address, Family, LOOPBACK_INDEX, Link, Listener, NextHop, Process};
+use kernel::{Address, Family, LOOPBACK_INDEX, Link, Listener, NextHop, Process, Rejection};
 use model::Difference;
 
 use crate::inventory::Standing;
@@ -62,6 +62,13 @@ pub struct ContainerFacts {
     pub title: String,
     /// Its name in a command.
     pub argument: String,
+    /// How to have it get a new ADD, as advice.
+    pub how_to_replace: String,
+    pub is_nomads: bool,
+    /// Whether its port on a bridge sends no frame back to it.
+    pub lacks_hairpin: bool,
+    /// What rejects packets for its addresses on the host.
+    pub rejections: BTreeMap<IpAddr, Rejection>,
     pub standing: Standing,
     /// `None` if a call was at work on it, or it is not running.
     pub differences: Option<Vec<Difference>>,

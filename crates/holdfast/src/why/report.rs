@@ -35,6 +35,7 @@ pub enum Kind {
     NotRunning,
     Displaced,
     HostIp,
+    Hairpin,
     Broken,
     Route,
     Forwarding,

@@ -1,5 +1,6 @@
 //! Reads the facts from the kernel. It changes nothing.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -75,7 +76,23 @@ impl Container {
                 .min();
             interface = Some(link);
         }
+        let mut rejections = BTreeMap::new();
+        for address in record.addresses() {
+            if host.socket.next_hop(address, None)?.is_none() {
+                rejections.extend(host.socket.rejection_of(address)?.map(|one| (address, one)));
+            }
+        }
+        let spec = record.spec();
+        let port =
+            (spec.bridge().and(spec.host_end())).map(|(name, _)| host.socket.link_named(name));
         let facts = ContainerFacts {
+            how_to_replace: record.how_to_replace(),
+            is_nomads: record.allocation().is_some(),
+            lacks_hairpin: port
+                .transpose()?
+                .flatten()
+                .is_some_and(|link| !link.port.hairpin),
+            rejections,
             title: inventory.names.full_title(id),
             argument: inventory.names.argument(id),
             standing: attachment.standing,

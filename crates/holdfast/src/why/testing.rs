@@ -51,6 +51,10 @@ pub fn container() -> ContainerFacts {
     ContainerFacts {
         title: "net/web/eth0".into(),
         argument: "web".into(),
+        how_to_replace: "have it attached anew".into(),
+        is_nomads: false,
+        lacks_hairpin: false,
+        rejections: Default::default(),
         standing: Standing::Live,
         differences: Some(Vec::new()),
         host_link: Some(BRIDGE),

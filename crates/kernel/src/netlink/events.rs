@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::time::Duration;
 
 use netlink_packet_core::NetlinkBuffer;
@@ -16,12 +17,15 @@ pub struct Changes {
     pub rules: bool,
     /// Anything else in nftables changed, as in every ADD and DEL.
     pub details: bool,
+    /// Something was mounted or unmounted, such as a container's namespace.
+    pub mounts: bool,
 }
 
 /// A subscription to changes in the current network namespace.
 pub struct Events {
     links: netlink_sys::Socket,
     rules: Option<netlink_sys::Socket>,
+    mounts: File,
 }
 
 impl Events {
@@ -35,6 +39,7 @@ impl Events {
         Ok(Self {
             links: listen(NETLINK_ROUTE, &link_groups)?,
             rules: rules.unless(&[libc::EPROTONOSUPPORT])?,
+            mounts: File::open("/proc/thread-self/mounts").during(|| "watch the mounts".into())?,
         })
     }
 
@@ -44,6 +49,7 @@ impl Events {
         let mut waiting: Vec<_> = sockets
             .map(|s| PollFd::new(s.as_fd(), PollFlags::POLLIN))
             .collect();
+        waiting.push(PollFd::new(self.mounts.as_fd(), PollFlags::POLLPRI));
         poll(
             &mut waiting,
             PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX),
@@ -51,7 +57,10 @@ impl Events {
         .or_done(&[libc::EINTR])
         .during(|| "wait for netlink events".into())?;
 
-        let mut changes = Changes::default();
+        let mut changes = Changes {
+            mounts: waiting.last().and_then(PollFd::any) == Some(true),
+            ..Changes::default()
+        };
         drain(&self.links, |_| changes.links = true)?;
         if let Some(socket) = &self.rules {
             drain(socket, |message| {

@@ -32,6 +32,13 @@ impl Plan<'_> {
         {
             return Err(Error::NoMarkChain(chain.to_string(), tool.to_string()));
         }
+        if let Some(containers) = self
+            .containers
+            .as_ref()
+            .filter(|_| purpose == Purpose::Forward)
+        {
+            table.find_operators_drops(containers)?;
+        }
         let mut changes = Changes {
             missing: add_shared(table, &share.shared)?,
             ..Changes::default()
@@ -170,18 +177,21 @@ pub(crate) fn add_shared(table: &mut Table, shared: &[(Place, Rule)]) -> Result<
             table.widen();
         }
     }
-    let mut missing = Vec::new();
+    let (mut missing, last_drop) = (Vec::new(), table.last_drop.clone());
     for (place, rule) in shared {
-        let mut rules = table.rules(&rule.chain)?;
+        let rules = table.rules(&rule.chain)?;
         if rules.clone().any(|actual| actual.acts_like(rule)) {
             continue;
         }
         let position = match *place {
             Place::First => 0,
             Place::Last => usize::MAX,
-            Place::Behind(chain) => rules
-                .position(|actual| actual.jumps_to() == Some(chain))
-                .map_or(0, |jump| jump + 1),
+            Place::Behind(chain) => {
+                let is_ahead =
+                    |one: &Rule| one.jumps_to() == Some(chain) || Some(one) == last_drop.as_ref();
+                let ahead = (1..).zip(rules.clone()).filter(|(_, one)| is_ahead(one));
+                ahead.last().map_or(0, |(place, _)| place)
+            }
         };
         drop(rules);
         rule.jumps_to()

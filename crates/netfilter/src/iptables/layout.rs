@@ -35,7 +35,7 @@ pub(crate) const OUR_COMMENT: &str = "holdfast:";
 pub(crate) enum Place {
     First,
     Last,
-    /// First, but for a jump to this chain.
+    /// First, but for a jump to this chain, and in a repair for the operator's drops.
     Behind(&'static str),
 }
 

@@ -109,6 +109,16 @@ impl Rule {
         Self { target, ..self }
     }
 
+    /// Whether it drops or rejects.
+    pub(super) fn refuses(&self) -> bool {
+        match &self.target {
+            Target::Drop => true,
+            Target::Jump(name) => name == "REJECT",
+            Target::Other(words) => words.get(1).is_some_and(|name| name == "REJECT"),
+            _ => false,
+        }
+    }
+
     pub fn jump(self, chain: &str) -> Self {
         self.then(Target::Jump(chain.into()))
     }

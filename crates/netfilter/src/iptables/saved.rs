@@ -81,12 +81,7 @@ impl SavedRule {
 
     /// Whether it drops or rejects.
     pub fn refuses(&self) -> bool {
-        match &self.rule.target {
-            Target::Drop => true,
-            Target::Jump(name) => name == "REJECT",
-            Target::Other(words) => words.get(1).is_some_and(|name| name == "REJECT"),
-            _ => false,
-        }
+        self.rule.refuses()
     }
 
     /// The chain that it jumps or goes to.

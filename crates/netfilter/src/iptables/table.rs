@@ -26,6 +26,8 @@ pub(crate) struct Table<'a> {
     pub(super) index: Option<&'a Path>,
     /// While only one owner's forwarding rules have been read: the index's lines for the others.
     pub(super) unread: Option<String>,
+    /// The last rule in FORWARD that a missing jump is to stay behind.
+    pub(super) last_drop: Option<Rule>,
     pub(super) new_chains: BTreeSet<String>,
     pub(super) deleted_chains: BTreeSet<String>,
     pub(super) deleted_rules: Vec<Entry>,
@@ -72,6 +74,7 @@ impl<'a> Table<'a> {
             mentions: BTreeMap::new(),
             index: None,
             unread: None,
+            last_drop: None,
             new_chains: BTreeSet::new(),
             deleted_chains: BTreeSet::new(),
             deleted_rules: Vec::new(),
@@ -186,6 +189,25 @@ impl<'a> Table<'a> {
                 slot.insert(entries.collect())
             }
         })
+    }
+
+    /// Reads the rest of a chain of which only the jumps have been read. Its new rules go first.
+    pub(super) fn read_in_full(&mut self, chain: &str) -> Result<()> {
+        if self.has_only_jumps(chain) && !self.is_whole {
+            let new = self
+                .entries(chain)?
+                .iter()
+                .filter(|one| one.site == Site::New);
+            let new = Vec::from_iter(new.cloned());
+            let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
+            let listed = listed.into_iter().map(|one| Entry {
+                rule: Rule::from_steps(chain, one.rule, self.tool.family),
+                site: Site::Handle(one.handle),
+            });
+            self.chains
+                .insert(chain.into(), new.into_iter().chain(listed).collect());
+        }
+        Ok(())
     }
 
     /// A chain that does not exist has none.

@@ -1,7 +1,7 @@
 //! A rule as what it does. Programs encode one rule in different ways, so this is the form in
 //! which rules are written down and compared.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnetwork::IpNetwork;
 use kernel::{Family, address_from, octets};
@@ -250,8 +250,12 @@ impl Rule {
 
     /// The one address that it sends flows to.
     pub fn dnat_address(&self) -> Option<IpAddr> {
-        self.steps.iter().find_map(|step| match step {
-            Step::DnatTo(address, _) => Some(*address),
+        self.dnat_target().map(|target| target.ip())
+    }
+
+    pub fn dnat_target(&self) -> Option<SocketAddr> {
+        self.steps.iter().find_map(|step| match *step {
+            Step::DnatTo(address, port) => Some((address, port).into()),
             _ => None,
         })
     }

@@ -102,6 +102,9 @@ pub trait Scenario {
     /// after a repair: first by CHECK, then by `holdfast`, which has only the journal.
     fn assert_mends(&self, running: &Running, word: &str, damage: impl Fn());
 
+    /// Likewise for a change inside the container, which only `holdfast repair ID` undoes.
+    fn assert_restores(&self, running: &Running, word: &str, script: &str);
+
     /// Asserts that ADD fails and mentions `words`, and that the runtime's DEL then succeeds.
     fn assert_refuses(&self, attachment: Attachment, words: &[&str]);
 
@@ -136,6 +139,18 @@ impl Scenario for Host {
         self.repair(attachment).expect("CHECK with repair");
         self.check(attachment).expect("CHECK after the repair");
         damage();
+        self.sh(&format!("exec holdfast repair {}", attachment.id));
+        self.check(attachment)
+            .expect("CHECK after `holdfast repair`");
+    }
+
+    #[track_caller]
+    fn assert_restores(&self, running: &Running, word: &str, script: &str) {
+        let attachment = &running.attachment;
+        self.check(attachment).expect("CHECK before the change");
+        running.sh(script);
+        let complaint = self.repair(attachment).expect_err("CHECK with repair");
+        complaint.assert_mentions(&[word]);
         self.sh(&format!("exec holdfast repair {}", attachment.id));
         self.check(attachment)
             .expect("CHECK after `holdfast repair`");

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cni::conflist;
 use cni::json::{self, Field};
 use cni::{Config, Invocation, Verb, Version};
 use engine::{DIAGNOSE, Host};
@@ -19,7 +20,7 @@ use serde_json::Value;
 use self::remarks::Remark;
 use super::{Finding, Severity};
 use crate::cli::{self, Doctor};
-use crate::{conflist, podman};
+use crate::podman;
 
 /// `known` are the host's findings. What they say is not the fault of each list that it fails.
 pub(super) fn check(host: &Host, options: &Doctor, known: &[Finding]) -> Result<Vec<Finding>> {
@@ -36,7 +37,6 @@ pub(super) fn check(host: &Host, options: &Doctor, known: &[Finding]) -> Result<
                 host,
                 search_path: options.cni_path.clone(),
                 is_ours: &mut is_ours,
-                has_our_interface: false,
                 remarks: BTreeMap::new(),
             };
             if let Err(error) = reader.read(&file) {
@@ -69,8 +69,6 @@ struct Reader<'a> {
     search_path: String,
     /// Of each program that has the name of one of our plugins.
     is_ours: &'a mut BTreeMap<PathBuf, bool>,
-    /// Whether one of the plugins so far is ours and makes the interface.
-    has_our_interface: bool,
     remarks: BTreeMap<Remark, Vec<String>>,
 }
 
@@ -124,10 +122,6 @@ impl Reader<'_> {
             Some(definition) if self.is_ours(path)? => {
                 return self.own(definition, plugin, &status);
             }
-            None if self.has_our_interface && checkpoint.is_none() => {
-                let name = format!("{} is {}", plugin.path(), status.plugin);
-                self.remark(Remark::Unwrapped, [name]);
-            }
             _ => {}
         }
         let ipam = plugin.get("ipam").get("type");
@@ -139,7 +133,6 @@ impl Reader<'_> {
 
     fn own(&mut self, definition: &Definition, plugin: &Field, status: &Invocation) -> Result<()> {
         let overrides = &self.host.settings.overrides;
-        self.has_our_interface |= definition.part == Part::Interface;
         let entry = plugin.raw().unwrap_or(&Value::Null);
         for mut one in overrides.misspellings(definition.name, entry) {
             one.key = plugin.get(&one.key).path().into();

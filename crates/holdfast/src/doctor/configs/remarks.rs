@@ -11,7 +11,6 @@ pub enum Remark {
     NoPortMappings,
     Misspelt,
     Overlap,
-    Unwrapped,
 }
 
 impl Remark {
@@ -47,12 +46,6 @@ impl Remark {
                 format!("a subnet in {file} is in use on another of the host's links"),
                 "the host would have two routes to those addresses, and reach only one side",
                 "give the network a subnet of its own",
-            ),
-            Self::Unwrapped => (
-                "unwrapped",
-                format!("a repair could not redo the work of some plugins in {file}"),
-                "they are not Holdfast's, so an interface that is made again comes without it",
-                "put them inside a checkpoint, which runs them again",
             ),
         };
         Finding {

@@ -42,7 +42,7 @@ impl Inbound<'_> {
         self.port(trail)?;
         if let Some(link) = self.container.host_link {
             let (address, route) = (way.claim.server.ip(), self.facts.route.as_ref());
-            super::route_to_container(trail, host, link, address, route)?;
+            super::route_to_container(trail, host, self.container, link, address, route)?;
         }
         // A real client shows by which link it comes.
         if let (Some(uplink), Sender::Probe) = (self.uplink(), sender) {
@@ -86,13 +86,15 @@ impl Inbound<'_> {
             let (cause, fix) = if port.is_wildcard() {
                 (
                     "is no address of this host",
-                    "ask about one that is, or leave the address out.",
+                    "ask about one that is, or leave the address out.".to_owned(),
                 )
             } else {
                 (
                     "is the port's hostIP, and the host no longer has that address",
-                    "give the address back, or restart the container so that the runtime publishes \
-                     the port anew. Nomad learns addresses when its agent starts.",
+                    format!(
+                        "give the address back, or {}. Nomad learns addresses when its agent starts.",
+                        self.container.how_to_replace
+                    ),
                 )
             };
             let mut present: Vec<_> = self

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use kernel::program::quoted;
 use kernel::{Family, Listener, MAIN_TABLE, NextHop, Process};
-use model::{Difference, Problem};
+use model::{Difference, Problem, summarise};
 
 pub use self::inbound::{Inbound, Sender};
 pub use self::outbound::Outbound;
@@ -104,11 +104,23 @@ pub fn container(trail: &mut Trail, facts: &ContainerFacts) -> Judgement {
         }
         (Standing::Live | Standing::CutOff, Some(differences)) => differences,
     };
+    let is_a_change = |one: &&Difference| one.is_inside() && facts.standing == Standing::Live;
+    let (changes, differences): (Vec<_>, Vec<_>) = differences.iter().partition(is_a_change);
     if differences.is_empty() {
-        trail.pass(Stage::Container, format!("{title} is as its journal says"));
+        let text = match summarise(&changes, "; ").as_str() {
+            "" => format!("{title} is as its journal says"),
+            changes => format!(
+                "{title} has changed inside, which `holdfast repair {argument}` would undo: {changes}"
+            ),
+        };
+        trail.pass(Stage::Container, text);
         return Ok(());
     }
-    let is_forwarding = |one: &Difference| one.problem == Problem::ForwardingOff;
+    let repair = match changes.is_empty() {
+        true => format!("holdfast repair {argument}"),
+        false => "holdfast repair".into(),
+    };
+    let is_forwarding = |one: &&Difference| one.problem == Problem::ForwardingOff;
     let failure = if differences.iter().all(is_forwarding) {
         Failure::new(
             Stage::Forwarding,
@@ -126,13 +138,14 @@ pub fn container(trail: &mut Trail, facts: &ContainerFacts) -> Judgement {
     };
     Err(failure
         .details(differences.iter().map(ToString::to_string))
-        .command(format!("holdfast repair {argument}")))
+        .command(repair))
 }
 
 /// Whether the host's route to a container's address leads to the container's link.
 fn route_to_container(
     trail: &mut Trail,
     host: &HostFacts,
+    container: &ContainerFacts,
     link: u32,
     address: IpAddr,
     route: Option<&NextHop>,
@@ -157,7 +170,10 @@ fn route_to_container(
                 "the route to {route}{table} takes {address} to {taken_to}, and not to {wanted}"
             )
         }
-        None => format!("a route rejects packets for {address}, or none leads to {wanted}"),
+        None => match container.rejections.get(&address) {
+            Some(rejection) => format!("for {address}, {rejection}"),
+            None => format!("no route leads {address} to {wanted}"),
+        },
     };
     Err(overlap(cause, address))
 }
@@ -237,7 +253,8 @@ fn mtu(trail: &mut Trail, host: &HostFacts, container: &ContainerFacts, uplink: 
          packets hang wherever ICMP is filtered"
     );
     Err(Failure::new(Stage::Mtu, Kind::Mtu, cause).fix(format!(
-        "give the network \"mtu\": {outer}, and restart its containers."
+        "give the network \"mtu\": {outer}, and {}.",
+        container.how_to_replace
     )))
 }
 

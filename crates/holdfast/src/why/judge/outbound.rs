@@ -41,7 +41,10 @@ impl Outbound<'_> {
         let no_route =
             |cause: String, fix: String| Failure::new(Stage::Route, Kind::Route, cause).fix(fix);
         let Some(source) = self.source else {
-            let fix = format!("give the network an {family} range, and restart the container.");
+            let fix = format!(
+                "give the network an {family} range, and {}.",
+                self.container.how_to_replace
+            );
             return Err(no_route(
                 format!("the container has no {family} address"),
                 fix,
@@ -61,7 +64,14 @@ impl Outbound<'_> {
         let (Some(link), Some(_)) = (self.container.host_link, self.link_to_host()) else {
             return Ok(());
         };
-        super::route_to_container(trail, self.host, link, source, self.route_back.as_ref())?;
+        super::route_to_container(
+            trail,
+            self.host,
+            self.container,
+            link,
+            source,
+            self.route_back.as_ref(),
+        )?;
         if !self.host.has_address(to) {
             // The answer needs it on the link by which it comes.
             let uplink = self.route_out.as_ref().map(|hop| hop.link);
@@ -126,6 +136,20 @@ impl Outbound<'_> {
             let cause = format!("the host has no route to {}", to.ip());
             return Err(Failure::new(Stage::Route, Kind::Route, cause)
                 .fix("give the host one, and remove any that rejects it."));
+        }
+        // With br_netfilter, a packet that is redirected to the bridge that it came from stays a frame.
+        if leg.end == End::Lost && Some(to.ip()) == self.source && self.container.lacks_hairpin {
+            let setting = match self.container.is_nomads {
+                true => "bridge_network_hairpin_mode = true in the client block of Nomad's agent",
+                false => "\"hairpinMode\": true on the bridge plugin",
+            };
+            let cause = "it leads back to the container itself, and hairpin mode is off on its port of the bridge";
+            return Err(
+                Failure::new(Stage::Route, Kind::Hairpin, cause).fix(format!(
+                    "set {setting}, and {}.",
+                    self.container.how_to_replace
+                )),
+            );
         }
         stop::on_host(host, journey, leg, Heading::Out)?;
         let End::Left(link) = leg.end else {

@@ -1,18 +1,30 @@
 //! Finding and reading configurations as libcni does.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Context, Result};
-use cni::{Config, json};
-use journal::if_present;
 use serde_json::Value;
 
-use crate::listing::files_in;
+use crate::{Code, Config, Result, json};
 
 /// containerd's and Nomad's.
 pub const USUAL_DIRECTORIES: [&str; 2] = ["/etc/cni/net.d", "/opt/cni/config"];
 const EXTENSIONS: [&str; 3] = ["conflist", "conf", "json"];
+
+/// Those with one of these extensions, in the order of their names.
+pub fn files_in(path: &Path, extensions: &[&str]) -> io::Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
+    let mut files = entries.collect::<io::Result<Vec<_>>>()?;
+    let is_config = |extension: &OsStr| extensions.iter().any(|known| extension == *known);
+    files.retain(|file| file.is_file() && file.extension().is_some_and(is_config));
+    files.sort();
+    Ok(files)
+}
+
+pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> crate::Error {
+    move |error| Code::IO_FAILURE.because(format_args!("cannot read {path:?}: {error}"))
+}
 
 /// The file itself, or those in the directory.
 pub fn at(path: &Path) -> io::Result<Vec<PathBuf>> {
@@ -24,25 +36,30 @@ pub fn at(path: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// A list's own plugins are followed by those in the folder beside it that has the network's name.
 pub fn read(file: &Path) -> Result<Config> {
-    let mut list = Config::parse(&fs::read(file)?)?;
+    let mut list = Config::parse(&fs::read(file).map_err(unreadable(file))?)?;
     let beside = file.parent().filter(|_| is_a_list(file));
     complete(&mut list.document, beside)?;
     Ok(list)
 }
 
 /// Makes a list into what libcni passes on. `directory` is where its file is.
-pub fn complete(list: &mut Value, directory: Option<&Path>) -> Result<()> {
+pub(crate) fn complete(list: &mut Value, directory: Option<&Path>) -> Result<()> {
     let root = json::Field::root(list);
     if let Some((directory, network)) = directory.zip(root.get("name").text()?)
         && !root.get("loadOnlyInlinedPlugins").flag()?
     {
         let folder = directory.join(network);
-        let files = if_present(files_in(&folder, &["conf"]));
-        let files = files.with_context(|| format!("cannot list {folder:?}"))?;
+        let files = match files_in(&folder, &["conf"]) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            listed => listed.map_err(unreadable(&folder))?,
+        };
         let raw = |plugin: json::Field| Ok(plugin.raw().cloned().unwrap_or_default());
         let mut plugins: Vec<Value> = root.get("plugins").each(raw)?;
-        for file in files.unwrap_or_default() {
-            plugins.push(json::parse(&format!("{file:?}"), &fs::read(&file)?)?);
+        for file in files {
+            plugins.push(json::parse(
+                &format!("{file:?}"),
+                &fs::read(&file).map_err(unreadable(&file))?,
+            )?);
         }
         json::set(list, "plugins", plugins.into());
     }

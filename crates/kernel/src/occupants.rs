@@ -1,0 +1,104 @@
+//! Who is in a network namespace, and finding one that no known path leads to.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::PathBuf;
+
+use crate::namespace::identity;
+use crate::{During, Error, Link, Namespace, Result, machine};
+
+/// The path of `file` in each process's directory.
+fn of_processes(file: &str) -> Result<impl Iterator<Item = PathBuf>> {
+    let entries = fs::read_dir("/proc").during(|| "list /proc".into())?;
+    let is_a_process = |entry: &fs::DirEntry| {
+        entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| name.parse::<u32>().is_ok())
+    };
+    Ok((entries.flatten().filter(is_a_process)).map(move |entry| entry.path().join(file)))
+}
+
+fn of_mounts() -> Result<Vec<PathBuf>> {
+    const PATH: &str = "/proc/thread-self/mounts";
+    let table = fs::read(PATH).during(|| format!("read {PATH}"))?;
+    let mount_point = |line: &str| Some(line.strip_prefix("nsfs ")?.split(' ').next()?.into());
+    Ok(String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(mount_point)
+        .collect())
+}
+
+fn first_among(
+    paths: impl Iterator<Item = PathBuf>,
+    is_it: impl Fn(&Namespace) -> Result<bool>,
+) -> Result<Option<Namespace>> {
+    let mut seen = HashSet::new();
+    for path in
+        paths.filter(|path| identity(fs::metadata(path)).is_some_and(|one| seen.insert(one)))
+    {
+        let opened = Namespace::open(&path).unless(&[libc::EACCES, libc::EPERM])?;
+        if let Some(namespace) = opened.flatten()
+            && is_it(&namespace)?
+        {
+            return Ok(Some(namespace));
+        }
+    }
+    Ok(None)
+}
+
+impl Namespace {
+    /// Looks among those that are mounted or have a process in sight. This opens them all.
+    pub fn find(is_it: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
+        first_among(
+            of_mounts()?.into_iter().chain(of_processes("ns/net")?),
+            is_it,
+        )
+    }
+
+    /// Likewise, among those that have a process.
+    pub fn find_inhabited(is_it: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
+        first_among(of_processes("ns/net")?, is_it)
+    }
+
+    /// False only if it has none, and we would see one: from a pod, the host's may all be out of sight.
+    pub fn may_have_process(&self) -> Result<bool> {
+        // Each namespace has its own such file. Unlike `ns/net`, it needs no right to trace the process.
+        let current = || Ok::<_, Error>(identity(fs::metadata("/proc/thread-self/net/dev")));
+        let (ours, home) = (self.enter(current)?, current()?);
+        let mut sees_containers = machine::sees_every_process();
+        for found in of_processes("net/dev")?.map(|path| identity(fs::metadata(path))) {
+            if found == ours {
+                return Ok(true);
+            }
+            sees_containers |= found.is_some() && found != home;
+        }
+        Ok(!sees_containers)
+    }
+
+    /// One of the tables under its `/proc/net`. Empty if the kernel has no such table.
+    fn table(&self, name: &str) -> Result<String> {
+        let read = || {
+            let text = fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+            Ok::<_, Error>(text.unless(&[libc::ENOENT])?.unwrap_or_default())
+        };
+        (self.enter(read)).during(|| format!("read a network namespace's {name}"))
+    }
+
+    /// Whether it has a TCP or UDP socket, whoever holds that.
+    pub fn has_socket(&self) -> Result<bool> {
+        let counts = self.table("sockstat")? + &self.table("sockstat6")?;
+        Ok(counts.lines().any(|line| {
+            let (protocol, counts) = line.split_once(": inuse ").unwrap_or_default();
+            ["TCP", "UDP", "TCP6", "UDP6"].contains(&protocol) && !counts.starts_with('0')
+        }))
+    }
+
+    /// Whether a program takes a link's frames for itself, as gVisor does.
+    pub fn has_packet_socket_on(&self, link: &Link) -> Result<bool> {
+        const LINK_COLUMN: usize = 4;
+        let index = link.index.to_string();
+        let is_on_it = |line: &str| line.split_whitespace().nth(LINK_COLUMN) == Some(&index);
+        Ok(self.table("packet")?.lines().any(is_on_it))
+    }
+}
