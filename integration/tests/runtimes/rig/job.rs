@@ -1,7 +1,8 @@
-//! Nomad jobs: one task, with one static port.
+//! Nomad jobs: one task, with one static port, and in a mesh its sidecar.
 
 use serde_json::{Value, json};
 
+use super::consul;
 use super::workload::{self, IMAGE, SERVE};
 
 const SECOND: u64 = 1_000_000_000;
@@ -18,6 +19,10 @@ pub enum Mode {
     Bridge,
     /// The machine's own list, as `cni/<name>`.
     Cni,
+    /// The built-in list, for a service that only its sidecar exposes.
+    Api { is_transparent: bool },
+    /// The built-in list, for a service whose page is that one's, fetched through the mesh.
+    Dashboard,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,14 +61,14 @@ impl Job {
     /// The job as Nomad's API takes it.
     pub fn specification(&self, network_name: &str) -> Value {
         let mode = match self.mode {
-            Mode::Bridge => "bridge".to_owned(),
             Mode::Cni => format!("cni/{network_name}"),
+            _ => "bridge".to_owned(),
         };
         let (driver, config) = match self.driver {
             Driver::RawExec => ("raw_exec", json!({"command": workload::root() + SERVE})),
             Driver::Docker => ("docker", json!({"image": IMAGE})),
         };
-        let group = json!({
+        let mut group = json!({
             "Name": "web",
             "Networks": [{
                 "Mode": mode,
@@ -84,6 +89,18 @@ impl Job {
                 "LogConfig": {"Disabled": true},
             }],
         });
-        json!({"Job": {"ID": self.name, "Type": "service", "TaskGroups": [group]}})
+        match self.mode {
+            Mode::Bridge | Mode::Cni => {}
+            Mode::Api { is_transparent } => {
+                group["Networks"][0]["ReservedPorts"] = json!([]);
+                consul::connect(&mut group, self.name, workload::PORT, None, is_transparent);
+            }
+            Mode::Dashboard => {
+                group["Tasks"][0]["Config"]["command"] = workload::DASHBOARD.into();
+                let upstream = Some(("api", workload::UPSTREAM_PORT));
+                consul::connect(&mut group, self.name, workload::PORT, upstream, false);
+            }
+        }
+        json!({"Job": {"ID": self.name, "Type": "service", "Datacenters": ["dc1"], "TaskGroups": [group]}})
     }
 }

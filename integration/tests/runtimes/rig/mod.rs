@@ -1,6 +1,7 @@
 //! The runtimes, and what a throwaway host lacks to run them.
 
 mod cgroup;
+pub mod consul;
 pub mod containerd;
 pub mod docker;
 pub mod job;
@@ -8,6 +9,7 @@ pub mod kubernetes;
 pub mod machine;
 pub mod nomad;
 pub mod podman;
+mod relay;
 pub mod system;
 pub mod workload;
 

@@ -17,22 +17,23 @@ use super::job::{Driver, Job};
 use super::machine::Machine;
 use super::system::System;
 use super::workload::{self, PAUSE_IMAGE, Task};
-use super::{docker, eventually};
+use super::{consul, docker, eventually};
 
 const HTTP_PORT: u16 = 4646;
 const AGENT: &str = "nomad";
 
-/// Nothing here may look for a cloud, an update or a Consul.
-const SHARED_SETTINGS: &str = r#"
-disable_update_check = true
-consul {
-  auto_advertise   = false
-  server_auto_join = false
-  client_auto_join = false
-}"#;
+/// What a cluster has besides today's Nomad.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// Nomad 1.5.6 in its place.
+    pub is_old: bool,
+    pub has_consul: bool,
+    pub has_acls: bool,
+}
 
 pub struct Cluster {
-    server: System,
+    pub server: System,
+    extras: Extras,
     pub machine: Machine,
     network: Network,
     jobs: Vec<Job>,
@@ -55,36 +56,61 @@ impl Allocation {
         self.desired_status == "run"
     }
 
-    /// The task's history, such as `Started: Task started by client`.
+    /// The tasks' history, such as `Started: Task started by client`.
     fn events(&self) -> Vec<String> {
-        let events = self.task_states["web"]["Events"].as_array();
+        let tasks = self
+            .task_states
+            .as_object()
+            .into_iter()
+            .flat_map(|all| all.values());
+        let events = tasks.filter_map(|task| task["Events"].as_array());
         let describe = |event: &Value| {
             let [kind, message] = ["Type", "DisplayMessage"].map(|key| event[key].as_str());
             format!("{}: {}", kind.unwrap_or("?"), message.unwrap_or("?"))
         };
-        events.into_iter().flatten().map(describe).collect()
+        events.flatten().map(describe).collect()
     }
 }
 
 impl Cluster {
     /// A cluster that is ready for `jobs`, with Docker if one of them needs it.
     pub fn new(options: HostOptions, network: Network, jobs: &[Job]) -> Result<Self, Missing> {
+        Self::with(Extras::default(), options, network, jobs)
+    }
+
+    pub fn with(
+        extras: Extras,
+        options: HostOptions,
+        network: Network,
+        jobs: &[Job],
+    ) -> Result<Self, Missing> {
         let machine = Machine::new(options, &network)?;
-        machine.host.add_tool(&tools::NOMAD.get()?);
+        let nomad = if extras.is_old {
+            tools::OLD_NOMAD
+        } else {
+            tools::NOMAD
+        };
+        machine.host.add_tool(&nomad.get()?);
         let cluster = Self {
             server: System::boot(machine.host.outside())?,
+            extras,
             machine,
             network,
             jobs: jobs.to_vec(),
             direct_address: None,
         };
-        cluster.write_settings();
+        cluster.write_settings(consul::ROOT_TOKEN);
         let server = format!("nomad agent -config {SCRATCH}/server.hcl");
         cluster.server.start(AGENT, &server);
         if cluster.has_docker() {
             docker::install(&cluster.machine)?;
             cluster.admit_published_ports();
         }
+        if extras.has_consul {
+            cluster.machine.host.install_mesh_plugin();
+            consul::install(&cluster.machine, &cluster.server, extras.has_acls)?;
+        }
+        cluster.prepare_boot();
         // A client that comes any sooner backs off for up to half a minute.
         cluster.server.wait_for_log(AGENT, &["initialized keyring"]);
         cluster.start_agent();
@@ -95,10 +121,43 @@ impl Cluster {
         self.jobs.iter().any(|job| job.driver == Driver::Docker)
     }
 
-    fn write_settings(&self) {
+    fn prepare_boot(&self) {
+        if self.extras.has_consul {
+            consul::start_client(&self.machine);
+        }
+        if self.extras.is_old {
+            // It looks for the bridge module on disk.
+            self.machine.system().sh(
+                "cd /run/system; modules=lib/modules/$(uname -r); mkdir -p $modules lib.work
+                 echo kernel/net/bridge/bridge.ko >$modules/modules.builtin
+                 mount -t overlay -o lowerdir=/usr/lib,upperdir=lib,workdir=lib.work overlay /usr/lib",
+            );
+        }
+    }
+
+    /// Nothing in them may look for a cloud, an update, or a Consul but the machine's own. `token` is
+    /// the client's for that.
+    pub fn write_settings(&self, token: &str) {
+        let Extras {
+            has_consul,
+            has_acls,
+            ..
+        } = self.extras;
         let agent = |role: &str, address, settings: String| {
+            let token = if has_acls { token } else { "" };
+            let consul = match has_consul && role == "client" {
+                true => consul::nomad_settings(token),
+                false => String::new(),
+            };
             let text = format!(
-                r#"{SHARED_SETTINGS}
+                r#"
+disable_update_check = true
+consul {{
+  auto_advertise   = false
+  server_auto_join = false
+  client_auto_join = false
+  {consul}
+}}
 data_dir = "/var/lib/nomad-{role}"
 advertise {{
   http = "{address}"
@@ -124,6 +183,7 @@ server {
         } else {
             "raw_exec"
         };
+        let unasked = if has_consul { "vault" } else { "consul,vault" };
         let client = format!(
             r#"
 log_level = "trace"
@@ -134,7 +194,7 @@ client {{
   cpu_total_compute = 1000
   cni_path          = "/opt/cni/bin"
   options {{
-    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,{unasked}"
     "driver.allowlist"     = "{drivers}"
   }}
 }}
@@ -145,6 +205,7 @@ plugin "docker" {{
   config {{
     infra_image = "{PAUSE_IMAGE}"
     gc {{ image = false }}
+    volumes {{ enabled = true }}
   }}
 }}"#,
         );
@@ -201,20 +262,46 @@ plugin "docker" {{
     }
 
     pub fn reboot(&mut self) {
+        self.reboot_with(|_| ());
+    }
+
+    /// Calls `early` before any daemon starts.
+    pub fn reboot_with(&mut self, early: impl FnOnce(&Machine)) {
         self.machine.reboot();
+        early(&self.machine);
         if self.has_docker() {
             docker::start(&self.machine);
             self.admit_published_ports();
         }
+        self.prepare_boot();
         self.start_agent();
     }
 
     /// Submits every job, and waits for its task.
     pub fn run_jobs(&self) -> Vec<Task> {
+        self.submit_jobs();
+        self.tasks()
+    }
+
+    pub fn submit_jobs(&self) {
         for job in &self.jobs {
             self.api("POST", "/v1/jobs", &job.specification(self.network.name()));
         }
-        self.tasks()
+    }
+
+    /// Fails, with what has happened to it, unless each job's allocation runs.
+    pub fn require_running(&self) -> Result<()> {
+        for job in &self.jobs {
+            let allocation = self.wanted_allocation(job)?;
+            let status = &allocation.client_status;
+            ensure!(
+                status == "running",
+                "{} {status}: {:#?}",
+                job.name,
+                allocation.events()
+            );
+        }
+        Ok(())
     }
 
     /// Each job's task, once Nomad calls it running and its port answers.

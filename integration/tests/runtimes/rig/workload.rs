@@ -20,6 +20,9 @@ const OUTSIDE_PORT: u16 = 9000;
 
 /// The server's script, in the image or under [`root`].
 pub const SERVE: &str = "/srv/serve";
+/// One that serves the page of whatever is at [`UPSTREAM_PORT`] on its own localhost.
+pub const DASHBOARD: &str = "/dashboard/serve";
+pub const UPSTREAM_PORT: u16 = 9090;
 
 pub fn root() -> String {
     format!("{SCRATCH}/rootfs")
@@ -58,6 +61,11 @@ printf '"client": "%s", "seen_outside_as": "%s"}}' "$REMOTE_ADDR" "$2""#
     );
     host.write_script(&format!("{root}{SERVE}"), &serve);
     host.write_script(&format!("{root}/srv/cgi-bin/index.cgi"), &page);
+    host.write_script(&format!("{root}{DASHBOARD}"), &serve);
+    host.write_script(
+        &format!("{root}/dashboard/cgi-bin/index.cgi"),
+        &format!("printf 'HTTP/1.0 200 OK\\r\\n\\r\\n'; busybox timeout 3 busybox wget -qO- http://127.0.0.1:{UPSTREAM_PORT}/"),
+    );
     host.sh(&format!(
         "mkdir {root}/bin; cp {BIN_DIR}/busybox {root}/bin; ln -s busybox {root}/bin/sh"
     ));
@@ -134,6 +142,11 @@ fn fetch(from: &Node, address: IpAddr, port: u16) -> Result<Page> {
     let context = || format!("from {} to {address}:{port}", from.name());
     let body = from.http_get((address, port)).with_context(context)?;
     serde_json::from_str(&body).with_context(|| format!("{}: {body}", context()))
+}
+
+/// The task whose page comes back, whichever way it took.
+pub fn task_at(from: &Node, address: IpAddr, port: u16) -> Result<Task> {
+    Ok(fetch(from, address, port)?.task)
 }
 
 /// The task behind a host port, if traffic flows every way: to it from outside and from the
