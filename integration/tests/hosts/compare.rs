@@ -60,7 +60,12 @@ pub fn run(scenario: &Scenario, totals: &mut Totals) -> Result<(), String> {
         }
         state.take(step);
         totals.steps += 1;
-        let differences = differences(&mut reference, &mut holdfast, &state, totals);
+        let differences = differences(
+            [&mut reference, &mut holdfast],
+            &state,
+            allowed::topic_of,
+            totals,
+        );
         if !differences.is_empty() {
             let lines: String = differences.iter().map(|d| format!("\n    {d}")).collect();
             return Err(format!("after step {number}:{lines}"));
@@ -79,11 +84,11 @@ fn is_del_of_lost_chain(step: &Step, state: &State, error: &CniError) -> bool {
     container.is_some_and(|c| c.lost_iptables) && error.mentions("-D POSTROUTING")
 }
 
-/// The differences that last, and that nothing allows.
-fn differences(
-    reference: &mut Testbed,
-    holdfast: &mut Testbed,
+/// The differences that last, and for which there is no `excuse`.
+pub fn differences(
+    [reference, holdfast]: [&mut Testbed; 2],
     state: &State,
+    excuse: fn(&Difference, &State) -> Option<&'static str>,
     totals: &mut Totals,
 ) -> Vec<Difference> {
     let mut probes = probes::all(state);
@@ -106,7 +111,7 @@ fn differences(
                 reference,
                 holdfast,
             };
-            match allowed::topic_of(&difference, state) {
+            match excuse(&difference, state) {
                 Some(topic) => *totals.allowed.entry(topic).or_default() += 1,
                 None => unexplained.push(difference),
             }

@@ -12,6 +12,7 @@ mod allowed;
 mod client;
 mod compare;
 mod networks;
+mod owners;
 mod parts;
 mod probes;
 mod random;
@@ -48,7 +49,7 @@ fn random_hosts_pass_the_same_packets_as_under_the_reference() {
     need!(Host::new());
     need!(testbed::has_br_netfilter());
 
-    let report = run::all(seeds());
+    let report = run::all(seeds(), compare::run);
     assert!(report.failures.is_empty(), "{}", report.failing_seeds());
 
     // Hosts on which nothing works would agree too. One host alone may be that closed.
@@ -57,6 +58,15 @@ fn random_hosts_pass_the_same_packets_as_under_the_reference() {
         let percent = 100 * totals.answered / totals.probes;
         assert!((20..=80).contains(&percent), "{percent}% were answered");
     }
+}
+
+#[test]
+fn healing_overrides_no_owner_on_random_hosts() {
+    need!(Host::new());
+    need!(testbed::has_br_netfilter());
+
+    let report = run::all(seeds(), owners::run);
+    assert!(report.failures.is_empty(), "{}", report.failing_seeds());
 }
 
 #[test]
@@ -70,6 +80,13 @@ fn the_default_seeds_have_every_part_and_every_kind_of_step() {
         };
         assert!(scenarios.iter().any(is_on_it), "no {debian:?}");
     }
+    let habits = scenarios
+        .iter()
+        .flat_map(|one| one.habits.iter().take(owners::adds(one).count()));
+    assert_eq!(
+        BTreeSet::from_iter(habits.copied()),
+        owners::Habit::ALL.into()
+    );
     let (reloads, rules) = (Reload::ALL.map(Step::Reload), LateRule::ALL.map(Step::Nat));
     for wanted in reloads.iter().chain(&rules) {
         let mut steps = scenarios.iter().flat_map(|scenario| &scenario.steps);

@@ -10,8 +10,8 @@ use std::{fmt, thread};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::allowed;
 use crate::scenario::Scenario;
-use crate::{allowed, compare};
 
 /// A host spends much of its time waiting. More would overflow the kernel's neighbour table,
 /// which all namespaces share.
@@ -31,7 +31,10 @@ impl Report {
     }
 }
 
-pub fn all(seeds: Range<u64>) -> Report {
+/// Runs one scenario, and describes what went wrong.
+pub type Trial = fn(&Scenario, &mut Totals) -> Result<(), String>;
+
+pub fn all(seeds: Range<u64>, trial: Trial) -> Report {
     allow_many_sockets();
     let started = Instant::now();
     let queue = &Mutex::new(seeds.clone());
@@ -42,7 +45,7 @@ pub fn all(seeds: Range<u64>) -> Report {
             scope.spawn(move || {
                 let next = || queue.lock().unwrap().next();
                 while let Some(seed) = next() {
-                    sender.send((seed, one(seed))).unwrap();
+                    sender.send((seed, one(seed, trial))).unwrap();
                 }
             });
         }
@@ -66,13 +69,13 @@ pub fn all(seeds: Range<u64>) -> Report {
     report
 }
 
-fn one(seed: u64) -> (Totals, Result<(), String>) {
+fn one(seed: u64, trial: Trial) -> (Totals, Result<(), String>) {
     let scenario = Scenario::from_seed(seed);
     let mut totals = Totals {
         hosts: 1,
         ..Totals::default()
     };
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| compare::run(&scenario, &mut totals)));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| trial(&scenario, &mut totals)));
     let outcome = outcome.unwrap_or_else(|payload| {
         let message = payload.downcast_ref::<String>().map_or("", String::as_str);
         Err(format!("panicked: {message}"))

@@ -6,6 +6,7 @@ use holdfast_integration::{Debian, Flavour};
 
 use crate::addresses::{Bystander, Family, HOST_PORTS};
 use crate::networks::{Port, Settings, Workload};
+use crate::owners::Habit;
 use crate::parts::Part;
 use crate::random::Random;
 
@@ -17,6 +18,8 @@ pub struct Scenario {
     pub parts: Vec<Part>,
     pub networks: Vec<Settings>,
     pub steps: Vec<Step>,
+    /// What its first containers do with their networks, where healing is tried.
+    pub habits: [Habit; 3],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +94,7 @@ impl Scenario {
             parts,
             networks,
             steps,
+            habits: [(); 3].map(|()| random.pick(&Habit::ALL)),
         }
     }
 
@@ -172,6 +176,7 @@ impl fmt::Display for Scenario {
             self.debian
         )?;
         writeln!(f, "  parts {:?}", self.parts)?;
+        writeln!(f, "  habits {:?}", self.habits)?;
         for network in &self.networks {
             writeln!(f, "  network {network}")?;
         }

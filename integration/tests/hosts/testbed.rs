@@ -10,6 +10,7 @@ use holdfast_integration::{Answer, Attachment, CniError, Container, Host, Missin
 use crate::addresses::{Bystander, Family, HOST_PORTS, INTERNET, SERVED_PORT, Subnet, UPLINK};
 use crate::client::{self, Exchange};
 use crate::networks::Workload;
+use crate::owners::Habit;
 use crate::parts::Part;
 use crate::probes::Probe;
 use crate::rules;
@@ -61,7 +62,7 @@ impl<'a> Testbed<'a> {
 
     pub fn take(&mut self, step: &Step) -> Result<(), CniError> {
         match step {
-            Step::Add(workload) => self.add(workload)?,
+            Step::Add(workload) => self.add(workload, workload.attachment())?,
             Step::Del(workload) => self.del(workload)?,
             Step::Reload(reload) => self.reload(*reload),
             Step::Nat(rule) => {
@@ -184,19 +185,67 @@ impl<'a> Testbed<'a> {
         }
     }
 
-    fn add(&mut self, workload: &Workload) -> Result<(), CniError> {
+    fn add(&mut self, workload: &Workload, mut attachment: Attachment) -> Result<(), CniError> {
         let container = self.host.container(&workload.name);
         skip_duplicate_address_detection(&container);
         if workload.network.is_nomads() {
             self.host.add_nomad_admin_rule();
         }
-        let mut attachment = workload.attachment();
         let result = self.host.add(&mut attachment)?;
         assert_eq!(result.addresses(), workload.addresses());
         serve_behind(&container, workload.network.subnet);
         self.nodes.insert(workload.name.clone(), container);
         self.attachments.insert(workload.name.clone(), attachment);
         Ok(())
+    }
+
+    pub fn add_with(&mut self, workload: &Workload, habit: Habit) -> Result<(), CniError> {
+        let (name, mut attachment) = (&workload.name, workload.attachment());
+        if habit == Habit::Meshed {
+            self.host.install_mesh_plugin();
+            attachment.network = attachment.network.in_mesh();
+            attachment = attachment.with_sidecar();
+        }
+        self.add(workload, attachment)?;
+        let (container, attachment) = (&self.nodes[name], &self.attachments[name]);
+        self.host.cache(attachment);
+        match habit {
+            Habit::Meshed => {}
+            Habit::Vpn => {
+                drop(container.sh("ip -4 route flush default; ip -6 route flush default"))
+            }
+            Habit::TurnsIpv6Off => container.set_sysctl("ipv6/conf/eth0/disable_ipv6", "1"),
+            Habit::HandsItsLinkToAGuest => {
+                let guest = self.host.container(&format!("{name}-guest"));
+                container.hand_link_to(&guest, attachment.added());
+                serve_behind(&guest, workload.network.subnet);
+                // The container's namespace stays mounted.
+                self.nodes.insert(name.clone(), guest);
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes a container's link, or its whole namespace, in whose place comes an empty one.
+    pub fn take_interface(&mut self, workload: &Workload, with_namespace: bool) {
+        let mut container = self.nodes.remove(&workload.name).unwrap();
+        if with_namespace {
+            container = container.replace();
+            skip_duplicate_address_detection(&container);
+            container.serve(SERVED_PORT);
+        } else {
+            container.sh("exec ip link delete eth0");
+        }
+        self.nodes.insert(workload.name.clone(), container);
+    }
+
+    /// That route goes with the link.
+    pub fn route_localhost(&self, workload: &Workload) {
+        route_localhost(&self.nodes[&workload.name], workload.network.subnet);
+    }
+
+    pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
+        self.attachments.values()
     }
 
     fn del(&mut self, workload: &Workload) -> Result<(), CniError> {
@@ -246,16 +295,19 @@ fn skip_duplicate_address_detection(node: &Node) {
     node.set_sysctl("ipv6/conf/default/accept_dad", "0");
 }
 
-/// Starts a node's server. The node also sends what is for 127.0.0.1 to the host, so that probes
-/// show who can reach the host's own loopback.
 fn serve_behind(node: &Node, subnet: Subnet) {
+    route_localhost(node, subnet);
+    node.serve(SERVED_PORT);
+}
+
+/// Sends what is for 127.0.0.1 to the host, so that probes show who can reach the host's own loopback.
+fn route_localhost(node: &Node, subnet: Subnet) {
     let host = subnet.host(Family::V4);
     node.set_sysctl("ipv4/conf/all/route_localnet", "1");
     ip(
         node,
         &format!("route replace 127.0.0.1 via {host} table local"),
     );
-    node.serve(SERVED_PORT);
 }
 
 fn ip(node: &Node, commands: &str) {

@@ -9,9 +9,11 @@ use anyhow::{Result, bail, ensure};
 use holdfast_integration::{Host, Node, Protocol, SERVED_PORT};
 
 use crate::identity::{Identity, State};
+use crate::owners::Owners;
 use crate::ports::{self, Allowed, Claim, Standing};
 use crate::probe::{self, Patience, Probe};
 use crate::soak::Soak;
+use crate::steady::Steady;
 use crate::{foreign, lists};
 
 /// How much the audits have had to judge.
@@ -37,6 +39,7 @@ impl AddAssign for Tally {
 
 pub struct Audit<'a> {
     host: &'a Host,
+    owners: Option<&'a Owners>,
     identities: Vec<MutexGuard<'a, Identity>>,
     claims: Vec<Claim>,
 }
@@ -49,6 +52,7 @@ impl<'a> Audit<'a> {
         let identities: Vec<_> = identities.collect();
         Self {
             host: soak.host,
+            owners: soak.owners.as_ref(),
             claims: identities.iter().flat_map(|one| one.claims()).collect(),
             identities,
         }
@@ -58,6 +62,8 @@ impl<'a> Audit<'a> {
     pub fn everything(&self) -> Result<Tally> {
         self.links()?;
         self.foreign_work()?;
+        self.what_is_stopped()?;
+        self.what_passes(Patience::Full)?;
         self.containers()?;
         self.ports(Allowed::holders)?;
         self.checks()?;
@@ -69,8 +75,24 @@ impl<'a> Audit<'a> {
     pub fn everything_briefly(&self) -> Result<()> {
         probe::all(&self.port_probes(Allowed::holders), Patience::Brief)?;
         probe::all(&self.container_probes(), Patience::Brief)?;
+        self.what_passes(Patience::Brief)?;
         self.checks()?;
         self.rules_of_the_departed()
+    }
+
+    pub fn what_is_stopped(&self) -> Result<()> {
+        self.owners
+            .map_or(Ok(()), |owners| owners.audit_what_is_stopped(self.host))
+    }
+
+    fn what_passes(&self, patience: Patience) -> Result<()> {
+        self.owners.map_or(Ok(()), |owners| {
+            owners.audit_what_passes(self.host, patience)
+        })
+    }
+
+    pub fn steady(&self, flows: &Steady) -> Result<()> {
+        flows.audit(&self.claims)
     }
 
     /// No rule that a restored ruleset has brought back is about an address that nobody has.

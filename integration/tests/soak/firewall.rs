@@ -1,11 +1,37 @@
 //! Firewall reloads: flushes, and old rulesets that come back.
 
+use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use holdfast_integration::{Flavour, Host};
+use holdfast_integration::{Flavour, Host, OUTSIDE_V4};
 
-const SAVED: &str = "/run/saved";
+/// It outlasts a reboot.
+const SAVED: &str = "/run/host/saved";
+/// The operator keeps this subnet from that server.
+pub const RESTRICTED: &str = "10.8.0.0/24";
+pub const FORBIDDEN: (IpAddr, u16) = (OUTSIDE_V4, 23);
+
+/// FORWARD drops all but published ports, and the networks that have no `firewall` plugin.
+pub fn load_own_rules(host: &Host) {
+    let both = "*filter\n:FORWARD DROP\n-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT\n";
+    let (address, port) = FORBIDDEN;
+    let mut ipv4 = format!("{both}:CNI-ADMIN -\n");
+    for protocol in ["tcp", "udp"] {
+        ipv4 += &format!(
+            "-A CNI-ADMIN -s {RESTRICTED} -d {address} -p {protocol} --dport {port} -j DROP\n"
+        );
+    }
+    for subnet in ["10.4.0.0/15", "10.7.0.0/24"] {
+        ipv4 += &format!("-A FORWARD -s {subnet} -j ACCEPT\n-A FORWARD -d {subnet} -j ACCEPT\n");
+    }
+    for (program, rules) in [("iptables", &*ipv4), ("ip6tables", both)] {
+        run_with_retries(
+            host,
+            &format!("{program}-restore --wait --noflush <<END\n{rules}COMMIT\nEND"),
+        );
+    }
+}
 
 /// Reloads the firewall, and remembers when.
 #[derive(Default)]
@@ -35,6 +61,7 @@ impl Reloads {
             // `Host::flush_firewall` takes several steps, which fail if a rule comes in between.
             Flavour::Legacy => self.run(host, &restore_iptables("/dev/null")),
         }
+        load_own_rules(host);
     }
 
     /// Replaces the ruleset with the one that was last [saved](save).

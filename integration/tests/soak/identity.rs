@@ -103,12 +103,20 @@ impl Identity {
         });
     }
 
+    /// Most are, so that most ports have one rightful holder.
+    fn is_scheduled(&self) -> bool {
+        !self.id.ends_with('4')
+    }
+
     fn attachments_in(&self, netns: &str) -> Vec<Attachment> {
         let attachment = |(number, list): (usize, &List)| {
             let mut attachment = (list.attach)(&list.network, &self.id);
             for &Mapping { port, host_ip } in &self.mappings {
                 let host_ip = host_ip.map(|ip| ip.to_string()).unwrap_or_default();
                 attachment = attachment.port_on(host_ip, port, SERVED_PORT);
+            }
+            if self.is_scheduled() {
+                attachment = attachment.scheduled();
             }
             attachment.ifname(&format!("eth{number}")).in_netns(netns)
         };
@@ -173,6 +181,7 @@ impl Identity {
             server: self.name(),
             mapping,
             has_ipv6: self.lists.iter().any(|list| lists::has_ipv6(&list.network)),
+            is_scheduled: self.is_scheduled(),
             earliest: self.claimed_from,
             latest: self.claimed_until,
             is_certain: self.state == State::Acknowledged,

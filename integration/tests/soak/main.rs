@@ -3,7 +3,7 @@
 //! A seed gives a [`soak`] of a few [`round`]s. In each, several [`runtime`]s work on the same few
 //! [`identity`]s, whose [`lists`] have too few addresses, while an [`operator`] reloads the
 //! [`firewall`] and runs the command. Then all is quiet, and an [`audit`] sends real packets. The
-//! [`ending`] takes every container away.
+//! [`owners`] stay through it all. The host reboots once, and the [`ending`] takes every container away.
 //!
 //! `HOLDFAST_SEED` is the first seed. `HOLDFAST_SOAK_SECONDS` is shared among the tests, each of
 //! which runs at least one seed. A seed fixes the choices but not the timing, so a fault may take
@@ -18,6 +18,7 @@ mod identity;
 mod kill;
 mod lists;
 mod operator;
+mod owners;
 mod ports;
 mod probe;
 #[path = "../hosts/random.rs"]
@@ -25,6 +26,7 @@ mod random;
 mod round;
 mod runtime;
 mod soak;
+mod steady;
 mod watch;
 
 use std::env;
@@ -41,16 +43,16 @@ const DEFAULT_SECONDS: u64 = 60;
 on_each_backend!(repair_heals_everything, watch_alone_heals_everything);
 
 fn repair_heals_everything(host: Host) {
-    run_seeds(&host, Healer::Repair);
+    run_seeds(host, Healer::Repair);
 }
 
 fn watch_alone_heals_everything(host: Host) {
     // Or Nomad's CHECK would do the work of `watch`.
     host.set_env("HOLDFAST_REPAIR", "never");
-    run_seeds(&host, Healer::Watch);
+    run_seeds(host, Healer::Watch);
 }
 
-fn run_seeds(host: &Host, healer: Healer) {
+fn run_seeds(mut host: Host, healer: Healer) {
     // The tests take turns, so that the seconds add up to the same on any number of cores.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -59,11 +61,11 @@ fn run_seeds(host: &Host, healer: Healer) {
     let seconds = number("HOLDFAST_SOAK_SECONDS").unwrap_or(DEFAULT_SECONDS);
     let end = Instant::now() + Duration::from_secs(seconds) / tests as u32;
 
-    foreign::install(host);
-    lists::prepare(host);
+    host.outside().serve(firewall::FORBIDDEN.1);
+    soak::prepare_boot(&host);
     let mut tally = Tally::default();
     for seed in number("HOLDFAST_SEED").unwrap_or(0).. {
-        if let Err(fault) = Soak::new(host, healer, seed).run(&mut tally) {
+        if let Err(fault) = Soak::new(&mut host, healer, seed).run(&mut tally) {
             panic!("seed {seed}: {fault:#}");
         }
         println!("seed {seed} passed; so far {tally:?}");

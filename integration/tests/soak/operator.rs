@@ -46,6 +46,12 @@ impl Operator<'_> {
             }
             34..60 if soak.healer == Healer::Repair => return self.run("repair"),
             60..85 if self.runs_gc => return self.run("gc"),
+            85..88 => {
+                soak.owners
+                    .iter()
+                    .for_each(|owners| owners.check(soak.host));
+                "CHECK the owners"
+            }
             _ => return Ok(()),
         };
         soak.history.note(start, done);

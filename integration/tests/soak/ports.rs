@@ -2,7 +2,8 @@
 //!
 //! The newest claim of a live attachment holds the port, and a claim with `hostIP` keeps that
 //! address against those without. A claim is made at some moment during its ADD, so of two whose
-//! ADDs overlapped, either may be the newer.
+//! ADDs overlapped, either may be the newer. That is so among one scheduler's containers. Any other
+//! pair is decided by who was listening, which a round does not follow.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -49,6 +50,7 @@ pub struct Claim {
     pub server: String,
     pub mapping: Mapping,
     pub has_ipv6: bool,
+    pub is_scheduled: bool,
     /// It was made no earlier than this.
     pub earliest: Instant,
     pub latest: Instant,
@@ -69,7 +71,7 @@ impl Claim {
             && match (self.mapping.host_ip, other.mapping.host_ip) {
                 (Some(_), None) => true,
                 (None, Some(_)) => false,
-                _ => self.earliest > other.latest,
+                _ => self.is_scheduled && other.is_scheduled && self.earliest > other.latest,
             }
     }
 }
@@ -99,6 +101,13 @@ impl Allowed {
         let rivals = claims.iter().filter(|claim| claim.covers(endpoint));
         Self {
             servers: rivals.map(|claim| claim.server.clone()).collect(),
+            nowhere: true,
+        }
+    }
+
+    pub fn nowhere() -> Self {
+        Self {
+            servers: BTreeSet::new(),
             nowhere: true,
         }
     }
@@ -158,6 +167,7 @@ mod tests {
                 host_ip: None,
             },
             has_ipv6: false,
+            is_scheduled: true,
             earliest: *START + Duration::from_secs(seconds.start),
             latest: *START + Duration::from_secs(seconds.end),
             is_certain: true,

@@ -13,6 +13,7 @@ use crate::ports::Allowed;
 use crate::random::Random;
 use crate::runtime::Runtime;
 use crate::soak::{Healer, Soak};
+use crate::steady::Steady;
 use crate::watch::Watch;
 
 const RUNTIMES: usize = 4;
@@ -60,7 +61,8 @@ pub fn run(soak: &Soak, hazards: Hazards, random: &mut Random, tally: &mut Tally
     // is one more rival, but only in rounds that allow for its being killed at the end.
     let has_watch = soak.healer == Healer::Watch || hazards.kills;
     let mut watch = has_watch.then(|| Watch::start(soak.host));
-    work(soak, hazards, random, &mut watch)?;
+    let steady = Steady::start(soak.host);
+    work(soak, hazards, random, &mut watch, &steady)?;
     if soak.healer == Healer::Repair {
         watch.take().map(Watch::kill).transpose()?;
     }
@@ -75,6 +77,10 @@ pub fn run(soak: &Soak, hazards: Hazards, random: &mut Random, tally: &mut Tally
             audit.everything().context("after repair")?
         }
     };
+    // A flow that began while the operator had the rules out, and then back, is nobody's to clear.
+    if !hazards.reloads {
+        audit.steady(&steady)?;
+    }
     soak.history.note(start, "healed, and passed the audit");
     Ok(())
 }
@@ -84,6 +90,7 @@ fn work(
     hazards: Hazards,
     random: &mut Random,
     watch: &mut Option<Watch>,
+    steady: &Steady,
 ) -> Result<()> {
     // Neighbours share a list, and so compete for addresses as well as ports.
     let from_first = (soak.identities.iter().cycle()).skip(random.below(soak.identities.len()));
@@ -111,6 +118,7 @@ fn work(
             random: fork(),
         };
         while !runtimes.iter().all(ScopedJoinHandle::is_finished) {
+            steady.send();
             operator.step(watch)?;
         }
         let mut outcomes = runtimes.into_iter().map(ScopedJoinHandle::join);
@@ -132,6 +140,7 @@ fn spawn<'scope>(
 fn audit_unhealed(audit: &Audit, healer: Healer, hazards: Hazards) -> Result<()> {
     audit.links()?;
     audit.foreign_work()?;
+    audit.what_is_stopped()?;
     if hazards.reloads {
         return Ok(());
     }
