@@ -88,6 +88,40 @@ fn each_pod_gets_its_address_back_when_all_start_at_once_after_a_reboot() {
     assert_eq!(rounds.len(), 1, "{rounds:?}");
 }
 
+/// The race of the test above, held open.
+#[test]
+fn a_sweep_does_not_forget_an_address_that_is_just_being_remembered() {
+    let host = need!(Host::new());
+    let strace = need!(tools::STRACE.get());
+    host.add_tool(&strace);
+    let network = ipv4().set("bridge", "ipam.stickyBy", json!(["POD"]));
+    let pod = |id| Attachment::new(&network, id).arg("IgnoreUnknown=1;POD=db");
+    let old = host.launch(pod("old"));
+    let other = host.launch(Attachment::new(&network, "other"));
+    let slowly = |call: &Call| {
+        let mut slow = std::process::Command::new(strace.program("strace"));
+        slow.args([
+            "-qq",
+            "-o",
+            "/dev/null",
+            "-e",
+            "inject=write:delay_enter=200ms",
+        ]);
+        call.output_under(slow)
+    };
+
+    thread::scope(|scope| {
+        let del = scope.spawn(|| host.del_with(&old.attachment, slowly).unwrap());
+        while !del.is_finished() {
+            // Each ADD then sweeps, as the first of a boot does.
+            host.sh("exec rm /run/holdfast/sweep*");
+            host.attach(other.attachment.clone());
+        }
+    });
+
+    assert_eq!(host.launch(pod("new")).result().ipv4(), old.result().ipv4());
+}
+
 #[test]
 fn two_clones_of_a_disk_give_one_container_two_macs() {
     for network in [lan(), lan().inside_checkpoint()] {
