@@ -47,7 +47,7 @@ put = umask 022 && to="$(DESTDIR)$(2)" && draft="$${to%/*}/.$${to\#\#*/}.new" &&
 	|| { rm -f "$$draft"; exit 1; }; } && echo "installed $$to"
 
 .PHONY: build install install-command uninstall dist stage tarball image deb rpm
-.PHONY: demo bench test test-all test-rest test-debian test-unit test-quick test-vm test-arm64 test-full-sweep soak
+.PHONY: demo bench test test-all test-rest test-waiting test-packaging test-debian test-unit test-quick test-vm test-arm64 test-full-sweep soak
 
 build:
 	$(BUILD) $(if $(IS_CROSS),--target $(TRIPLE)) --package holdfast-plugins --package holdfast
@@ -121,17 +121,18 @@ demo:
 	@$(CARGO) run --quiet --package holdfast-integration --bin demo
 
 # What `make test` leaves to `make test-all`: whole suites, and by name some tests of the others.
-SLOW_SUITES := crash hosts runtimes soak upgrade
-SLOW_TESTS := ::iptables_legacy packaging:: distributions:: gates:: tampering:: cost:: systemd_networkd firewalld
+BUSY_SUITES := crash hosts upgrade
+WAITING_SUITES := runtimes soak
+SLOW_TESTS := ::iptables_legacy distributions:: gates:: tampering:: cost:: systemd_networkd firewalld
 SUITES := $(basename $(notdir $(wildcard integration/tests/*)))
-QUICK_SUITES := $(filter-out $(SLOW_SUITES),$(SUITES))
+QUICK_SUITES := $(filter-out $(BUSY_SUITES) $(WAITING_SUITES),$(SUITES))
 # $(call suites,NAMES) runs those of integration/tests.
 suites = $(CARGO) test --package holdfast-integration --no-fail-fast $(addprefix --test ,$(1))
 
 # Every plugin, verb and command.
 test:
 	$(CARGO) test --workspace --exclude holdfast-integration --no-fail-fast
-	$(call suites,$(QUICK_SUITES)) -- $(addprefix --skip ,$(SLOW_TESTS))
+	$(call suites,$(QUICK_SUITES)) -- $(addprefix --skip ,packaging:: $(SLOW_TESTS))
 
 test-quick: test
 
@@ -140,8 +141,16 @@ test-all: test test-rest test-debian test-vm test-arm64
 test-rest:
 	$(CARGO) test --package holdfast-integration --lib --bins
 	$(CARGO) test --package holdfast-integration --doc
-	$(call suites,$(QUICK_SUITES)) -- $(SLOW_TESTS)
-	$(call suites,$(SLOW_SUITES))
+	$(call suites,$(QUICK_SUITES)) -- --skip packaging:: $(SLOW_TESTS)
+	$(MAKE) --jobs=2 --output-sync test-waiting test-packaging
+	$(call suites,$(BUSY_SUITES))
+
+# These mostly wait, and the packages' tests mostly compile, so the two share the processors.
+test-waiting:
+	MAKEFLAGS= $(call suites,$(WAITING_SUITES))
+
+test-packaging:
+	MAKEFLAGS= nice $(call suites,command) -- packaging::
 
 # The rules and the takeover, with the iptables and nft of the releases before and after Debian 12.
 RULE_TESTS := ::iptables_nft takeover:: portmap:: iptables:: other_rules:: mixed:: exemptions:: saved_rulesets:: \

@@ -47,7 +47,11 @@ impl Case {
             true => Network::stacked("net", "macvlan", 9),
             false => Network::bridged("net", &["10.1.0.0/24"]).at_version("1.0.0"),
         };
-        let on_port = |id| Attachment::new(&network, id).port(8080, SERVED_PORT);
+        let on_port = |id| {
+            Attachment::new(&network, id)
+                .scheduled()
+                .port(8080, SERVED_PORT)
+        };
         Vec::from(["first", "second"].map(|id| host.launch_cached(on_port(id))))
     }
 

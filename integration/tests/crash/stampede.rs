@@ -73,7 +73,7 @@ fn stampede(backend: Backend, herd: u8) {
             0 => errands.push((Errand::Del, guest)),
             1 => errands.push((Errand::Check, guest)),
             2 => {
-                guest.container.sh("exec ip address flush dev eth0");
+                guest.container.sh("exec ip link delete eth0");
                 errands.push((Errand::Repair, guest));
             }
             _ => {

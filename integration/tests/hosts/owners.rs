@@ -67,6 +67,7 @@ pub fn run(scenario: &Scenario, totals: &mut Totals) -> Result<(), String> {
     }
     load_the_operators_drop(untouched.host(), scenario);
 
+    let mut faults = Vec::new();
     for healer in [Healer::Watch, Healer::Repair, Healer::Check] {
         healed
             .take(&Step::Reload(Reload::Everything))
@@ -88,17 +89,19 @@ pub fn run(scenario: &Scenario, totals: &mut Totals) -> Result<(), String> {
         totals.steps += 1;
         let differences =
             compare::differences([&mut untouched, &mut healed], &state, |_, _| None, totals);
-        if !differences.is_empty() {
-            let lines: String = differences
+        faults.extend(
+            differences
                 .iter()
-                .map(|one| format!("\n    {one}"))
-                .collect();
-            return Err(format!(
-                "after {healer:?}, against a host that needed no healing:{lines}"
-            ));
-        }
+                .map(|one| format!("\n    after {healer:?}: {one}")),
+        );
     }
-    Ok(())
+    if faults.is_empty() {
+        return Ok(());
+    }
+    Err(format!(
+        "against a host that needed no healing:{}",
+        faults.concat()
+    ))
 }
 
 /// The first network's containers may not reach the Internet.
