@@ -23,13 +23,8 @@ pub(crate) fn handover(attachment: &Attachment, namespace: &Namespace) -> Result
     let master = link
         .master
         .map(|index| namespace.route_socket().link_at(index));
-    let is_replaced =
-        link.name != *ifname && namespace.route_socket().link_named(ifname)?.is_some();
     Ok(match master.transpose()?.flatten() {
-        _ if is_replaced => Some(format!(
-            "{ifname} has been renamed {:?}, and another link has its name",
-            link.name
-        )),
+        _ if link.name != *ifname => Some(format!("{ifname} has been renamed {:?}", link.name)),
         // A later plugin may have put it in a VRF, where it works as before.
         Some(master) if master.kind != "vrf" => {
             Some(format!("{ifname} is a port of {:?}", master.name))

@@ -10,7 +10,7 @@ for_each_list!(
     all_comes_back_after_a_reboot,
     a_deleted_link_comes_back_as_it_was,
     a_link_that_went_down_comes_back_as_it_was,
-    a_renamed_link_gets_its_name_back,
+    a_renamed_link_gets_its_name_back_only_from_add,
     del_needs_only_the_identity,
     del_needs_no_journal,
     del_finds_the_link_in_a_namespace_that_no_path_leads_to,
@@ -76,12 +76,19 @@ fn a_link_that_went_down_comes_back_as_it_was(host: Host, network: Network) {
     }
 }
 
-fn a_renamed_link_gets_its_name_back(host: Host, network: Network) {
+fn a_renamed_link_gets_its_name_back_only_from_add(host: Host, network: Network) {
     let web = host.launch(web_on(&network));
     let index = index_of_eth0(&web);
-    assert_restores(&host, &web, &["renamed"], || {
-        (web.container).sh("ip link set eth0 down; ip link set eth0 name other");
-    });
+    let outfit = host.outfit_of(&web.container);
+    (web.container).sh("ip link set eth0 down; ip link set eth0 name other");
+
+    let error = host.check_and_repair(&web.attachment).unwrap_err();
+    error.assert_mentions(&["renamed"]);
+    assert!(!host.try_sh("exec holdfast repair web").status.success());
+    assert!(web.container.link("other").is_some());
+
+    host.attach(web.attachment.clone());
+    assert_has(&host, &web, &outfit);
     assert_eq!(index_of_eth0(&web), index);
 }
 

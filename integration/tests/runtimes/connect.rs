@@ -143,6 +143,11 @@ fn assert_outlasts_a_dockerd_restart_and_a_reboot(
 }
 
 #[test]
+fn the_mesh_outlasts_a_dockerd_restart_and_a_reboot() {
+    assert_outlasts_a_dockerd_restart_and_a_reboot(CONSUL, false, false);
+}
+
+#[test]
 fn a_transparent_proxy_task_comes_back_inside_the_mesh() {
     assert_outlasts_a_dockerd_restart_and_a_reboot(CONSUL, true, false);
 }

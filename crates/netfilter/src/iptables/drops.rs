@@ -67,8 +67,11 @@ impl Table<'_> {
         seen: &mut HashSet<(String, bool)>,
     ) -> Result<bool> {
         let is_named = is_named || containers.are_named_in(rule);
+        if is_named && rule.refuses() {
+            return Ok(true);
+        }
         let (Target::Jump(chain) | Target::Goto(chain)) = &rule.target else {
-            return Ok(is_named && rule.refuses());
+            return Ok(false);
         };
         if chain != FORWARD && seen.insert((chain.clone(), is_named)) {
             let rules = Vec::from_iter(self.rules(chain)?.cloned());
