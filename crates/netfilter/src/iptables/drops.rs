@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn it_may_be_in_a_chain_that_forward_leads_to() {
-        let (plain, named) = ("-A FORWARD -j X", "-A FORWARD -i cni+ -j X");
+        let (plain, named) = ("-A FORWARD -j X", r#"-A FORWARD -i "cni+" -j X"#);
         assert_eq!(
             last_drop(&format!("{plain}\n-A X -i cni0 -j REJECT")),
             plain
