@@ -116,6 +116,7 @@ impl<'h> Attachment<'h> {
                 journals::note_network(self.host, &self.key, &self.record.id);
             }
         } else if existed {
+            Flag::FailedCheck.clear(&self.key);
             file.journal.remove()?;
             Flag::Deleted.clear(&self.key);
         }

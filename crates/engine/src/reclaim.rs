@@ -134,6 +134,7 @@ pub(crate) fn release_nameless(host: &Host, key: &Key, reach: Reach) -> Result<b
     };
     teardown::release(host, &leaver, &Purpose::ALL, false)?;
     link.map_or(Ok(()), |link| host.socket.delete_link(&link))?;
+    Flag::FailedCheck.clear(key);
     file.journal.remove()?;
     Flag::Deleted.clear(key);
     Ok(true)

@@ -19,10 +19,11 @@ fn our_own_tables_survive() {
     assert_others_start_and_del_leaves_nothing(host, &gated);
 }
 
-/// `nft` rewords iptables' rules, and not always rightly.
+/// `nft` rewords iptables' rules, and not always rightly. Debian 13's refuses to load them, and so
+/// changes nothing.
 #[test]
 fn iptables_rules_are_whole_again_after_a_repair() {
-    let host = &need!(Host::new());
+    let host = &need!(Host::options().debian(Debian::V12).start());
     let gated = Gated::launch(host);
 
     save_and_load(host);

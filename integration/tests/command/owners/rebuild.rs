@@ -240,6 +240,8 @@ fn nomads_add_fails_where_its_tasks_would_stay_behind_without_a_network() {
             tasks_run
         );
         assert_eq!(third.link("eth0").is_none(), tasks_run);
+        host.del(&attachment).unwrap();
+        assert!(!host.sh("ls /run/holdfast").contains("failed-"));
     }
 }
 
