@@ -73,7 +73,8 @@ fn stampede(backend: Backend, herd: u8) {
             0 => errands.push((Errand::Del, guest)),
             1 => errands.push((Errand::Check, guest)),
             2 => {
-                guest.container.sh("exec ip link delete eth0");
+                let veth = guest.job.attachment.added().host_veth();
+                host.sh(&format!("exec ip link set {veth} nomaster"));
                 errands.push((Errand::Repair, guest));
             }
             _ => {
