@@ -136,8 +136,7 @@ test:
 
 test-quick: test
 
-test-all: test test-rest test-debian
-	$(MAKE) --jobs=2 --output-sync test-vm test-arm64
+test-all: test test-rest test-debian test-vm test-arm64
 
 test-rest:
 	$(CARGO) test --package holdfast-integration --lib --bins
@@ -147,7 +146,6 @@ test-rest:
 	$(call suites,$(BUSY_SUITES))
 
 # These mostly wait, and the packages' tests mostly compile, so the two share the processors.
-# Without MAKEFLAGS, cargo does not hold itself to the two jobs.
 test-waiting:
 	MAKEFLAGS= $(call suites,$(WAITING_SUITES))
 
@@ -169,11 +167,11 @@ test-unit:
 
 # The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
-	MAKEFLAGS= $(CARGO) run --package holdfast-integration --bin vm
+	$(CARGO) run --package holdfast-integration --bin vm
 
 # The main scenarios on Debian's arm64 kernel, likewise.
 test-arm64:
-	MAKEFLAGS= $(CARGO) run --package holdfast-integration --bin vm -- --arm64
+	$(CARGO) run --package holdfast-integration --bin vm -- --arm64
 
 # Several runtimes at once, beside kills, flushes and repairs. `make test-all` has a minute of it.
 SOAK_SECONDS ?= 1800
