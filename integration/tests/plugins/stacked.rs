@@ -44,6 +44,10 @@ fn watch_brings_it_back_on_a_parent_that_was_made_anew(host: Host, driver: &str)
                  ip address add 198.51.100.1/24 dev far
                  ip link set far up",
         );
+        // The kernel takes up to a second to act on a carrier.
+        wait_until("the parent's carrier", || {
+            host.link("lan").unwrap()["operstate"] == "UP"
+        });
     };
     make_parent();
     let ipam = json!({"type": "host-local", "subnet": "198.51.100.0/24"});
@@ -66,6 +70,11 @@ fn watch_brings_it_back_on_a_parent_that_was_made_anew(host: Host, driver: &str)
 
     wait_until("watch to rebuild it", || {
         host.check_only(&web.attachment).is_ok()
+    });
+    // It may be rebuilt before the parent has a carrier, which the kernel takes up to a second to pass on.
+    wait_until("its carrier", || {
+        let flags = web.container.link("eth0").unwrap()["flags"].to_string();
+        !flags.contains("NO-CARRIER")
     });
     host.assert_outfit(&web.container, &outfit);
     host.assert_reaches((web.result().ipv4(), SERVED_PORT), "web");
