@@ -21,23 +21,50 @@ mod testing;
 pub mod tuning;
 mod vocabulary;
 
+use model::{Definition, Part};
 pub use program::serve;
-pub use vocabulary::{VOCABULARY, bad_values};
+use settings::Vocabulary;
+pub use vocabulary::bad_values;
 
-/// Every plugin that `checkpoint` can run in its own process.
-pub const BUILTINS: engine::chain::Builtins = &[
-    &bandwidth::DEFINITION,
-    &bridge::DEFINITION,
-    &firewall::DEFINITION,
-    &host_local::DEFINITION,
-    &ipvlan::DEFINITION,
-    &loopback::DEFINITION,
-    &macvlan::DEFINITION,
-    &portmap::DEFINITION,
-    &ptp::DEFINITION,
-    &sbr::DEFINITION,
-    &tuning::DEFINITION,
+macro_rules! plugins {
+    ($($folder:ident),*) => {
+        /// Every plugin, in the order in which a list may have them.
+        pub const ALL: &[&Definition] = &[$(&$folder::DEFINITION),*];
+
+        /// Their keys. It holds no definition, so that no plugin's program has to carry the others.
+        pub const VOCABULARY: &[Vocabulary] = &[$(Vocabulary {
+            plugin: $folder::DEFINITION.name,
+            keys: $folder::KEYS,
+            is_ipam: matches!($folder::DEFINITION.part, Part::Leases),
+        }),*];
+    };
+}
+
+plugins![
+    static_ipam,
+    loopback,
+    host_local,
+    bridge,
+    ptp,
+    macvlan,
+    ipvlan,
+    tuning,
+    sbr,
+    bandwidth,
+    firewall,
+    portmap,
+    checkpoint
 ];
+
+/// Those that `checkpoint` can run in its own process: all but itself, and `static`, which keeps nothing.
+pub const BUILTINS: engine::Builtins = match ALL {
+    [_static, between @ .., _checkpoint] => between,
+    _ => &[],
+};
+
+pub fn named(name: &str) -> Option<&'static Definition> {
+    ALL.iter().copied().find(|one| one.name == name)
+}
 
 #[cfg(test)]
 mod tests {
@@ -53,9 +80,7 @@ mod tests {
 
     #[test]
     fn neither_the_engine_nor_the_model_names_a_plugin() {
-        let ours = super::BUILTINS.iter().map(|one| one.name);
-        let others = ["checkpoint", "dhcp", "static"];
-        let names = Vec::from_iter(ours.chain(others));
+        let names = Vec::from_iter(super::ALL.iter().map(|one| one.name).chain(["dhcp"]));
         let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates");
         for file in ["engine/src", "model/src"]
             .iter()

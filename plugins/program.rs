@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use cni::{CniResult, Config, Result, Target, Verbs};
+use cni::{Answer, Config, Result, Target, Verbs};
 use engine::{Host, Settings};
 use model::{Definition, Part};
 
@@ -17,10 +17,7 @@ pub(crate) fn host() -> Result<Host> {
 }
 
 /// Runs an ADD, and logs its failure.
-pub(crate) fn add(
-    target: &Target,
-    add: impl FnOnce(&Host) -> Result<CniResult>,
-) -> Result<CniResult> {
+pub(crate) fn add(target: &Target, add: impl FnOnce(&Host) -> Result<()>) -> Result<()> {
     let host = host()?;
     add(&host).inspect_err(|error| engine::log_failed_add(&host, target, error))
 }
@@ -30,9 +27,9 @@ impl Verbs for Program {
         self.0.name
     }
 
-    fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
+    fn add(&self, config: &Config, target: &Target, answer: Answer) -> Result<()> {
         add(target, |host| {
-            Ok(engine::add(host, self.0, config, target)?)
+            Ok(engine::add(host, self.0, config, target, answer)?)
         })
     }
 

@@ -1,45 +1,8 @@
-//! The keys that the settings file may set, and that a misspelt one in a list is compared with.
+//! Whether the plugins take the values in the settings file.
 
 use cni::{Config, Result};
 use serde_json::json;
-use settings::{Overrides, Vocabulary};
-
-use crate::{
-    BUILTINS, bandwidth, bridge, checkpoint, firewall, host_local, ipvlan, macvlan, portmap, ptp,
-    sbr, static_ipam, tuning,
-};
-
-/// It names no definition, so that no plugin's program has to carry the others.
-pub const VOCABULARY: &[Vocabulary] = &[
-    listed("bridge", bridge::KEYS),
-    listed("ptp", ptp::KEYS),
-    listed("macvlan", macvlan::KEYS),
-    listed("ipvlan", ipvlan::KEYS),
-    ipam(host_local::NAME, host_local::KEYS),
-    ipam(static_ipam::NAME, static_ipam::KEYS),
-    listed("portmap", portmap::KEYS),
-    listed("firewall", firewall::KEYS),
-    listed("tuning", tuning::KEYS),
-    listed("bandwidth", bandwidth::KEYS),
-    listed("sbr", sbr::KEYS),
-    listed("loopback", &[]),
-    listed("checkpoint", checkpoint::KEYS),
-];
-
-const fn listed(plugin: &'static str, keys: &'static [&'static str]) -> Vocabulary {
-    Vocabulary {
-        plugin,
-        keys,
-        is_ipam: false,
-    }
-}
-
-const fn ipam(plugin: &'static str, keys: &'static [&'static str]) -> Vocabulary {
-    Vocabulary {
-        is_ipam: true,
-        ..listed(plugin, keys)
-    }
-}
+use settings::Overrides;
 
 /// The file's values that would fail an ADD whatever the list, the first of each table.
 pub fn bad_values(overrides: &Overrides) -> Vec<cni::Error> {
@@ -78,11 +41,9 @@ fn sample(network: &str) -> Result<Config> {
 }
 
 fn read(plugin: &str, config: &Config) -> Result<()> {
-    let mut definitions = BUILTINS.iter().copied().chain([&checkpoint::DEFINITION]);
-    match definitions.find(|one| one.name == plugin) {
-        Some(definition) => (definition.read)(config, None).map(drop),
-        None => static_ipam::read(config, None).map(drop),
-    }
+    crate::named(plugin).map_or(Ok(()), |definition| {
+        (definition.read)(config, None).map(drop)
+    })
 }
 
 #[cfg(test)]
@@ -93,13 +54,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-
-    #[test]
-    fn every_plugin_has_a_vocabulary() {
-        for definition in BUILTINS {
-            assert!(VOCABULARY.iter().any(|one| one.plugin == definition.name));
-        }
-    }
+    use crate::VOCABULARY;
 
     #[test]
     fn every_key_is_one_that_its_plugin_reads() {

@@ -63,9 +63,7 @@ fn read_limit(limits: &Field, keys: [&str; 2]) -> Result<Option<TokenBucket>> {
 }
 
 impl Plugin for Bandwidth {
-    /// A list may have it twice, so it keeps a limit that it does not name.
     fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
-        let mut limits = facts.spec.rate_limits.clone().unwrap_or_default();
         if self.ingress.or(self.egress).is_some() {
             facts.require_previous()?;
             if facts.host.link(&LinkId::HostEnd)?.is_none() {
@@ -75,7 +73,10 @@ impl Plugin for Bandwidth {
                 )));
             }
         }
-        limits.ingress = self.ingress.or(limits.ingress);
+        let mut limits = RateLimits {
+            ingress: self.ingress,
+            egress: None,
+        };
         if let Some(bucket) = self.egress {
             let (ifb, mac) = facts.host.ifb()?;
             limits.egress = Some(EgressLimit { bucket, ifb, mac });

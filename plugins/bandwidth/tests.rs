@@ -48,9 +48,10 @@ fn any_limit_among_the_keys_hides_the_runtimes() {
 
 #[test]
 fn a_second_entry_in_a_list_keeps_the_firsts_limit() {
-    let mut second = scene(json!({"egressRate": 800, "egressBurst": 80}));
-    second.recorded = scene(json!({"ingressRate": 1600, "ingressBurst": 80})).spec();
-    assert_eq!(second.spec().adjustments_in_words().len(), 2);
+    let first = scene(json!({"ingressRate": 1600, "ingressBurst": 80}));
+    let second = scene(json!({"egressRate": 800, "egressBurst": 80}));
+    let edits = [first, second].map(|entry| entry.plan().unwrap()).concat();
+    assert_eq!(model::Spec::of(&edits).adjustments_in_words().len(), 2);
 }
 
 #[test]

@@ -90,7 +90,7 @@ fn a_vlans_gateway_is_a_port_of_its_own_that_is_built_after_the_bridge() {
         (port.flags.hairpin, port.vlans.unwrap().memberships().len()),
         (false, 1)
     );
-    let order = spec.build_order(&Scope::of(&edits));
+    let order = Scope::of(&edits).build_order(&spec);
     let links = order
         .iter()
         .filter(|one| matches!(one, Resource::Link(_)))

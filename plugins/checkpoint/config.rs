@@ -1,6 +1,6 @@
 use cni::json::{self, Field};
-use cni::{Code, Config, Invocation, Result};
-use serde_json::{Map, Value};
+use cni::{Code, Config, Invocation, Result, capabilities};
+use serde_json::Value;
 
 const NESTING_LIMIT: usize = 8;
 const PLUGIN_LIMIT: usize = 64;
@@ -57,7 +57,8 @@ impl Checkpoint {
     }
 
     fn input_for(&mut self, config: &Config, plugin: &Field) -> Result<Value> {
-        let (root, mut input) = (config.root(), plugin.raw().cloned().unwrap_or_default());
+        let root = config.root();
+        let mut input = capabilities::grant(plugin, &root.get("runtimeConfig"))?;
         for key in HANDED_ON.into_iter().filter(|key| root.has(key)) {
             // A list of valid attachments that is `null` is an empty one, not an absent one.
             let unset = if key.starts_with("cni.dev/") {
@@ -78,25 +79,8 @@ impl Checkpoint {
         {
             json::set(&mut input, "args", args.clone());
         }
-        let (capabilities, mut granted) = (plugin.get("capabilities"), Map::new());
-        for name in capabilities
-            .raw()
-            .and_then(Value::as_object)
-            .into_iter()
-            .flat_map(Map::keys)
-        {
-            match root.get("runtimeConfig").get(name).raw() {
-                _ if !capabilities.get(name).flag()? => {}
-                Some(value) => drop(granted.insert(name.clone(), value.clone())),
-                None if !root.get("capabilities").get(name).flag()? => {
-                    self.starved.push(name.clone())
-                }
-                None => {}
-            }
-        }
-        if !granted.is_empty() {
-            json::set(&mut input, "runtimeConfig", granted.into());
-        }
+        let withheld = capabilities::withheld(plugin, &root)?;
+        self.starved.extend(withheld.into_iter().map(String::from));
         Ok(input)
     }
 }

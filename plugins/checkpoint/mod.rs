@@ -3,9 +3,8 @@
 
 mod config;
 
-use cni::{CniResult, Config, Result, Target, Verbs};
-use engine::Host;
-use engine::chain::{self, List};
+use cni::{Answer, Config, Result, Target, Verbs};
+use engine::{Host, List};
 use model::{Definition, Edit, Facts, FinalResult, Hints, Part, Plugin};
 
 pub use self::config::Checkpoint;
@@ -53,7 +52,7 @@ impl Verbs for Program {
         DEFINITION.name
     }
 
-    fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
+    fn add(&self, config: &Config, target: &Target, answer: Answer) -> Result<()> {
         program::add(target, |host| {
             let overrides = &host.settings.overrides;
             let checkpoint = overrides.read(self.name(), config, Checkpoint::read)?;
@@ -63,11 +62,12 @@ impl Verbs for Program {
                      runtime fills only if checkpoint has it too"
                 ));
             }
-            Ok(if checkpoint.plugins.is_empty() {
-                engine::add(host, &DEFINITION, config, target)?
+            if checkpoint.plugins.is_empty() {
+                engine::add(host, &DEFINITION, config, target, answer)?;
             } else {
-                chain::add(host, &checkpoint.into(), config.previous()?, target)?
-            })
+                engine::add_list(host, &checkpoint.into(), config.previous()?, target, answer)?;
+            }
+            Ok(())
         })
     }
 
@@ -78,7 +78,12 @@ impl Verbs for Program {
             return Ok(engine::check(host, &DEFINITION, config, target)?);
         }
         let previous = config.require_previous()?;
-        Ok(chain::check(host, &checkpoint.into(), &previous, target)?)
+        Ok(engine::check_list(
+            host,
+            &checkpoint.into(),
+            &previous,
+            target,
+        )?)
     }
 
     /// The record says which form it had.
@@ -87,7 +92,7 @@ impl Verbs for Program {
         // A list that ADD refused has made nothing.
         let checkpoint = read_leniently(host, config).unwrap_or_default();
         let previous = Hints::of(config).previous;
-        Ok(chain::delete(
+        Ok(engine::delete_list(
             host,
             &checkpoint.into(),
             previous.as_ref(),
@@ -99,13 +104,15 @@ impl Verbs for Program {
         config.valid_attachments()?;
         let list = read_leniently(&host()?, config)?.into();
         LAST.gc(config)
-            .and(chain::collect_garbage(&list).map_err(Into::into))
+            .and(engine::collect_garbage_of_list(&list).map_err(Into::into))
     }
 
     fn status(&self, config: &Config) -> Result<()> {
         let host = &host()?;
         engine::status(host, &DEFINITION, config)?;
-        Ok(chain::status(&read_leniently(host, config)?.into())?)
+        Ok(engine::status_of_list(
+            &read_leniently(host, config)?.into(),
+        )?)
     }
 }
 

@@ -9,7 +9,7 @@ pub const NAME: &str = "host-local";
 pub const DEFINITION: Definition = Definition {
     name: NAME,
     part: Part::Leases,
-    read: |config, args| Ok(Box::new(HostLocal(read_ipam(config, args)?))),
+    read: |config, args| Ok(Box::new(IpamOnly(read_ipam(config, args)?))),
     hints: |config| Hints {
         lease_directory: ipam::lease_directory(config).ok(),
         ..Hints::of(config)
@@ -45,9 +45,10 @@ pub(crate) fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
     Ok(Ipam::Leases(Box::new(request)))
 }
 
-struct HostLocal(Ipam);
+/// A plugin that only gives addresses.
+pub(crate) struct IpamOnly(pub Ipam);
 
-impl Plugin for HostLocal {
+impl Plugin for IpamOnly {
     fn plan(&self, _: &Facts) -> Result<Vec<Edit>> {
         Ok(Vec::new())
     }

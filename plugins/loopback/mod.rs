@@ -2,7 +2,7 @@
 
 use cni::{CniResult, Code, Interface, IpConfig, Result};
 use kernel::Family;
-use model::{Attribute, Definition, Edit, Facts, Hints, LinkId, Part, Plugin};
+use model::{Definition, Edit, Facts, Hints, LinkId, Part, Plugin};
 
 pub const DEFINITION: Definition = Definition {
     name: "loopback",
@@ -10,6 +10,8 @@ pub const DEFINITION: Definition = Definition {
     read: |_, _| Ok(Box::new(Loopback)),
     hints: Hints::of,
 };
+
+pub const KEYS: &[&str] = &[];
 
 struct Loopback;
 
@@ -21,7 +23,7 @@ impl Plugin for Loopback {
                 "the loopback interface has the non-loopback address {address}: remove it"
             )));
         }
-        Ok(vec![Edit::Set(LinkId::Loopback, Attribute::Up)])
+        Ok(vec![Edit::LOOPBACK_UP])
     }
 
     fn result(&self, facts: &Facts) -> Result<CniResult> {
@@ -67,10 +69,7 @@ mod tests {
     fn it_brings_lo_up_unless_that_has_a_foreign_address() {
         let mut scene = Scene::new(&DEFINITION, json!({}));
         scene.host.addresses = vec!["127.0.0.1/8".parse().unwrap()];
-        assert_eq!(
-            scene.plan().unwrap(),
-            [Edit::Set(LinkId::Loopback, Attribute::Up)]
-        );
+        assert_eq!(scene.plan().unwrap(), [Edit::LOOPBACK_UP]);
         scene.host.addresses.push("10.9.9.9/32".parse().unwrap());
         assert!(scene.plan().unwrap_err().message.contains("10.9.9.9"));
     }

@@ -2,7 +2,6 @@ use std::collections::HashSet;
 
 use cni::json::Field;
 use cni::{Code, Config, Result};
-use kernel::Family;
 use model::BackendKind;
 use netfilter::{ChainName, Mapping, MasqueradeMark, Protocol, Snat};
 
@@ -113,17 +112,8 @@ fn read_mappings(list: &Field) -> Result<Vec<Mapping>> {
     let mut taken = HashSet::new();
     let mappings = list.each(|entry| {
         let mut mapping = read_mapping(&entry)?;
-        // As in the reference, the first mapping of a host port wins. A later one keeps only a
-        // family that is still free.
-        let free: Vec<_> = Family::BOTH
-            .into_iter()
-            .filter_map(|family| mapping.host_port_in(family))
-            .filter(|&port| taken.insert(port))
-            .collect();
-        if let [port] = free.as_slice() {
-            mapping.host_ip = Some(port.address);
-        }
-        Ok((!free.is_empty()).then_some(mapping))
+        // As in the reference, the first mapping of a host port wins.
+        Ok(mapping.take_free_ports(&mut taken).then_some(mapping))
     })?;
     Ok(mappings.into_iter().flatten().collect())
 }

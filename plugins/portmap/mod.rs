@@ -50,7 +50,7 @@ impl Plugin for Portmap {
 
     /// A CHECK that names no ports is about the recorded ones.
     fn revise(&self, facts: &Facts) -> Option<Vec<Edit>> {
-        let recorded = facts.spec.ports.as_ref()?;
+        let recorded = facts.spec.ports.first()?;
         let given = PortMappings {
             targets: targets(facts.previous?, &facts.target.id.ifname),
             mappings: self.mappings.clone(),

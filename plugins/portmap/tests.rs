@@ -21,7 +21,7 @@ fn a_port_leads_to_the_first_address_of_each_family() {
         ..previous.ips[0]
     };
     previous.ips.push(second);
-    let ports = scene.spec().ports.unwrap();
+    let ports = scene.spec().ports.remove(0);
     let routes = ports.routes().map(|(port, to)| format!("{port} {to}"));
     assert!(routes.eq(["0.0.0.0:8080/tcp 10.1.0.2:80", "[::]:8080/tcp [fd00::2]:80"]));
 }
@@ -33,7 +33,7 @@ fn without_ports_it_plans_nothing() {
 
 #[test]
 fn a_key_that_only_iptables_has_chooses_it() {
-    let backend = |keys| scene(keys, &[8080]).spec().ports.unwrap().backend;
+    let backend = |keys| scene(keys, &[8080]).spec().ports[0].backend;
     assert_eq!(backend(json!({})), Backend::Nftables);
     assert_eq!(
         backend(json!({"markMasqBit": 3})),
@@ -49,7 +49,7 @@ fn check_revises_the_record_only_for_other_ports_and_keeps_its_back_end() {
         scene.recorded = recorded.clone();
         scene
             .revise()
-            .and_then(|edits| model::Spec::of(&edits).ports)
+            .and_then(|edits| model::Spec::of(&edits).ports.pop())
     };
     assert_eq!((revised(&[2, 1]), revised(&[])), (None, None));
     let other = revised(&[3]).unwrap();

@@ -20,7 +20,6 @@ pub const DEFINITION: Definition = Definition {
 
 pub const KEYS: &[&str] = &["table"];
 
-const FIRST_TABLE: u32 = 100;
 /// What the kernel gives an IPv6 route that is added with none.
 const USUAL_IPV6_METRIC: u32 = 1024;
 
@@ -40,7 +39,12 @@ impl Plugin for Sbr {
                 .because("prevResult.ips is missing: expected an address to route by"));
         }
         // Once the routes have been moved, only the record knows where they were.
-        let mut routing = facts.spec.source_routing.clone().unwrap_or_default();
+        let recorded = facts
+            .spec
+            .source_routing
+            .as_ref()
+            .filter(|_| self.0 == Tables::Any);
+        let mut routing = recorded.cloned().unwrap_or_default();
         for ip in previous.ips_of(ifname) {
             let source = ip.address.ip();
             match self.0 {
@@ -70,10 +74,8 @@ fn add_table(routing: &mut SourceRouting, ip: &IpConfig, facts: &Facts) -> Resul
     present.sort_by_key(|route| route.gateway.is_some());
     let in_table = |table| (present.iter().copied()).filter(move |route| route.table() == table);
 
-    let is_taken = |table| (rules.iter().chain(&routing.rules)).any(|one| one.table == table);
     let own = rules.iter().find(|rule| rule.source == Some(source));
-    let mut free = (FIRST_TABLE..u32::MAX).filter(|&table| !is_taken(table));
-    let table = (own.map(|rule| rule.table).or_else(|| free.next())).unwrap_or(u32::MAX);
+    let table = own.map_or_else(|| routing.free_table(&rules), |rule| rule.table);
 
     // A rule outlasts its interface, and may lead to a table that is now empty.
     let mut routes = Vec::from_iter(own.iter().flat_map(|rule| in_table(rule.table)));

@@ -6,12 +6,26 @@ mod tests;
 use std::net::IpAddr;
 
 use cni::json::{Field, parse_address, parse_cidr};
-use cni::{Args, CniResult, Code, Config, Dns, IpConfig, Result, Target, Verbs, Version};
+use cni::{Answer, Args, CniResult, Code, Config, Dns, IpConfig, Result, Target, Verbs, Version};
 use ipnetwork::IpNetwork;
 use kernel::Family;
+use model::{Definition, Hints, Ipam, Part};
 use settings::Settings;
 
+use crate::host_local::IpamOnly;
+
 pub const NAME: &str = "static";
+
+pub const DEFINITION: Definition = Definition {
+    name: NAME,
+    part: Part::Leases,
+    read: |config, args| {
+        Ok(Box::new(IpamOnly(Ipam::Fixed(Box::new(read(
+            config, args,
+        )?)))))
+    },
+    hints: Hints::of,
+};
 
 pub const KEYS: &[&str] = &[
     "addresses.address",
@@ -37,10 +51,10 @@ impl Verbs for Static {
         NAME
     }
 
-    fn add(&self, config: &Config, target: &Target) -> Result<CniResult> {
+    fn add(&self, config: &Config, target: &Target, answer: Answer) -> Result<()> {
         let settings = Settings::load(crate::VOCABULARY);
         (settings.problem_of(&config.network).cloned()).map_or(Ok(()), Err)?;
-        (settings.overrides).read(NAME, config, |config| read(config, Some(&target.args)))
+        answer(&(settings.overrides).read(NAME, config, |config| read(config, Some(&target.args)))?)
     }
 
     fn check(&self, config: &Config, target: &Target) -> Result<()> {

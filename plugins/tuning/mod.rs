@@ -68,9 +68,10 @@ impl Tuning {
         })
     }
 
-    fn add_settings(&self, overrides: &mut Overrides, facts: &Facts) -> Result<()> {
+    /// What the interface had before any entry of the list changed it.
+    fn originals(&self, recorded: &[LinkSetting], facts: &Facts) -> Result<Vec<LinkSetting>> {
         if self.settings.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let ifname = &facts.target.id.ifname;
         let link = facts.host.link(&LinkId::Container)?;
@@ -78,36 +79,30 @@ impl Tuning {
             Code::OTHER.because(format_args!("the interface {ifname} is missing"))
         })?;
         let saved = facts.host.backup(&self.backup_directory)?;
-        for &wanted in &self.settings {
-            if wanted.among(&overrides.replaced).is_none() {
-                // If it is set already, the reference plugin may have done that.
-                let present = wanted.on(&link);
-                let saved = wanted.among(&saved).filter(|_| present == wanted);
-                overrides.replaced.push(saved.unwrap_or(present));
-            }
-            let settings = &mut overrides.settings;
-            match settings
-                .iter_mut()
-                .find(|one| one.among(&[wanted]).is_some())
-            {
-                Some(earlier) => *earlier = wanted,
-                None => settings.push(wanted),
-            }
-        }
-        Ok(())
+        let original = |&wanted: &LinkSetting| {
+            // If it is set already, the reference plugin may have done that.
+            let present = wanted.on(&link);
+            let saved = wanted.among(&saved).filter(|_| present == wanted);
+            wanted.among(recorded).or(saved).unwrap_or(present)
+        };
+        Ok(self.settings.iter().map(original).collect())
     }
 }
 
 impl Plugin for Tuning {
-    /// A list may have it twice, so it keeps the values that it does not name.
     fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
         facts.require_previous()?;
-        let mut overrides = facts.spec.overrides.clone().unwrap_or_else(|| Overrides {
+        let recorded = facts.spec.overrides.clone().unwrap_or_default();
+        let mut overrides = Overrides {
             backup_directory: self.backup_directory.clone(),
             ..Overrides::default()
+        };
+        overrides.add(Overrides {
+            settings: self.settings.clone(),
+            replaced: self.originals(&recorded.replaced, facts)?,
+            sysctls: self.sysctls.plan(&recorded.sysctls, facts)?,
+            ..Overrides::default()
         });
-        self.add_settings(&mut overrides, facts)?;
-        self.sysctls.add_to(&mut overrides.sysctls, facts)?;
         let has_any = !overrides.settings.is_empty() || !overrides.sysctls.is_empty();
         Ok(Vec::from_iter(has_any.then_some(Edit::Override(overrides))))
     }

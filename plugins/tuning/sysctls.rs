@@ -53,9 +53,10 @@ impl Sysctls {
         Ok(Self(entries))
     }
 
-    pub fn add_to(&self, sysctls: &mut Vec<Sysctl>, facts: &Facts) -> Result<()> {
+    pub fn plan(&self, recorded: &[Sysctl], facts: &Facts) -> Result<Vec<Sysctl>> {
+        let mut sysctls = Vec::new();
         if self.0.is_empty() {
-            return Ok(());
+            return Ok(sysctls);
         }
         let allowed = read_allow_list(facts)?;
         for entry in &self.0 {
@@ -69,23 +70,26 @@ impl Sysctls {
                 return Err(entry.refusal("it would change the whole machine"));
             }
             let value = entry.value.clone();
-            if let Some(earlier) = sysctls.iter_mut().find(|one| one.path == path) {
-                earlier.value = value;
-                continue;
-            }
-            let replaced = match facts.host.sysctl(&path)? {
-                Reading::Value(present) => Some(present),
-                Reading::Unreadable => None,
-                Reading::Absent => return Err(entry.refusal("the container has no such sysctl")),
+            let known = recorded.iter().find(|one| one.path == path);
+            let replaced = match (known, facts.host.sysctl(&path)?) {
+                (_, Reading::Absent) => {
+                    return Err(entry.refusal("the container has no such sysctl"));
+                }
+                (Some(known), _) => known.replaced.clone(),
+                (None, Reading::Value(present)) => Some(present),
+                (None, Reading::Unreadable) => None,
             };
+            let kept_as = known
+                .filter(|one| one.value == value)
+                .and_then(|one| one.kept_as.clone());
             sysctls.push(Sysctl {
                 path,
                 value,
                 replaced,
+                kept_as,
             });
         }
-        sysctls.sort_by_key(|one| !acts_on_every_link(&one.path));
-        Ok(())
+        Ok(sysctls)
     }
 }
 
@@ -96,11 +100,6 @@ impl Entry {
             "cannot set the sysctl {key:?} to {value:?}: {why}"
         ))
     }
-}
-
-/// These go first, or they would undo what is set for one link.
-fn acts_on_every_link(path: &str) -> bool {
-    path == "ipv4/ip_forward" || path.contains("/all/") || path.contains("/default/")
 }
 
 fn read_allow_list(facts: &Facts) -> Result<Option<Vec<Regex>>> {

@@ -34,14 +34,18 @@ fn args_win_over_keys_and_the_result_has_the_new_mac() {
 #[test]
 fn what_was_replaced_first_is_remembered_through_later_calls() {
     let mut second = scene(json!({"mtu": 1300}));
-    second.recorded = scene(json!({"mtu": 1400, "allmulti": true})).spec();
+    let first = scene(json!({"mtu": 1400, "allmulti": true}));
+    second.recorded = first.spec();
     second.host.links[0].1.mtu = 1400;
+    assert_eq!(overrides(&second).replaced, [LinkSetting::Mtu(1500)]);
+
+    let edits = [first, second].map(|entry| entry.plan().unwrap()).concat();
     let Overrides {
         settings, replaced, ..
-    } = overrides(&second);
+    } = model::Spec::of(&edits).overrides.unwrap();
     assert_eq!(
         settings,
-        [LinkSetting::Mtu(1300), LinkSetting::AllMulticast(true)]
+        [LinkSetting::AllMulticast(true), LinkSetting::Mtu(1300)]
     );
     assert_eq!(
         replaced,

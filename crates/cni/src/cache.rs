@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::conflist::{self, unreadable};
 use crate::json::{self, Field};
-use crate::{Args, AttachmentId, CniResult, Code, Error, Invocation, LinkName, Result, Target};
+use crate::{
+    Args, AttachmentId, CniResult, Code, Error, Invocation, LinkName, Result, Target, capabilities,
+};
 
 /// libcni's, and the one in which Multus has its delegates' calls.
 pub const USUAL_DIRECTORIES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/multus/results"];
@@ -125,25 +127,13 @@ fn parse(bytes: &[u8], lists: &[PathBuf], written: SystemTime) -> Result<Option<
 
 /// A plugin's entry of the list, with what the runtime added to it.
 fn input_for(plugin: &Field, list: &Field, entry: &Field) -> Result<Value> {
-    let mut input = plugin.raw().cloned().unwrap_or_default();
+    let mut input = capabilities::grant(plugin, &entry.get("capabilityArgs"))?;
     let copy = |field: Field| field.raw().cloned();
     let name = copy(entry.get("networkName"));
     json::set(&mut input, "name", name.unwrap_or_default());
     // A list may offer several versions. The result has the one that was chosen.
     let version = copy(entry.get("result").get("cniVersion")).or(copy(list.get("cniVersion")));
     json::set(&mut input, "cniVersion", version.unwrap_or_default());
-    let mut granted = Map::new();
-    for (name, is_declared) in plugin.get("capabilities").members()? {
-        if let (true, Some(value)) = (
-            is_declared.flag()?,
-            entry.get("capabilityArgs").get(name).raw(),
-        ) {
-            granted.insert(name.into(), value.clone());
-        }
-    }
-    if !granted.is_empty() {
-        json::set(&mut input, "runtimeConfig", granted.into());
-    }
     Ok(input)
 }
 

@@ -3,8 +3,10 @@
 mod args;
 pub mod cache;
 mod call;
+pub mod capabilities;
 pub mod conflist;
 mod delegate;
+mod entry;
 mod error;
 mod identity;
 pub mod json;
@@ -19,5 +21,5 @@ pub use delegate::{Environment, Invocation, USUAL_SEARCH_PATH};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
 pub use result::{CniResult, Dns, Interface, IpConfig, read_routes};
-pub use serve::{Verbs, serve, warn};
+pub use serve::{Answer, Verbs, serve, warn};
 pub use version::Version;

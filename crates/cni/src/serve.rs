@@ -14,10 +14,13 @@ use crate::{CniResult, Code, Config, Error, Result, Target, Verb, Version, json}
 /// read it from the banner, and go without features if it is older or has a `-suffix`.
 const REFERENCE_RELEASE: &str = "v1.9.1";
 
+/// Gives the runtime an ADD's result. If that fails, so has the ADD.
+pub type Answer<'a> = &'a dyn Fn(&CniResult) -> Result<()>;
+
 /// The five verbs of one plugin's program.
 pub trait Verbs {
     fn name(&self) -> &str;
-    fn add(&self, config: &Config, target: &Target) -> Result<CniResult>;
+    fn add(&self, config: &Config, target: &Target, answer: Answer) -> Result<()>;
     fn check(&self, config: &Config, target: &Target) -> Result<()>;
     fn del(&self, config: &Config, target: &Target) -> Result<()>;
     fn gc(&self, config: &Config) -> Result<()>;
@@ -80,9 +83,13 @@ fn respond(plugin: &impl Verbs, version: &mut Version) -> Result<()> {
     }
     let target = || Target::from_environment(verb, &config);
     match verb {
-        Verb::Add => print(&plugin.add(&config, &target()?)?.to_json(config.version)?),
+        Verb::Add => plugin.add(&config, &target()?, &|result| {
+            print(&result.to_json(config.version)?)
+        }),
         Verb::Check => plugin.check(&config, &target()?),
-        Verb::Del => plugin.del(&config, &target()?).map_err(unmistakable),
+        Verb::Del => plugin
+            .del(&config, &target()?)
+            .map_err(reword_not_found_for_go_cni),
         Verb::Gc => plugin.gc(&config),
         Verb::Status => plugin.status(&config),
     }
@@ -108,7 +115,7 @@ fn standard_input() -> Result<Vec<u8>> {
 }
 
 /// go-cni takes a DEL error with either of these phrases for success.
-fn unmistakable(error: Error) -> Error {
+fn reword_not_found_for_go_cni(error: Error) -> Error {
     error.code.because(
         error
             .message

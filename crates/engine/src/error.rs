@@ -90,7 +90,7 @@ impl From<Error> for cni::Error {
 
 /// The failures of work that goes on past them.
 #[derive(Default)]
-pub(crate) struct Failures(pub Vec<Error>);
+pub struct Failures(pub Vec<Error>);
 
 impl Failures {
     pub fn keep<T>(&mut self, outcome: std::result::Result<T, impl Into<Error>>) -> Option<T> {

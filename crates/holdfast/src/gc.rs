@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use cni::{Key, LinkName};
 use engine::{Host, Leftover, Links};
 use ipam::LeaseDirectory;
-use model::{Liveness, Reach, Wiring};
+use model::{GcScope, Liveness, Wiring};
 
 use crate::cli::Gc;
 use crate::inventory::{Attachment, Inventory, Standing};
@@ -180,7 +180,7 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     }
     output::print(&format!("{text}{verb} {}\n", count(released, "attachment")))?;
     if !options.dry_run {
-        engine::tidy_run_directory(&host)?;
+        ops::tidy_run_directory(&host)?;
     }
     Ok(output::exit_code(released == doomed.len()))
 }
@@ -189,10 +189,10 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
 fn release(host: &Host, trace: &Trace, options: &Gc) -> Result<Vec<IpAddr>> {
     let addresses = trace.addresses()?;
     let (reach, reason) = match trace.is_dead() {
-        _ if options.force => (Reach::Live, "holdfast gc was forced"),
-        true => (Reach::Dead, "holdfast gc found it dead"),
+        _ if options.force => (GcScope::Live, "holdfast gc was forced"),
+        true => (GcScope::Dead, "holdfast gc found it dead"),
         false => (
-            Reach::Abandoned,
+            GcScope::Abandoned,
             "holdfast gc found nothing running in its namespace",
         ),
     };

@@ -8,8 +8,9 @@ use anstyle::Style;
 use anyhow::Result;
 use clap::ValueEnum;
 use cni::AttachmentId;
-use engine::{Depth, Entry, Host, Order};
+use engine::{Depth, Host, Order};
 use model::{Difference, LinkId, Liveness, Part, Problem, Record, Resource, Waits};
+use ops::Entry;
 use serde::Serialize;
 
 use crate::docker::Docker;
@@ -129,7 +130,7 @@ impl Attachment {
             let problem = Problem::Restarted(sandbox.clone());
             return Ok(Some(vec![Difference::unnamed(resource, problem)]));
         }
-        let differences = engine::examine(host, self.id(), depth);
+        let differences = ops::examine(host, self.id(), depth);
         let is_sound = differences.as_ref().is_ok_and(Vec::is_empty);
         if !is_sound && self.has_been_disturbed(host)? {
             return Ok(None);
@@ -142,8 +143,8 @@ impl Attachment {
             let has_died = self.standing == Standing::Live && now.liveness != Liveness::Live;
             !now.is_being_deleted && !has_died && now.record.as_ref() == Some(&self.record)
         };
-        Ok(engine::is_busy(host, self.id())?
-            || !engine::entry(host, self.id().key())?.is_some_and(is_as_it_was))
+        Ok(ops::is_busy(host, self.id())?
+            || !ops::entry(host, self.id().key())?.is_some_and(is_as_it_was))
     }
 
     pub fn repair_order(&self) -> Order {
@@ -175,10 +176,10 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn take(host: &Host) -> Result<Self> {
-        let mut inventory = Self::of(host, engine::entries(host)?, Docker::local())?;
+        let mut inventory = Self::of(host, ops::entries(host)?, Docker::local())?;
         let is_live = |one: &Attachment| one.standing == Standing::Live;
         let live = inventory.attachments.iter().filter(|one| is_live(one));
-        let mut waits = engine::waits(host, live.map(|one| &one.record))?;
+        let mut waits = ops::waits(host, live.map(|one| &one.record))?;
         for attachment in inventory.attachments.iter_mut().filter(|one| is_live(one)) {
             attachment.waits = waits.remove(&attachment.id().key()).unwrap_or_default();
         }

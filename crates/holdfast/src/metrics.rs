@@ -83,7 +83,7 @@ impl Metric {
 
 pub fn run() -> Result<()> {
     let host = crate::open_host()?;
-    output::print(&text(&host, engine::last_look(&host)?)?).map(drop)
+    output::print(&text(&host, ops::last_look(&host)?)?).map(drop)
 }
 
 /// `last_look` is when `watch` last looked at every attachment, in Unix seconds.
@@ -212,7 +212,7 @@ fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Metric; 2]> {
         "range_leases",
         "Leases in a range set. An ADD can reclaim the dead ones.",
     );
-    for used in engine::range_use(host, inventory.records())? {
+    for used in ops::range_use(host, inventory.records())? {
         let (network, range) = (&used.network, &used.set);
         *size.at(&[("network", network), ("range", range)]) = range.capacity();
         for (state, number) in [(Standing::Live, used.live), (Standing::Dead, used.dead)] {

@@ -56,7 +56,7 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
     };
 
     for (attachment, outcome) in running.iter().zip(&mut outcomes) {
-        match engine::obstacles(host, &attachment.record) {
+        match ops::obstacles(host, &attachment.record) {
             Ok(obstacles) => outcome.failures.extend(
                 obstacles
                     .iter()

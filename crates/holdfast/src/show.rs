@@ -4,7 +4,7 @@ use anyhow::Result;
 use engine::{Depth, Host};
 use journal::Cursor;
 use model::{Part, Record, Spec};
-use netfilter::{Backend, Forwarding};
+use netfilter::{Backend, Forwarding, PortMappings};
 use serde::Serialize;
 
 use crate::cli::Show;
@@ -108,16 +108,11 @@ fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<
             spec.forwarding.iter().flat_map(forwarding).collect(),
         ),
         Part::Ports => {
-            let backend = spec
-                .ports
-                .map(|ports| format!("NAT in {}", name_of(ports.backend)));
-            (
-                "ports",
-                backend
-                    .into_iter()
-                    .chain(port_words(&summary.ports))
-                    .collect(),
-            )
+            let backend = |ports: &PortMappings| format!("NAT in {}", name_of(ports.backend));
+            let mut lines = Vec::from_iter(spec.ports.iter().map(backend));
+            lines.dedup();
+            lines.extend(port_words(&summary.ports));
+            ("ports", lines)
         }
         Part::FinalResult => {
             let result = spec

@@ -62,11 +62,8 @@ pub fn workload(record: &Record) -> Option<String> {
 
 fn ports(attachment: &Attachment) -> Vec<Port> {
     let lost: BTreeSet<_> = attachment.waits.values().flatten().collect();
-    let mappings = attachment
-        .record
-        .ports()
-        .into_iter()
-        .flat_map(|ports| &ports.mappings);
+    let ports = attachment.record.ports();
+    let mappings = ports.iter().flat_map(|ports| &ports.mappings);
     mappings
         .map(|mapping| Port {
             protocol: mapping.protocol.to_string(),

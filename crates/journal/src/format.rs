@@ -3,6 +3,9 @@
 //! Each line is `{"crc32":"<checksum of the entry>","entry":<entry>}`. The first
 //! entry gives the format. Each later one sets or removes top-level members of
 //! one JSON object, the record, and counts whole or not at all.
+//!
+//! A file may be written over another's blocks. Its header then has a nonce, and each later checksum starts
+//! from the one before it, so that nothing of the old contents can pass for an entry.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 /// The format that this release writes, and the newest that it reads.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 /// The members of a record, each as it stands in the file.
 pub type Members = BTreeMap<String, Box<RawValue>>;
@@ -19,6 +22,8 @@ pub type Members = BTreeMap<String, Box<RawValue>>;
 #[derive(Serialize, Deserialize)]
 struct Header {
     format: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    nonce: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +36,10 @@ pub(crate) enum Entry {
 }
 
 pub(crate) fn header(format: u64) -> serde_json::Result<Vec<u8>> {
-    line(&Header { format })
+    line(&Header {
+        format,
+        nonce: None,
+    })
 }
 
 pub(crate) fn line(entry: &impl Serialize) -> serde_json::Result<Vec<u8>> {
@@ -43,16 +51,19 @@ pub(crate) fn line(entry: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     .into())
 }
 
-/// The entry of a line, if its checksum is right.
-fn unframe(line: &[u8]) -> Option<&[u8]> {
-    let (checksum, rest) = line.strip_prefix(b"{\"crc32\":\"")?.split_at_checked(8)?;
-    let entry = rest.strip_prefix(b"\",\"entry\":")?.strip_suffix(b"}\n")?;
-    (checksum == format!("{:08x}", crc32fast::hash(entry)).as_bytes()).then_some(entry)
+/// The entry of a line and its checksum, if that is right. Spaces may pad the line.
+fn unframe(line: &[u8], seed: u32) -> Option<(&[u8], u32)> {
+    let (written, rest) = line.strip_prefix(b"{\"crc32\":\"")?.split_at_checked(8)?;
+    let rest = rest.strip_suffix(b"\n")?.trim_ascii_end();
+    let entry = rest.strip_prefix(b"\",\"entry\":")?.strip_suffix(b"}")?;
+    let mut hasher = crc32fast::Hasher::new_with_initial(seed);
+    hasher.update(entry);
+    let checksum = hasher.finalize();
+    (written == format!("{checksum:08x}").as_bytes()).then_some((entry, checksum))
 }
 
-fn format_in(entry: &[u8]) -> Option<u64> {
-    let header: Header = serde_json::from_slice(entry).ok()?;
-    Some(header.format)
+fn header_in(entry: &[u8]) -> Option<Header> {
+    serde_json::from_slice(entry).ok()
 }
 
 /// What the longest valid prefix of a file says.
@@ -64,6 +75,8 @@ pub(crate) struct Replay {
     pub lines: usize,
     pub length: usize,
     pub linked: bool,
+    /// Whether what follows the prefix is another file's, and no damage.
+    pub is_recycled: bool,
 }
 
 impl Replay {
@@ -72,21 +85,35 @@ impl Replay {
         let mut replay = Self::default();
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let first = lines.next().unwrap_or_default();
-        replay.format = match unframe(first).and_then(format_in) {
-            Some(format @ 1..=FORMAT) => format,
-            Some(0) | None => return Ok(replay),
-            Some(format) => {
-                return Err(format!(
-                    "it is format {format}, and this release reads up to {FORMAT}"
-                ));
-            }
+        let header =
+            unframe(first, 0).and_then(|(entry, checksum)| Some((header_in(entry)?, checksum)));
+        let Some((
+            Header {
+                format: format @ 1..,
+                nonce,
+            },
+            mut last_checksum,
+        )) = header
+        else {
+            return Ok(replay);
         };
+        if format > FORMAT {
+            return Err(format!(
+                "it is format {format}, and this release reads up to {FORMAT}"
+            ));
+        }
+        replay.format = format;
+        replay.is_recycled = nonce.is_some();
         replay.count(first.len());
-        for (entry, length) in lines.map_while(|line| Some((unframe(line)?, line.len()))) {
+        for line in lines {
+            let Some((entry, checksum)) = unframe(line, nonce.map_or(0, |_| last_checksum)) else {
+                break;
+            };
+            last_checksum = checksum;
             match serde_json::from_slice(entry) {
-                Ok(entry) => replay.apply(entry, length),
+                Ok(entry) => replay.apply(entry, line.len()),
                 // No format has a second header.
-                Err(_) if format_in(entry).is_some() => break,
+                Err(_) if header_in(entry).is_some() => break,
                 Err(error) => return Err(error.to_string()),
             }
         }
@@ -118,5 +145,45 @@ impl Replay {
             value.get() != self.members.get(name).map_or("null", |old| old.get())
         });
         wanted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A file with a nonce that sets the member `n` to each of `values` in turn.
+    fn recycled(nonce: u64, values: &[u8]) -> Vec<String> {
+        let header = format!(r#"{{"format":3,"nonce":{nonce}}}"#);
+        let entries = values
+            .iter()
+            .map(|value| format!(r#"{{"set":{{"n":{value}}}}}"#));
+        let mut hasher = crc32fast::Hasher::new();
+        let line = |entry: String| {
+            hasher.update(entry.as_bytes());
+            let checksum = hasher.clone().finalize();
+            format!(
+                "{:<127}\n",
+                format!(r#"{{"crc32":"{checksum:08x}","entry":{entry}}}"#)
+            )
+        };
+        [header].into_iter().chain(entries).map(line).collect()
+    }
+
+    #[test]
+    fn the_old_contents_of_recycled_blocks_are_never_replayed() {
+        let value = |lines: &[&[String]]| {
+            let replay = Replay::of(lines.concat().concat().as_bytes()).unwrap();
+            replay.members.get("n").map(|value| value.get().to_owned())
+        };
+        let (old, new, retried) = (
+            recycled(1, &[1, 2, 3]),
+            recycled(2, &[1, 5, 6]),
+            recycled(2, &[1, 7]),
+        );
+        assert_eq!(value(&[&new]).as_deref(), Some("6"));
+        assert_eq!(value(&[&new[..1], &old[1..]]), None);
+        assert_eq!(value(&[&new[..2], &old[2..]]).as_deref(), Some("1"));
+        assert_eq!(value(&[&retried, &new[3..]]).as_deref(), Some("7"));
     }
 }

@@ -58,6 +58,7 @@ impl<D: Disk + Clone> Store<D> {
         let has_record = !replay.members.is_empty();
         let condition = match bytes {
             None => Condition::Absent,
+            Some(_) if has_record && replay.is_recycled => Condition::Recycled,
             Some(bytes) if has_record && bytes.len() == replay.length => Condition::Whole,
             Some(_) => Condition::Damaged,
         };
@@ -132,6 +133,8 @@ impl Store {
 enum Condition {
     Absent,
     Whole,
+    /// It is whole, and the next write replaces it, since it ends in another file's contents.
+    Recycled,
     /// Something follows the valid prefix, so nothing can be appended.
     Damaged,
 }

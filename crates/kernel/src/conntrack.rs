@@ -183,7 +183,7 @@ pub fn forget_one(transport: Transport, from: SocketAddr, to: SocketAddr) -> Res
 }
 
 /// Those of `candidates` that are an end of some flow. This walks the kernel's whole table.
-pub(crate) fn addresses_among(family: Family, candidates: &HashSet<IpAddr>) -> Result<Vec<IpAddr>> {
+pub fn addresses_among(family: Family, candidates: &HashSet<IpAddr>) -> Result<Vec<IpAddr>> {
     let read = |payload: &[u8]| {
         let ends = [CTA_TUPLE_ORIG, CTA_TUPLE_REPLY]
             .into_iter()

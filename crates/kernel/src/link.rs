@@ -101,7 +101,7 @@ impl Link {
             route_localnet: sysctl(libc::AF_INET, ROUTE_LOCALNET) != 0,
             accept_ra: sysctl(libc::AF_INET6, ACCEPT_RA),
             forwarding: bridge::is_forwarding(port),
-            filters_vlans: kind == "bridge"
+            filters_vlans: kind == Self::BRIDGE
                 && bridge::filters_vlans(info.nested(libc::IFLA_INFO_DATA)),
             kind,
         })
@@ -126,8 +126,10 @@ impl Link {
         self.kind == "veth"
     }
 
+    pub const BRIDGE: &str = "bridge";
+
     pub fn is_bridge(&self) -> bool {
-        self.kind == "bridge"
+        self.kind == Self::BRIDGE
     }
 }
 
@@ -141,6 +143,7 @@ pub struct VethEnd<'a> {
 pub enum LinkChange<'a> {
     Up,
     Down,
+    NoArp,
     Promiscuous(bool),
     AllMulticast(bool),
     QueueLength(u32),
@@ -315,6 +318,7 @@ impl RouteSocket {
         let (message, aim) = match change {
             LinkChange::Up => (flag(LinkFlags::Up, true), "up".into()),
             LinkChange::Down => (flag(LinkFlags::Up, false), "down".into()),
+            LinkChange::NoArp => (flag(LinkFlags::Noarp, true), "to use no ARP".into()),
             LinkChange::Promiscuous(on) => {
                 (flag(LinkFlags::Promisc, on), format!("to promisc {on}"))
             }

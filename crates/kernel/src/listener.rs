@@ -5,7 +5,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use crate::netlink::{Attributes, Request, Socket, Writer, number_at};
-use crate::{During, Family, Result, Transport, address_from};
+use crate::{During, Family, Result, address_from};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
+
+impl Transport {
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Tcp => 6,
+            Self::Udp => 17,
+        }
+    }
+}
 
 // From linux/sock_diag.h, linux/inet_diag.h and net/tcp_states.h.
 const SOCK_DIAG_BY_FAMILY: u16 = 20;

@@ -117,7 +117,7 @@ impl Namespace {
     }
 
     /// Makes an empty one, which only this value holds.
-    pub(crate) fn create() -> Result<Self> {
+    pub fn create() -> Result<Self> {
         let create = || {
             let home = File::open(CURRENT)?;
             let (file, route_socket) = visit(&home, &home, || {

@@ -85,6 +85,16 @@ impl Stacking {
         macvlans.into_iter().chain(ipvlans)
     }
 
+    pub fn named(driver: &str, mode: &str) -> Option<Self> {
+        let found = Self::all().find(|&(name, one)| (one.driver().name(), name) == (driver, mode));
+        found.map(|(_, stacking)| stacking)
+    }
+
+    pub fn mode(self) -> &'static str {
+        let found = Self::all().find(|&(_, one)| one == self);
+        found.map_or("", |(name, _)| name)
+    }
+
     pub(crate) fn read(kind: &str, data: Attributes) -> Option<Self> {
         let has_mode = |stacking: &Self| match *stacking {
             Self::Macvlan(mode) => data.number(MODE) == Some(mode as u32),
@@ -97,9 +107,7 @@ impl Stacking {
 
 impl fmt::Display for Stacking {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mode = Self::all().find(|(_, one)| one == self);
-        let mode = mode.map_or("", |(name, _)| name);
-        write!(f, "{} in {mode} mode", self.driver().name())
+        write!(f, "{} in {} mode", self.driver().name(), self.mode())
     }
 }
 

@@ -65,6 +65,11 @@ impl Chain {
         (earlier.find_map(|call| call.result.as_ref())).or(self.input.as_ref())
     }
 
+    /// What a DEL of its plugins is given.
+    pub fn result_for_del(&self) -> Option<&CniResult> {
+        self.latest_result().or(self.result_after(self.calls.len()))
+    }
+
     /// The first call that a repair has yet to make again.
     pub fn pending(&self) -> Option<&Call> {
         self.former.as_ref()?;

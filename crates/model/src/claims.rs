@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use cni::AttachmentId;
 use netfilter::HostPort;
 
-use crate::{Difference, Problem, Record, Resource, Stamp};
+use crate::{Difference, Part, Problem, Record, Resource, Stamp};
 
 /// When ADD asked for an attachment's ports. Repair changes neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,9 +42,9 @@ impl Claim {
         record: &Record,
         is_abandoned: impl FnOnce() -> Result<bool, E>,
     ) -> Result<Option<Self>, E> {
-        let Some(mappings) = record.ports() else {
+        if !record.has(Part::Ports) {
             return Ok(None);
-        };
+        }
         let mut forgone = record.displaced_ports();
         if !forgone.is_empty() && !is_abandoned()? {
             forgone.clear();
@@ -57,7 +57,7 @@ impl Claim {
                 first: added,
                 latest: added,
             }),
-            ports: mappings.routes().map(|(port, _)| port).collect(),
+            ports: record.host_ports().collect(),
             forgone,
             behind: (record.displaced.iter())
                 .flat_map(|loss| loss.ports.iter().map(|&port| (port, loss.by.clone())))

@@ -65,6 +65,8 @@ pub enum Problem {
     /// The link is being set up, and has a route that it is not to keep.
     StrayRoute(Route),
     RoutingRuleMissing(RoutingRule),
+    /// Another address is routed by the table that this one has chosen.
+    TableShared(u32),
     ForwardingOff,
 
     /// There is no interface to adjust.

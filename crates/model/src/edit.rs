@@ -9,9 +9,11 @@ use ipnetwork::IpNetwork;
 use kernel::{Family, Route};
 use netfilter::{Backend, Forwarding, PortMappings, Purpose};
 
-use crate::{Address, Attribute, LinkId, LinkKind, Overrides, RateLimits, Resource, SourceRouting};
+use crate::{
+    Address, Attribute, LinkId, LinkKind, Overrides, Part, RateLimits, Resource, SourceRouting,
+};
 
-/// One change to a [`Spec`](crate::Spec). Of two that set the same thing, the later counts.
+/// One change to a [`Spec`](crate::Spec). Of two that set the same value, the later counts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Edit {
     /// The engine adds this or the next, for a plugin that has an [`Ipam`](crate::Ipam).
@@ -62,68 +64,10 @@ pub struct FinalResult {
     pub repair: bool,
 }
 
-/// A group of resources that is removed as one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
-    /// It ends with the namespace, so it is never recorded.
-    Loopback,
-    Leases,
-    /// The links, with their addresses, routes and rules.
-    Interface,
-    Overrides,
-    RateLimits,
-    SourceRouting,
-    Forwarding,
-    Ports,
-    FinalResult,
-}
-
-impl Part {
-    /// Whether its plugin gives the container its addresses, on which the rest of a chain builds.
-    pub fn gives_addresses(self) -> bool {
-        matches!(self, Self::Leases | Self::Interface)
-    }
-
-    /// What later plugins do to an interface, whoever made it. They end with its namespace.
-    pub const ADJUSTMENTS: [Self; 3] = [Self::Overrides, Self::RateLimits, Self::SourceRouting];
-
-    pub fn is_an_adjustment(self) -> bool {
-        Self::ADJUSTMENTS.contains(&self)
-    }
-
-    /// All that an attachment's record can hold, in the order in which they are built.
-    pub const HELD: [Self; 8] = [
-        Self::Leases,
-        Self::Interface,
-        Self::Overrides,
-        Self::RateLimits,
-        Self::SourceRouting,
-        Self::Forwarding,
-        Self::Ports,
-        Self::FinalResult,
-    ];
-
-    /// This part, and those that would be left hanging without it.
-    pub fn with_dependents(self) -> Vec<Self> {
-        match self {
-            Self::Interface => Self::HELD.into(),
-            Self::Leases => vec![Self::Leases, Self::Forwarding, Self::Ports],
-            _ => vec![self],
-        }
-    }
-
-    /// The kinds of rule that belong to it.
-    pub fn purposes(self) -> &'static [Purpose] {
-        match self {
-            Self::Interface => &[Purpose::Masquerade, Purpose::SourceFilter],
-            Self::Forwarding => &[Purpose::Forward],
-            Self::Ports => &[Purpose::Ports],
-            _ => &[],
-        }
-    }
-}
-
 impl Edit {
+    /// No record has it, since `lo` ends with the namespace and serves all its networks.
+    pub const LOOPBACK_UP: Self = Self::Set(LinkId::Loopback, Attribute::Up);
+
     pub fn part(&self) -> Part {
         match self {
             Self::Lease(_) => Part::Leases,

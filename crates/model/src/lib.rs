@@ -14,10 +14,14 @@ mod link;
 mod liveness;
 mod observed;
 mod overrides;
+mod part;
+mod placement;
 mod plugin;
 mod rate_limits;
 mod record;
 mod resource;
+mod scope;
+mod slot;
 mod source_routing;
 mod spec;
 mod time;
@@ -26,22 +30,26 @@ mod workload;
 
 pub use chain::{Call, Chain, moved_to};
 pub use claims::{Claim, ClaimTimes, Claims, Displacement, Standing, Waits};
-pub use diff::{Mode, diff};
+pub use diff::{Mode, Removal, diff, removals};
 pub use difference::{Difference, Problem};
-pub use edit::{Edit, FinalResult, Leases, Part};
+pub use edit::{Edit, FinalResult, Leases};
 pub use link::{
     Address, Attribute, BridgePort, Exclusive, Hold, LinkId, LinkKind, LinkSpec, LinkSysctl, Side,
     Stacked, Vlans,
 };
-pub use liveness::{Evidence, Liveness, Origin, Reach, Sweep, Tag};
+pub use liveness::{Evidence, GcScope, Liveness, Origin, Sweep, Tag};
 pub use observed::{LeaseState, LinkState, Observed};
 pub use overrides::{LinkSetting, Overrides, Sysctl};
+pub use part::Part;
+pub use placement::{NOMAD_ALLOCATION, Placement};
 pub use plugin::{
     BackendKind, Definition, Facts, Hints, HostFacts, Ipam, Need, Plugin, Reader, Tables, Wiring,
 };
 pub use rate_limits::{Direction, EgressLimit, Queues, RateLimits};
-pub use record::{NOMAD_ALLOCATION, OwnMac, Placement, Rebuild, Record, Step};
-pub use resource::{Resource, Scope};
+pub use record::{Mandate, OwnMac, Rebuild, Record, Step};
+pub use resource::Resource;
+pub use scope::Scope;
+pub use slot::{ListEntry, Slot};
 pub use source_routing::SourceRouting;
 pub use spec::Spec;
 pub use time::Stamp;

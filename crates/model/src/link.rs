@@ -94,7 +94,8 @@ pub struct BridgePort {
     pub vlans: Option<Vlans>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// By default, a port is in VLAN 1 alone.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Vlans {
     /// The VLAN of untagged frames.
     pub native: Option<u16>,
@@ -160,6 +161,8 @@ pub struct LinkSpec {
     pub up: bool,
     pub mac: Option<(Mac, Hold)>,
     pub mtu: Option<(u32, Hold)>,
+    /// Whether the link's own plugin names an MTU, whatever a later one overrides it with.
+    pub has_own_mtu: bool,
     pub promiscuous: bool,
     pub filters_vlans: bool,
     pub port: Option<BridgePort>,
@@ -168,6 +171,8 @@ pub struct LinkSpec {
     pub exclusive: Option<Exclusive>,
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,
+    /// Those that its plugin gave it, and that source routing takes out of the main table.
+    pub moved_routes: Vec<Route>,
     /// Routes that the kernel gives it, and that are taken away as it is set up.
     pub unwanted_routes: Vec<Route>,
 }
@@ -177,7 +182,10 @@ impl LinkSpec {
         match attribute {
             Attribute::Up => self.up = true,
             Attribute::Mac(mac, hold) => self.mac = Some((mac, hold)),
-            Attribute::Mtu(mtu, hold) => self.mtu = Some((mtu, hold)),
+            Attribute::Mtu(mtu, hold) => {
+                self.mtu = Some((mtu, hold));
+                self.has_own_mtu = true;
+            }
             Attribute::Promiscuous => self.promiscuous = true,
             Attribute::FiltersVlans => self.filters_vlans = true,
             Attribute::PortOf(port) => self.port = Some(port),

@@ -93,14 +93,14 @@ impl fmt::Display for Origin {
 
 /// Whom a removal without a DEL may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum GcScope {
     Dead,
     /// Also one whose namespace lives on, with no process and no socket in it.
     Abandoned,
     Live,
 }
 
-impl Reach {
+impl GcScope {
     /// For GC of one attachment; `None` if it stays. The runtime's list is its word, and
     /// `is_listed` is `None` if it sent none.
     pub fn of_gc(is_listed: Option<bool>) -> Option<Self> {
@@ -183,20 +183,20 @@ mod tests {
 
     #[test]
     fn a_container_in_use_is_taken_only_on_the_runtimes_word_or_by_force() {
-        let covers = |reach: Reach, liveness, is_abandoned| {
+        let covers = |reach: GcScope, liveness, is_abandoned| {
             reach.covers(liveness, || Ok::<_, ()>(is_abandoned)) == Ok(true)
         };
-        assert_eq!(Reach::of_gc(Some(true)), None);
-        let (unlisted, no_list) = (Reach::of_gc(Some(false)), Reach::of_gc(None));
+        assert_eq!(GcScope::of_gc(Some(true)), None);
+        let (unlisted, no_list) = (GcScope::of_gc(Some(false)), GcScope::of_gc(None));
         assert!(covers(unlisted.unwrap(), Liveness::Live, false));
-        assert_eq!(no_list, Some(Reach::Dead));
-        assert!(covers(Reach::Abandoned, Liveness::Live, true));
-        for reach in [Reach::Dead, Reach::Abandoned] {
+        assert_eq!(no_list, Some(GcScope::Dead));
+        assert!(covers(GcScope::Abandoned, Liveness::Live, true));
+        for reach in [GcScope::Dead, GcScope::Abandoned] {
             assert!(covers(reach, Liveness::Dead, false));
             assert!(!covers(reach, Liveness::Live, false));
             assert!(!covers(reach, Liveness::InFlight, true));
         }
-        assert!(!covers(Reach::Dead, Liveness::Live, true));
+        assert!(!covers(GcScope::Dead, Liveness::Live, true));
     }
 
     #[test]

@@ -1,13 +1,10 @@
 //! Values that a later plugin puts in place of those that the container has.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::mem::discriminant;
 use std::path::PathBuf;
 
-use kernel::sysctl::Reading;
 use kernel::{Link, Mac};
-
-use crate::{Mode, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overrides {
@@ -38,6 +35,8 @@ pub struct Sysctl {
     pub value: String,
     /// `None` if it can only be written.
     pub replaced: Option<String>,
+    /// What the kernel has made of the value, if that is something else, as when it rounds.
+    pub kept_as: Option<String>,
 }
 
 impl LinkSetting {
@@ -70,6 +69,40 @@ impl Sysctl {
         let mut wanted_words = wanted.split_whitespace();
         wanted_words.all(|one| words.next().is_some_and(|other| is_same(one, other)))
             || ports(wanted).is_some_and(|wanted| Some(wanted) == ports(actual))
+            || self.kept_as.as_deref() == Some(actual)
+    }
+
+    fn acts_on_every_link(&self) -> bool {
+        let path = &self.path;
+        path == "ipv4/ip_forward" || path.contains("/all/") || path.contains("/default/")
+    }
+}
+
+impl Overrides {
+    /// Takes in those of a later entry of the list.
+    pub fn add(&mut self, later: Self) {
+        for setting in later.settings {
+            self.settings.retain(|one| one.among(&[setting]).is_none());
+            self.settings.push(setting);
+        }
+        for original in later.replaced {
+            if original.among(&self.replaced).is_none() {
+                self.replaced.push(original);
+            }
+        }
+        for sysctl in later.sysctls {
+            match self.sysctls.iter_mut().find(|one| one.path == sysctl.path) {
+                Some(earlier) => {
+                    *earlier = Sysctl {
+                        replaced: earlier.replaced.take(),
+                        ..sysctl
+                    }
+                }
+                None => self.sysctls.push(sysctl),
+            }
+        }
+        // Otherwise they would undo what is set for one link.
+        self.sysctls.sort_by_key(|one| !one.acts_on_every_link());
     }
 }
 
@@ -92,43 +125,6 @@ fn ports(list: &str) -> Option<BTreeSet<u16>> {
     Some(ports)
 }
 
-impl Overrides {
-    pub(crate) fn link_problems(&self, link: &Link, mode: Mode) -> Vec<Problem> {
-        let backup = (mode == Mode::Add).then_some(Problem::BackupDue);
-        let differing = self.settings.iter().filter_map(|&wanted| {
-            let actual = wanted.on(link);
-            (actual != wanted).then_some(Problem::Setting { actual, wanted })
-        });
-        backup.into_iter().chain(differing).collect()
-    }
-
-    /// Writing one may change others, and may act although its value stays. So where any has to be
-    /// written, those after it are too.
-    pub(crate) fn sysctl_problems(
-        &self,
-        readings: &BTreeMap<String, Reading>,
-        mode: Mode,
-    ) -> Vec<Problem> {
-        let mut problems = Vec::new();
-        for wanted in &self.sysctls {
-            let differs = |actual| Problem::Sysctl {
-                wanted: wanted.clone(),
-                actual,
-            };
-            let is_due = mode == Mode::Add || (mode == Mode::Repair && !problems.is_empty());
-            problems.extend(match readings.get(&wanted.path) {
-                None => None,
-                Some(Reading::Absent) => Some(differs(None)),
-                Some(Reading::Value(actual)) if !wanted.is_met_by(actual) => {
-                    Some(differs(Some(actual.clone())))
-                }
-                Some(_) => is_due.then(|| Problem::SysctlDue(wanted.clone())),
-            });
-        }
-        problems
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,6 +134,7 @@ mod tests {
             path: path.into(),
             value: value.into(),
             replaced: None,
+            kept_as: None,
         }
     }
 
@@ -155,24 +152,5 @@ mod tests {
         for (wanted, actual) in [("1", "0"), ("1 2", "1"), ("80,81", "80"), ("bbr", "cubic")] {
             assert!(!sysctl("", wanted).is_met_by(actual), "{wanted}");
         }
-    }
-
-    #[test]
-    fn a_repair_writes_again_what_an_earlier_write_may_have_undone() {
-        let [first, all, own] = ["first", "all", "own"].map(|path| sysctl(path, "1"));
-        let overrides = Overrides {
-            sysctls: vec![first, all.clone(), own.clone()],
-            ..Overrides::default()
-        };
-        let readings = [("first", "1"), ("all", "0"), ("own", "1")]
-            .map(|(path, value)| (path.into(), Reading::Value(value.into())));
-        let problems = |mode| overrides.sysctl_problems(&readings.clone().into(), mode);
-        let differs = Problem::Sysctl {
-            wanted: all,
-            actual: Some("0".into()),
-        };
-        assert_eq!(problems(Mode::Check), std::slice::from_ref(&differs));
-        assert_eq!(problems(Mode::Repair), [differs, Problem::SysctlDue(own)]);
-        assert_eq!(problems(Mode::Add).len(), 3);
     }
 }

@@ -39,6 +39,7 @@ pub trait Plugin {
     }
 
     /// For CHECK: edits to use in place of the recorded ones, where the call names other things.
+    /// `facts.spec` has only this entry's.
     fn revise(&self, _facts: &Facts) -> Option<Vec<Edit>> {
         None
     }

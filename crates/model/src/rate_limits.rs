@@ -2,8 +2,6 @@
 
 use kernel::{Link, Mac, Redirect, RootQueue, TokenBucket};
 
-use crate::Problem;
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RateLimits {
     /// On what the container receives.
@@ -35,37 +33,9 @@ pub struct Queues {
 }
 
 impl RateLimits {
-    /// The redirect comes last, once the ifb link is ready for it.
-    pub(crate) fn problems(&self, queues: &Queues) -> Vec<Problem> {
-        let mut problems = Vec::new();
-        if let Some((wanted, actual)) = self.ingress.zip(queues.host_end.as_ref()) {
-            problems.extend(limit(Direction::Ingress, wanted, actual));
-        }
-        let Some(egress) = &self.egress else {
-            return problems;
-        };
-        let Some((ifb, queue)) = &queues.ifb else {
-            problems.push(Problem::IfbMissing(egress.ifb.clone()));
-            return problems;
-        };
-        if !ifb.up {
-            problems.push(Problem::IfbDown(ifb.name.clone()));
-        }
-        problems.extend(limit(Direction::Egress, egress.bucket, queue));
-        if !queues.redirects.iter().any(|one| one.target == ifb.index) {
-            problems.push(Problem::RedirectMissing(ifb.name.clone()));
-        }
-        let dead_ends = queues.redirects.iter().filter(|one| one.target == 0);
-        problems.extend(dead_ends.copied().map(Problem::DeadRedirect));
-        problems
+    /// Takes in those of a later entry of the list.
+    pub(crate) fn add(&mut self, later: Self) {
+        self.ingress = later.ingress.or(self.ingress);
+        self.egress = later.egress.or(self.egress.take());
     }
-}
-
-fn limit(direction: Direction, wanted: TokenBucket, actual: &RootQueue) -> Option<Problem> {
-    let is_met = matches!(*actual, RootQueue::Bucket(actual) if wanted.is_met_by(actual));
-    (!is_met).then(|| Problem::Limit {
-        direction,
-        actual: actual.clone(),
-        wanted,
-    })
 }

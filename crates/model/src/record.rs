@@ -1,30 +1,18 @@
 //! What is remembered of an attachment: enough to rebuild or remove it with no other input.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
-use cni::{Args, AttachmentId, CniResult, Invocation};
-use kernel::Mac;
+use cni::{AttachmentId, CniResult, Invocation};
+use kernel::sysctl::Reading;
+use kernel::{Mac, RoutingRule};
 use netfilter::{Backend, Forwarding, HostPort, PortMappings, Purpose};
 
 use crate::{
     Attribute, Chain, ClaimTimes, Displacement, Edit, FinalResult, Hold, Leases, LinkId, LinkKind,
-    Origin, Part, Spec, Stacked, Stamp, Waits,
+    ListEntry, Part, Placement, Slot, Spec, Stacked, Stamp, Waits,
 };
-
-/// The key of `CNI_ARGS` by which Nomad 1.9 and later show that they are the caller.
-pub const NOMAD_ALLOCATION: &str = "NOMAD_ALLOC_ID";
-
-/// The `CNI_ARGS` that say whose container this is.
-const WORKLOAD_KEYS: [&str; 7] = [
-    "NOMAD_NAMESPACE",
-    "NOMAD_JOB_ID",
-    "NOMAD_GROUP_NAME",
-    NOMAD_ALLOCATION,
-    "K8S_POD_NAMESPACE",
-    "K8S_POD_NAME",
-    "K8S_POD_UID",
-];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
@@ -36,6 +24,8 @@ pub struct Record {
     pub is_partial: bool,
     /// The edits of our own plugins, in chain order.
     pub steps: Vec<Step>,
+    /// Those that a repeated ADD of the list has yet to reach.
+    pub unreached: Vec<Slot>,
     pub claimed: Option<ClaimTimes>,
     pub displaced: Vec<Displacement>,
     /// The chains that have been run on a runtime's behalf.
@@ -68,38 +58,24 @@ pub struct OwnMac {
     pub machine: String,
 }
 
-/// Where and when the container was last attached.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Placement {
-    pub origin: Origin,
-    pub added: Stamp,
-    /// The path of its network namespace. Paths are reused, so this proves nothing.
-    pub sandbox: String,
-    /// The namespace's cookie, which no other has in that boot.
-    pub cookie: Option<u64>,
-    /// The index of the host's end of its veth, if another plugin made that and it has no tag.
-    pub foreign_veth: Option<u32>,
-    /// The job or pod.
-    pub workload: BTreeMap<String, String>,
-}
-
-impl Placement {
-    pub fn note_workload(&mut self, args: &Args) {
-        const LONGEST: usize = 256;
-        for key in WORKLOAD_KEYS {
-            if let Some(value) = args.get(key) {
-                let value = value.chars().take(LONGEST).collect();
-                self.workload.insert(key.into(), value);
-            }
-        }
-    }
-}
-
-/// What one plugin asked for.
+/// What one entry of the list asked for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
-    pub plugin: String,
+    pub slot: Slot,
+    /// `None` for a plugin that a list can have only once, and where an older release wrote the step.
+    pub entry: Option<ListEntry>,
     pub edits: Vec<Edit>,
+}
+
+/// How far a call may go inside a container whose link exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mandate {
+    /// All that is there belongs to the container.
+    Heal,
+    /// An operator has asked for it to be put back.
+    Restore,
+    /// The runtime is at work on the whole list.
+    Add,
 }
 
 impl Record {
@@ -110,6 +86,7 @@ impl Record {
             dead_since: None,
             is_partial: false,
             steps: Vec::new(),
+            unreached: Vec::new(),
             claimed: None,
             displaced: Vec::new(),
             chains: Vec::new(),
@@ -136,19 +113,37 @@ impl Record {
         Spec::of(self.edits())
     }
 
-    /// None if the plugin has no step.
-    pub fn edits_of(&self, plugin: &str) -> &[Edit] {
-        let step = self.steps.iter().find(|step| step.plugin == plugin);
+    /// Those of all its entries in the list.
+    pub fn edits_of<'a>(&'a self, plugin: &'a str) -> impl Iterator<Item = &'a Edit> {
+        let steps = self
+            .steps
+            .iter()
+            .filter(move |step| step.slot.plugin == plugin);
+        steps.flat_map(|step| &step.edits)
+    }
+
+    /// None if the slot has no step.
+    pub fn edits_in(&self, slot: &Slot) -> &[Edit] {
+        let step = self.steps.iter().find(|step| step.slot == *slot);
         step.map_or(&[], |step| &step.edits)
+    }
+
+    pub fn edits_for(&self, parts: &[Part]) -> impl Iterator<Item = &Edit> {
+        self.edits().filter(|edit| parts.contains(&edit.part()))
+    }
+
+    pub fn may_write_inside(&self, mandate: Mandate) -> bool {
+        mandate != Mandate::Heal || self.rebuild.is_some()
     }
 
     pub fn has(&self, part: Part) -> bool {
         self.edits().any(|edit| edit.part() == part)
     }
 
-    /// Replaces a plugin's edits. It keeps its place in the chain, or else goes last. The one that
+    /// Replaces a slot's step. It keeps its place in the chain, or else goes last. The one that
     /// makes the interface comes first, since the others build on it.
-    pub fn set_edits(&mut self, plugin: &str, edits: Vec<Edit>) {
+    pub fn set_step(&mut self, new: Step) {
+        let edits = &new.edits;
         // An attachment has one set of leases and one interface, whichever plugins gave them.
         let takes_leases = edits.iter().any(|edit| edit.part() == Part::Leases);
         let makes_interface = edits.iter().any(Edit::makes_interface);
@@ -160,24 +155,106 @@ impl Record {
                 _ => true,
             });
         }
-        let place = self.steps.iter().position(|step| step.plugin == plugin);
-        self.steps.retain(|step| step.plugin != plugin);
+        let place = self.steps.iter().position(|step| step.slot == new.slot);
+        self.steps.retain(|step| step.slot != new.slot);
         let place = if makes_interface {
             0
         } else {
             place.unwrap_or(self.steps.len())
         };
-        let plugin = plugin.into();
-        self.steps.insert(place, Step { plugin, edits });
+        self.steps.insert(place, new);
         self.prune();
+    }
+
+    /// The same for a plugin that a list can have only once.
+    pub fn set_edits(&mut self, plugin: &str, edits: Vec<Edit>) {
+        let slot = Slot::first(plugin);
+        self.set_step(Step {
+            slot,
+            entry: None,
+            edits,
+        });
     }
 
     /// Replaces only a plugin's leases.
     pub fn set_leases(&mut self, plugin: &str, leases: Leases) {
-        let others = self.edits_of(plugin).iter();
-        let others = others.filter(|edit| edit.part() != Part::Leases).cloned();
-        let edits = [Edit::Lease(leases)].into_iter().chain(others).collect();
+        let others = self
+            .edits_of(plugin)
+            .filter(|edit| edit.part() != Part::Leases);
+        let edits = [Edit::Lease(leases)]
+            .into_iter()
+            .chain(others.cloned())
+            .collect();
         self.set_edits(plugin, edits);
+    }
+
+    /// For an ADD. What later plugins planned from values that this step changes goes, until they plan anew.
+    pub fn replan(&mut self, step: Step) {
+        let makes_interface = step.edits.iter().any(Edit::makes_interface);
+        let inside = |edits: &[Edit]| Spec::of(edits).link(&LinkId::Container).cloned();
+        let links =
+            makes_interface.then(|| inside(self.edits_in(&step.slot)).zip(inside(&step.edits)));
+        if let Some((old, new)) = links.flatten() {
+            if old
+                .networks()
+                .any(|one| !new.networks().any(|kept| kept.ip() == one.ip()))
+            {
+                self.forget_uses_of_addresses();
+            }
+            if (old.addresses, old.routes) != (new.addresses, new.routes) {
+                self.forget(&[Part::SourceRouting]);
+            }
+            if old.mtu != new.mtu {
+                self.forget(&[Part::Overrides]);
+            }
+        }
+        self.unreached.retain(|slot| *slot != step.slot);
+        self.set_step(step);
+    }
+
+    /// Forgets what leads to its addresses, which are about to change or lapse.
+    pub fn forget_uses_of_addresses(&mut self) {
+        self.forget(&[Part::Ports, Part::Forwarding]);
+        // A chain around this call sees to its own result.
+        if self.chains.is_empty() {
+            self.forget(&[Part::FinalResult]);
+        }
+    }
+
+    pub fn without(&self, parts: &[Part]) -> Self {
+        let mut record = self.clone();
+        record.forget(parts);
+        record
+    }
+
+    /// Notes what the kernel has made of the sysctls that have just been written. Returns whether that is news.
+    pub fn note_sysctls(&mut self, readings: &BTreeMap<String, Reading>) -> bool {
+        let mut is_news = false;
+        for edit in self.steps.iter_mut().flat_map(|step| &mut step.edits) {
+            let Edit::Override(overrides) = edit else {
+                continue;
+            };
+            for sysctl in &mut overrides.sysctls {
+                if let Some(Reading::Value(actual)) = readings.get(&sysctl.path)
+                    && !sysctl.is_met_by(actual)
+                {
+                    sysctl.kept_as = Some(actual.clone());
+                    is_news = true;
+                }
+            }
+        }
+        is_news
+    }
+
+    /// The record with other routing tables in place of those that `present` use for other addresses.
+    pub fn with_own_tables(&self, present: &[RoutingRule]) -> Self {
+        let mut record = self.clone();
+        for edit in record.steps.iter_mut().flat_map(|step| &mut step.edits) {
+            if let Edit::RouteBySource(routing) = edit {
+                routing.leave_shared_tables(present);
+            }
+        }
+        record
     }
 
     pub fn forget(&mut self, parts: &[Part]) {
@@ -189,7 +266,9 @@ impl Record {
 
     fn prune(&mut self) {
         self.steps.retain(|step| !step.edits.is_empty());
-        if self.ports().is_none() {
+        let steps = &self.steps;
+        (self.unreached).retain(|slot| steps.iter().any(|step| step.slot == *slot));
+        if !self.has(Part::Ports) {
             self.displaced.clear();
         }
     }
@@ -234,7 +313,8 @@ impl Record {
     /// Format 1 has every call as a program's.
     pub fn recognise_own_calls(&mut self, is_our_program: impl Fn(&Invocation) -> bool) {
         for call in self.chains.iter_mut().flat_map(|chain| &mut chain.calls) {
-            let has_edits = (self.steps.iter()).any(|step| step.plugin == call.configured.plugin);
+            let has_edits =
+                (self.steps.iter()).any(|step| step.slot.plugin == call.configured.plugin);
             call.in_process = call.in_process || (has_edits && is_our_program(&call.configured));
         }
     }
@@ -292,17 +372,26 @@ impl Record {
         })
     }
 
-    pub fn ports(&self) -> Option<&PortMappings> {
-        self.edits().rev().find_map(|edit| match edit {
+    fn published(&self) -> impl Iterator<Item = &PortMappings> {
+        self.edits().filter_map(|edit| match edit {
             Edit::Publish(ports) => Some(ports),
             _ => None,
         })
     }
 
+    pub fn ports(&self) -> Cow<'_, [PortMappings]> {
+        match Vec::from_iter(self.published()).as_slice() {
+            [] => Cow::default(),
+            &[only] => std::slice::from_ref(only).into(),
+            _ => self.spec().ports.into(),
+        }
+    }
+
     /// The ports that it asks for.
     pub fn host_ports(&self) -> impl Iterator<Item = HostPort> {
-        let routes = self.ports().into_iter().flat_map(PortMappings::routes);
-        routes.map(|(port, _)| port)
+        self.published()
+            .flat_map(PortMappings::routes)
+            .map(|(port, _)| port)
     }
 
     pub fn forwarding(&self) -> Option<&Forwarding> {

@@ -2,8 +2,6 @@
 
 use kernel::{Route, RoutingRule};
 
-use crate::{Mode, Problem};
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SourceRouting {
     pub rules: Vec<RoutingRule>,
@@ -15,45 +13,59 @@ pub struct SourceRouting {
 }
 
 impl SourceRouting {
-    /// `unwanted` are other routes that the interface is not to have.
-    pub(crate) fn problems(
-        &self,
-        routes: &[Route],
-        rules: &[RoutingRule],
-        unwanted: &[Route],
-        mode: Mode,
-    ) -> Vec<Problem> {
-        let missing = self.rules.iter().filter(|rule| !rules.contains(rule));
-        let mut problems = Vec::from_iter(missing.copied().map(Problem::RoutingRuleMissing));
-        let mut missing = self.routes.clone();
-        missing.retain(|route| !routes.iter().any(|one| route.is_met_by(one)));
-        let unwanted = [&self.moved, unwanted].concat();
-        problems.extend(route_problems(missing, routes, &unwanted, mode));
-        problems
-    }
-}
+    /// The lowest that is given out.
+    const FIRST_TABLE: u32 = 100;
 
-/// Unwanted routes go only while a link is being set up, or has lost routes as by going down. At other
-/// times they have been added on purpose. They go before the last missing one comes, so that a repair
-/// that is killed leaves a reason to go on.
-pub(crate) fn route_problems(
-    missing: Vec<Route>,
-    actual: &[Route],
-    unwanted: &[Route],
-    mode: Mode,
-) -> Vec<Problem> {
-    let mut problems = Vec::from_iter(missing.into_iter().map(Problem::RouteMissing));
-    let last = problems.pop();
-    if mode == Mode::Add || last.is_some() {
-        let is_unwanted = |one: &&Route| unwanted.iter().any(|route| route.is_met_by(one));
-        problems.extend(
-            actual
-                .iter()
-                .filter(is_unwanted)
-                .copied()
-                .map(Problem::StrayRoute),
-        );
+    /// Takes in that of a later entry of the list.
+    pub(crate) fn add(&mut self, later: Self) {
+        fn extend<T: PartialEq>(known: &mut Vec<T>, mut more: Vec<T>) {
+            more.retain(|one| !known.contains(one));
+            known.extend(more);
+        }
+        extend(&mut self.rules, later.rules);
+        extend(&mut self.routes, later.routes);
+        extend(&mut self.moved, later.moved);
     }
-    problems.extend(last);
-    problems
+
+    /// The first table that neither `present` nor its own rules lead to.
+    pub fn free_table(&self, present: &[RoutingRule]) -> u32 {
+        let is_free = |&table: &u32| {
+            present
+                .iter()
+                .chain(&self.rules)
+                .all(|one| one.table != table)
+        };
+        (Self::FIRST_TABLE..u32::MAX)
+            .find(is_free)
+            .unwrap_or(u32::MAX)
+    }
+
+    /// Whether the table has routes of these, and so is not one that the list has named.
+    pub fn fills(&self, table: u32) -> bool {
+        self.routes.iter().any(|route| route.table() == table)
+    }
+
+    /// A table that it has chosen, and that one of `present` uses for another address. In a new namespace,
+    /// the container's other networks choose theirs without knowing of these.
+    pub fn shared_table(&self, present: &[RoutingRule]) -> Option<u32> {
+        let mut others = present
+            .iter()
+            .filter(|one| one.source.is_some() && !self.rules.contains(one));
+        others
+            .find(|one| self.fills(one.table))
+            .map(|one| one.table)
+    }
+
+    /// Moves out of each such table.
+    pub fn leave_shared_tables(&mut self, present: &[RoutingRule]) {
+        while let Some(shared) = self.shared_table(present) {
+            let free = self.free_table(present);
+            for rule in self.rules.iter_mut().filter(|one| one.table == shared) {
+                rule.table = free;
+            }
+            for route in self.routes.iter_mut().filter(|one| one.table() == shared) {
+                *route = route.in_table(free);
+            }
+        }
+    }
 }

@@ -1,16 +1,16 @@
 //! The sum of an attachment's edits.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use cni::{CniResult, Invocation, LinkName};
 use ipnetwork::IpNetwork;
 use kernel::{Family, MAIN_TABLE, Mac};
-use netfilter::{Backend, Forwarding, PortMappings};
+use netfilter::{Backend, Forwarding, HostPort, PortMappings};
 
 use crate::{
-    Edit, FinalResult, Hold, Leases, LinkId, LinkKind, LinkSetting, LinkSpec, Overrides, Part,
-    RateLimits, Resource, Scope, SourceRouting, Stacked,
+    Edit, FinalResult, Hold, Leases, LinkId, LinkKind, LinkSetting, LinkSpec, Overrides,
+    RateLimits, SourceRouting, Stacked,
 };
 
 /// All that an attachment should have.
@@ -30,7 +30,8 @@ pub struct Spec {
     pub rate_limits: Option<RateLimits>,
     pub source_routing: Option<SourceRouting>,
     pub forwarding: Option<Forwarding>,
-    pub ports: Option<PortMappings>,
+    /// Those of each entry of the list that publishes any. No two share a host port.
+    pub ports: Vec<PortMappings>,
     pub final_result: Option<FinalResult>,
 }
 
@@ -63,14 +64,20 @@ impl Spec {
             Edit::Route(id, route) => self.edit_link(id, |link| link.routes.push(route)),
             Edit::Unroute(id, route) => self.edit_link(id, |link| link.unwanted_routes.push(route)),
             Edit::Override(overrides) => self.apply_overrides(overrides),
-            Edit::Limit(limits) => self.rate_limits = Some(limits),
+            Edit::Limit(limits) => self.rate_limits.get_or_insert_default().add(limits),
             Edit::RouteBySource(routing) => self.apply_source_routing(routing),
             Edit::IpForwarding(family) => drop(self.ip_forwarding.insert(family)),
             Edit::Masquerade(backend) => self.masquerade = Some(backend),
             Edit::KeepSource(subnets) => self.unmasqueraded = subnets,
             Edit::FilterSourceMac => self.filters_source_mac = true,
             Edit::Forward(forwarding) => self.forwarding = Some(forwarding),
-            Edit::Publish(ports) => self.ports = Some(ports),
+            Edit::Publish(ports) => {
+                self.ports
+                    .iter_mut()
+                    .for_each(|earlier| earlier.yield_to(&ports));
+                self.ports.retain(|earlier| !earlier.mappings.is_empty());
+                self.ports.push(ports);
+            }
             Edit::Finish(result) => self.final_result = Some(result),
         }
     }
@@ -88,16 +95,22 @@ impl Spec {
                 }
             });
         }
-        self.overrides = Some(overrides);
+        match &mut self.overrides {
+            Some(earlier) => earlier.add(overrides),
+            None => self.overrides = Some(overrides),
+        }
     }
 
     fn apply_source_routing(&mut self, routing: SourceRouting) {
         if self.makes_interface() && !routing.routes.is_empty() {
             self.edit_link(LinkId::Container, |link| {
-                link.routes.retain(|route| route.table() != MAIN_TABLE);
+                let moved = link
+                    .routes
+                    .extract_if(.., |route| route.table() == MAIN_TABLE);
+                link.moved_routes.extend(moved);
             });
         }
-        self.source_routing = Some(routing);
+        self.source_routing.get_or_insert_default().add(routing);
     }
 
     fn edit_link(&mut self, id: LinkId, edit: impl FnOnce(&mut LinkSpec)) {
@@ -114,6 +127,15 @@ impl Spec {
     pub fn link(&self, id: &LinkId) -> Option<&LinkSpec> {
         let found = self.links.iter().find(|(known, _)| known == id);
         found.map(|(_, link)| link)
+    }
+
+    pub(crate) fn link_ids(&self) -> impl Iterator<Item = &LinkId> {
+        self.links.iter().map(|(id, _)| id)
+    }
+
+    /// Each host port that it asks for, with where that leads.
+    pub fn port_routes(&self) -> impl Iterator<Item = (HostPort, SocketAddr)> {
+        self.ports.iter().flat_map(PortMappings::routes)
     }
 
     /// The link that making `id` makes too.
@@ -200,55 +222,5 @@ impl Spec {
     /// The shared link by which the container reaches the host.
     pub fn way_to_host(&self) -> Option<&LinkName> {
         self.gateway().map(|(name, _)| name).or(self.bridge())
-    }
-
-    /// The resources of `scope`, in the order in which they are built.
-    ///
-    /// The container's side comes after the rules and the tag, so that it sends nothing before what
-    /// restricts it is in place, and has no address that the host cannot see.
-    pub fn build_order(&self, scope: &Scope) -> Vec<Resource> {
-        let links = |fits: fn(&LinkId) -> bool| {
-            let ids = self.links.iter().map(|(id, _)| id);
-            let resources = [Resource::Link, Resource::Addresses, Resource::Routes];
-            ids.filter(move |id| fits(id))
-                .flat_map(move |id| resources.map(|resource| resource(id.clone())))
-        };
-        let mut order = vec![Resource::Leases];
-        order.extend(links(|id| {
-            matches!(id, LinkId::Shared(_) | LinkId::PeerOf(_))
-        }));
-        order.extend((self.ip_forwarding.iter()).map(|&family| Resource::IpForwarding(family)));
-        order.extend(links(|id| *id == LinkId::HostEnd));
-        // With no end on the host, it is this link that gets the tag.
-        let early = self.stacked().map(|_| Resource::Link(LinkId::Container));
-        order.extend(early.clone());
-        order.extend(self.rate_limits.as_ref().map(|_| Resource::RateLimits));
-        order.extend(scope.purposes().into_iter().map(Resource::Rules));
-        order.push(Resource::Tag);
-        order.extend(links(LinkId::is_in_container).filter(|one| Some(one) != early.as_ref()));
-        order.extend(self.overrides.as_ref().map(|_| Resource::Overrides));
-        order.extend((self.source_routing.as_ref()).map(|_| Resource::SourceRouting));
-        order.push(Resource::FinalResult);
-        order.retain(|resource| scope.contains(resource));
-        order
-    }
-
-    /// The parts whose rules cannot be changed into those of `next`, and have to go first.
-    pub fn superseded_by(&self, next: &Self) -> Vec<Part> {
-        let mut parts = Vec::new();
-        // No look at the rules would find a source in a zone that is no longer named.
-        if let (Some(old), Some(new)) = (&self.forwarding, &next.forwarding)
-            && old.zone.is_some()
-            && (&old.zone, &old.addresses) != (&new.zone, &new.addresses)
-        {
-            parts.push(Part::Forwarding);
-        }
-        // Conditions are reworded as they are loaded, so they cannot be compared word for word.
-        if let (Some(old), Some(new)) = (&self.ports, &next.ports)
-            && (&old.conditions_v4, &old.conditions_v6) != (&new.conditions_v4, &new.conditions_v6)
-        {
-            parts.push(Part::Ports);
-        }
-        parts
     }
 }

@@ -97,6 +97,9 @@ impl Display for Difference {
             Problem::RouteMissing(route) => format!("the route to {route} is missing from {name}"),
             Problem::StrayRoute(route) => format!("{name} still has the route to {route}"),
             Problem::RoutingRuleMissing(rule) => format!("the routing rule `{rule}` is missing"),
+            Problem::TableShared(table) => {
+                format!("{name} shares the routing table {table} with another address")
+            }
             Problem::ForwardingOff => match self.resource {
                 Resource::IpForwarding(family) => format!("{} is off", Setting::forwarding(family)),
                 _ => "forwarding is off".into(),

@@ -228,8 +228,9 @@ fn differences(edits: &[Edit], host: &Observed, mode: Mode) -> Vec<Difference> {
     let spec = Spec::of(edits);
     diff(
         &spec,
+        &spec,
         host,
-        &spec.build_order(&Scope::of(edits)),
+        &Scope::of(edits).build_order(&spec),
         IFNAME,
         mode,
     )
@@ -239,9 +240,16 @@ fn differences(edits: &[Edit], host: &Observed, mode: Mode) -> Vec<Difference> {
 fn converge(edits: &[Edit], host: &mut Observed, mode: Mode) -> Vec<Difference> {
     let spec = Spec::of(edits);
     let mut corrected = Vec::new();
-    for resource in spec.build_order(&Scope::of(edits)) {
+    for resource in Scope::of(edits).build_order(&spec) {
         'rounds: for _ in 0..4 {
-            for difference in diff(&spec, host, std::slice::from_ref(&resource), IFNAME, mode) {
+            for difference in diff(
+                &spec,
+                &spec,
+                host,
+                std::slice::from_ref(&resource),
+                IFNAME,
+                mode,
+            ) {
                 correct(host, &difference);
                 corrected.push(difference.clone());
                 if difference.unsettles_link() {

@@ -4,38 +4,30 @@
 //! [`Plan`] compares that with the host, lists the faults, and can apply
 //! the changes that remove them.
 
-mod bypass;
-mod conflicts;
+mod chain_name;
 mod error;
 mod fault;
 mod firewalld;
 pub mod gate;
-mod guard;
-mod handover;
 mod host;
 mod iptables;
-mod nft;
+pub mod nft;
 mod owner;
 mod plan;
-mod program;
-mod reference;
-mod reference_rules;
+pub mod program;
 mod ruleset;
-pub mod trace;
 mod wanted;
 
-pub use conflicts::PortConflict;
+pub use chain_name::ChainName;
 pub use error::{Error, Result};
 pub use fault::{ElementProblem, Fault, Role};
 pub use firewalld::{Source, answers as firewalld_answers};
-pub use guard::Guard;
 pub use host::Netfilter;
-pub use iptables::{ChainName, Containers, Expected, FilterRules, Flavour, SavedFilter, SavedRule};
+pub use iptables::{Containers, Expected, FilterRules, SavedFilter, SavedRule, Tool};
 pub use owner::{Owner, OwnerMarker, Purpose};
-pub use plan::Plan;
-pub use reference_rules::ReferenceRules;
+pub use plan::{Guard, Plan, PortConflict, ReferenceRules};
 pub use ruleset::Ruleset;
 pub use wanted::{
-    Backend, Forwarding, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage, PortMappings,
-    Protocol, Snat,
+    Backend, Flavour, Forwarding, HostPort, IngressPolicy, Mapping, MasqueradeMark, Passage,
+    PortMappings, Protocol, Snat,
 };

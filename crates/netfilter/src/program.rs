@@ -1,12 +1,12 @@
 use std::path::Path;
 use std::process::Command;
 
-pub(crate) use kernel::program::find;
+pub use kernel::program::find;
 
 use crate::{Error, Result};
 
 /// Runs a program that must succeed, and returns what it printed.
-pub(crate) fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String> {
+pub fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String> {
     // A listing of a large cluster's rules takes some hundred megabytes.
     const OUTPUT_LIMIT: usize = 1 << 30;
     let mut command = Command::new(program);

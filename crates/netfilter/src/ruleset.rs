@@ -80,13 +80,10 @@ impl Ruleset {
     }
 
     /// Publishes every port but those that are `lost` to another attachment.
-    pub fn ports(
-        id: &AttachmentId,
-        port_mappings: &PortMappings,
-        lost: &HashSet<HostPort>,
-    ) -> Self {
+    pub fn ports(id: &AttachmentId, all: &[PortMappings], lost: &HashSet<HostPort>) -> Self {
         let mut rules = Self::empty(Purpose::Ports);
-        for &target in &port_mappings.targets {
+        let targets = (all.iter()).flat_map(|one| one.targets.iter().map(move |&to| (one, to)));
+        for (port_mappings, target) in targets {
             let family = Family::of(target.ip());
             let mut routes: Vec<_> = port_mappings.routes_to(target.ip()).collect();
             let is_published = !routes.is_empty();
@@ -95,12 +92,18 @@ impl Ruleset {
             match port_mappings.backend {
                 Backend::Nftables if !routes.is_empty() => {
                     let share = nft::layout::ports(port_mappings, target, &routes);
-                    rules.nft.push(share);
+                    match rules.nft.iter_mut().find(|one| one.table == share.table) {
+                        Some(earlier) => earlier.absorb(share),
+                        None => rules.nft.push(share),
+                    }
                 }
                 Backend::Iptables(flavour) if !routes.is_empty() || !is_published => {
                     let tool = Tool { flavour, family };
                     let share = iptables::layout::ports(tool, id, port_mappings, target, &routes);
-                    rules.iptables.push(share);
+                    match rules.iptables.iter_mut().find(|one| one.tool == tool) {
+                        Some(earlier) => earlier.absorb(share),
+                        None => rules.iptables.push(share),
+                    }
                 }
                 _ => {}
             }
@@ -109,11 +112,9 @@ impl Ruleset {
     }
 
     /// `published` are the same attachment's ports.
-    pub fn forward(forwarding: &Forwarding, published: Option<&PortMappings>) -> Self {
-        let admitted = match published {
-            Some(ports) if forwarding.admits_published => ports.forwarded_to(),
-            _ => BTreeSet::new(),
-        };
+    pub fn forward(forwarding: &Forwarding, published: &[PortMappings]) -> Self {
+        let admitted = published.iter().filter(|_| forwarding.admits_published);
+        let admitted = BTreeSet::from_iter(admitted.flat_map(PortMappings::forwarded_to));
         let mut rules = Self::empty(Purpose::Forward);
         for (family, addresses) in by_family(&forwarding.addresses, |address| address) {
             for passage in &forwarding.passages {

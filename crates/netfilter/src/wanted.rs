@@ -1,14 +1,23 @@
 //! What an attachment asks of the firewall.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use cni::LinkName;
 use ipnetwork::IpNetwork;
 use kernel::Family;
+use serde::{Deserialize, Serialize};
 
-use crate::{ChainName, Flavour};
+use crate::ChainName;
+
+/// The two implementations of iptables. Each has rules of its own, and a packet must pass both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flavour {
+    Nft,
+    Legacy,
+}
 
 /// Where NAT rules go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +81,19 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// Narrows it to the families in which its port is not `taken`, and takes those. Returns false if
+    /// there are none.
+    pub fn take_free_ports(&mut self, taken: &mut HashSet<HostPort>) -> bool {
+        let ports = Family::BOTH
+            .into_iter()
+            .filter_map(|family| self.host_port_in(family));
+        let free = Vec::from_iter(ports.filter(|&port| taken.insert(port)));
+        if let [port] = free.as_slice() {
+            self.host_ip = Some(port.address);
+        }
+        !free.is_empty()
+    }
+
     /// The port that this takes in one family; none if its `hostIP` is of the other.
     pub fn host_port_in(&self, family: Family) -> Option<HostPort> {
         let address = self.host_ip.unwrap_or(family.everything().ip());
@@ -177,7 +199,17 @@ impl PortMappings {
         (routes.map(|(port, to)| (to.ip(), port.protocol, to.port()))).collect()
     }
 
-    pub(crate) fn conditions(&self, family: Family) -> &[String] {
+    pub fn has_conditions(&self) -> bool {
+        !(self.conditions_v4.is_empty() && self.conditions_v6.is_empty())
+    }
+
+    /// Gives up the host ports that `other` has. A mapping may keep one of its families.
+    pub fn yield_to(&mut self, other: &Self) {
+        let mut taken = HashSet::from_iter(other.routes().map(|(port, _)| port));
+        (self.mappings).retain_mut(|mapping| mapping.take_free_ports(&mut taken));
+    }
+
+    pub fn conditions(&self, family: Family) -> &[String] {
         family.pick(&self.conditions_v4, &self.conditions_v6)
     }
 }

@@ -1,4 +1,4 @@
-//! The types that formats 1 and 2 have in common. They have been released, and never change.
+//! The types that all formats have in common. They have been released, and never change.
 
 use std::net::IpAddr;
 use std::path::PathBuf;

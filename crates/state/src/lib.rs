@@ -7,8 +7,10 @@
 #[macro_use]
 mod convert;
 mod common;
+mod edits;
 mod format1;
-mod format2;
+mod format3;
+mod link_kind;
 mod migrate;
 
 use journal::{Disk, Error, Journal, Members, RealDisk, Result, Store};
@@ -29,7 +31,7 @@ impl<D: Disk + Clone> RecordFile<D> {
         let record = match journal.format() {
             _ if unknown.is_empty() => Ok(None),
             1 => take_format1(&mut unknown).map(Some),
-            _ => format2::take(&mut unknown).map(Some),
+            _ => format3::take(&mut unknown).map(Some),
         };
         let record = record.map_err(|error| Error::NewerFormat {
             path: journal.path().into(),
@@ -39,7 +41,7 @@ impl<D: Disk + Clone> RecordFile<D> {
     }
 
     pub fn write(&mut self, record: &Record) -> Result<()> {
-        let mut members = format2::members(record.clone())
+        let mut members = format3::members(record.clone())
             .map_err(|error| Error::on("write the journal", self.journal.path())(error.into()))?;
         members.extend(self.unknown.clone());
         self.journal.write(members)
@@ -49,7 +51,7 @@ impl<D: Disk + Clone> RecordFile<D> {
 fn take_format1(members: &mut Members) -> serde_json::Result<Record> {
     let old = format1::Record::take(members)?;
     // Kept through the migration, it would be read as something else.
-    match members.keys().find(|name| format2::defines(name)) {
+    match members.keys().find(|name| format3::defines(name)) {
         Some(name) => Err(serde::de::Error::custom(format_args!(
             "format 1 has no {name:?}"
         ))),

@@ -46,7 +46,7 @@ pub(crate) fn from_format1(old: old::Record) -> Record {
     for (plugin, edit) in edits {
         record.set_edits(plugin, Vec::from_iter(edit));
     }
-    if record.ports().is_some() {
+    if record.has(model::Part::Ports) {
         record.displaced = old.displaced.unwrap_or_default().convert();
         record.claimed = Some(claim_times(&record));
     }

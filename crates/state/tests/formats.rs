@@ -109,7 +109,7 @@ fn a_format_1_record_keeps_each_of_its_parts() -> Outcome {
             !at("/interface/ipam").is_null()
         );
         assert_eq!(
-            spec.ports.map_or(0, |one| one.mappings.len()),
+            spec.ports.first().map_or(0, |one| one.mappings.len()),
             count("/ports/mappings")
         );
         assert_eq!(record.displaced.len(), count("/displaced"));
@@ -123,7 +123,7 @@ fn a_format_1_record_keeps_each_of_its_parts() -> Outcome {
 
 #[test]
 fn reading_changes_nothing_and_the_first_write_migrates() -> Outcome {
-    for state in fixtures(1)? {
+    for state in fixtures(1)?.into_iter().chain(fixtures(2)?) {
         let bytes = fs::read(state.file())?;
         let record = state.record()?;
         assert_eq!(fs::read(state.file())?, bytes);
@@ -139,11 +139,13 @@ fn reading_changes_nothing_and_the_first_write_migrates() -> Outcome {
 }
 
 #[test]
-fn a_format_2_record_is_written_just_as_it_was_read() -> Outcome {
-    for state in fixtures(2)? {
-        let members = state.members()?;
+fn a_record_of_format_2_or_3_is_written_just_as_it_was_read() -> Outcome {
+    let stacked = r#"{"stacked":{"parent":"eth0","parent_side":"host","stacking":{"macvlan":"vepa"},"broadcast_queue":100}}"#;
+    let link = r#"{"link":{"driver":"macvlan","parent":["eth0","host"],"options":{"bcqueuelen":"100","mode":"vepa"}}}"#;
+    for state in fixtures(2)?.into_iter().chain(fixtures(3)?) {
+        let members = state.members()?.to_string().replace(stacked, link);
         state.write(&state.record()?)?;
-        assert_eq!(state.members()?, members);
+        assert_eq!(state.members()?.to_string(), members);
     }
     Ok(())
 }
@@ -184,10 +186,13 @@ fn a_member_that_only_format_2_has_is_refused_in_format_1() -> Outcome {
 #[test]
 fn an_unknown_edit_or_field_means_a_newer_format() -> Outcome {
     let id = json!({"network": "a", "container": "b", "ifname": "c", "later": 1});
+    let link = json!({"link": {"driver": "later", "parent": null, "options": {}}});
     for members in [
         json!({"plugin.later": {"place": 9, "edits": ["later"]}}),
+        json!({"plugin.later": {"place": 9, "edits": [{"make": ["container", link]}]}}),
         json!({"id": id}),
     ] {
+        assert_taken_for_newer(3, &members)?;
         assert_taken_for_newer(2, &members)?;
     }
     Ok(())

@@ -1,43 +1,42 @@
 //! ADD of a chain. A repeat returns the recorded result, once that holds again.
 
-use cni::{CniResult, IpConfig, Target};
+use cni::{Answer, CniResult, IpConfig, Target};
 use kernel::Namespace;
-use model::{Call, Chain, Mode, Part, Scope, moved_to};
+use model::{Call, Chain, Mode, Part, Record, Scope, moved_to};
 
-use super::delete::undo;
 use super::run::{OnFailure, Runner};
 use super::{List, recognise_own_calls, slot_of, take_over};
-use crate::add::refuse_bad_settings;
-use crate::attachment::{Attachment, Mandate};
-use crate::counters::{ListEntry, count_add};
-use crate::error::{best_effort, despite_the_disk};
-use crate::notes::Flag;
-use crate::reconcile::{self, Options};
-use crate::teardown::{self, Removal};
-use crate::transaction::Intent;
-use crate::{Action, Host, Result, events, liveness, placement, rules, sweep, tags};
+use crate::Result;
+use crate::attachment::phase::Phase;
+use crate::attachment::{Attachment, liveness, location, tags};
+use crate::error::best_effort;
+use crate::resources::rules;
+use crate::transition::{Write, placement};
 
-/// `input` is the result of the plugins before the chain.
-pub fn add(
-    host: &Host,
-    list: &List,
-    input: Option<CniResult>,
-    target: &Target,
-) -> Result<CniResult> {
-    let namespace = target.namespace()?;
+/// The chain that a list asks for. `input` is the result of the plugins before it.
+pub(crate) fn wanted(list: &List, input: Option<CniResult>) -> Result<Chain> {
     let mut wanted = Chain::new(input, list.plugins.clone());
     recognise_own_calls(&mut wanted, list.builtins)?;
-    refuse_bad_settings(host, target)?;
-    let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
-    attachment.mandate = Mandate::Add;
-    let start = begin(&mut attachment, &wanted, target, &namespace)?;
+    Ok(wanted)
+}
+
+/// Returns the chain's place in the record, once `answer` has taken its result.
+pub(crate) fn run(
+    attachment: &mut Attachment,
+    list: &List,
+    wanted: Chain,
+    target: &Target,
+    namespace: &Namespace,
+    answer: Answer,
+) -> Result<usize> {
+    let start = begin(attachment, &wanted, target, namespace)?;
     let mut runner = Runner {
         slot: slot_of(&attachment.record.chains, &wanted),
-        attachment: &mut attachment,
+        attachment,
         target,
-        namespace: &namespace,
+        namespace,
         builtins: list.builtins,
-        intent: Intent::Add,
+        mode: Mode::Add,
         chain: wanted,
     };
     let outcome = match start {
@@ -45,25 +44,17 @@ pub fn add(
         Start::InUse => replace(&mut runner, list, OnFailure::GoOn),
         Start::Fresh => replace(&mut runner, list, OnFailure::Stop),
     };
-    match outcome {
-        Ok(result) => {
-            events::log(host, Action::Add, target, list.name);
-            count_add(runner.attachment, ListEntry::Chain(runner.slot));
-            sweep::after_add(attachment);
-            Ok(result)
-        }
-        Err(error) => {
-            let undone = if start == Start::Fresh {
-                abandon(&mut runner)
-            } else {
-                Ok(())
-            };
+    match outcome.and_then(|result| Ok(answer(&result)?)) {
+        Ok(()) => Ok(runner.slot),
+        Err(error) if start == Start::Fresh => {
+            let undone = abandon(&mut runner);
             if undone.is_err() {
                 // No repair may complete what the runtime knows to have failed.
-                Flag::Deleted.set(&runner.attachment.key);
+                runner.attachment.enter(Phase::Deleting)?;
             }
             Err(error.after_undoing(undone))
         }
+        Err(error) => Err(error),
     }
 }
 
@@ -87,7 +78,7 @@ fn begin(
     let (host, ifname) = (attachment.host, &target.id.ifname);
     let before = attachment.record.clone();
     let was_deleted = attachment.is_deleted();
-    let was_here = placement::is_placed_in(attachment, &target.sandbox, Some(namespace))?;
+    let was_here = location::is_placed_in(attachment, &target.sandbox, Some(namespace))?;
     let makes_interface = wanted
         .input
         .as_ref()
@@ -99,11 +90,11 @@ fn begin(
         && (was_here || before.placement.cookie == attachment.record.placement.cookie);
     if makes_interface && !has_begun && !has_link && ifname != "lo" {
         // Undoing a failed ADD would have a foreign plugin delete it by name.
-        placement::refuse_foreign_interface(attachment, namespace)?;
+        location::refuse_foreign_interface(attachment, namespace)?;
     }
-    Flag::Deleted.clear(&attachment.key);
+    attachment.enter(Phase::Added)?;
     if makes_interface && !was_alive {
-        teardown::start_new_life(attachment, Intent::Add)?;
+        placement::start_new_life(attachment, Mode::Add)?;
     }
 
     let chains = &attachment.record.chains;
@@ -133,7 +124,7 @@ fn begin(
 
 fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     let record = &mut runner.attachment.record;
-    let claim = (record.claimed, record.displaced.clone());
+    let (claimed, displaced) = (record.claimed, record.displaced.clone());
     let names = Vec::from_iter(
         runner
             .chain
@@ -150,13 +141,12 @@ fn repeat(runner: &mut Runner, list: &List) -> Result<CniResult> {
     runner.refresh();
     if let Err(error) = restore(runner) {
         // Any ports that it has just taken go back.
-        (
-            runner.attachment.record.claimed,
-            runner.attachment.record.displaced,
-        ) = claim;
-        let options = Options::new(Mode::Repair, Some(runner.namespace));
-        let undone = despite_the_disk(runner.attachment.save())
-            .and_then(|()| reconcile::converge(runner.attachment, &scope, options)?.into_result());
+        let former = Record {
+            claimed,
+            displaced,
+            ..runner.attachment.record.clone()
+        };
+        let undone = runner.go_to(former, &scope, Write::IfPossible);
         return Err(error.after_undoing(undone));
     }
     let result = runner
@@ -187,6 +177,18 @@ fn replace(runner: &mut Runner, list: &List, on_failure: OnFailure) -> Result<Cn
         retire(runner, &old)?;
     }
     let result = runner.run_pending(on_failure, Vec::new())?;
+    // The old chain may have had a plugin more often.
+    let record = &runner.attachment.record;
+    let next = record.without_unreached(|name| list.plugins.iter().any(|one| one.plugin == name));
+    if next != *record {
+        let scope = Scope::of(
+            record
+                .unreached
+                .iter()
+                .flat_map(|slot| record.edits_in(slot)),
+        );
+        runner.go_to(next, &scope, Write::Save)?;
+    }
     runner.finish(list.name, result.clone(), list.repair)?;
     Ok(result)
 }
@@ -200,6 +202,8 @@ fn retire(runner: &mut Runner, old: &Chain) -> Result<()> {
     if let Some(recorded) = runner.attachment.record.chains.get_mut(runner.slot) {
         *recorded = ending;
     }
+    let is_of_the_chain = |name: &str| old.calls.iter().any(|call| call.configured.plugin == name);
+    (runner.attachment.record).expect_again(|slot, _| is_of_the_chain(&slot.plugin));
     runner.attachment.commit()?;
 
     let wanted = runner.chain.calls.clone();
@@ -212,17 +216,8 @@ fn retire(runner: &mut Runner, old: &Chain) -> Result<()> {
     if has_foreign_maker {
         runner.withdraw_rules()?;
     }
-    let removal = Removal::of(&runner.target.sandbox);
     // If something of it is in the way, the ADD that follows will say so.
-    best_effort(undo(
-        runner.attachment,
-        old,
-        |_, call| !stays(call),
-        runner.builtins,
-        &removal,
-        &[],
-    ));
-    Flag::Deleted.clear(&runner.attachment.key);
+    best_effort(runner.undo(old, |_, call| !stays(call)));
     Ok(())
 }
 
@@ -262,20 +257,10 @@ fn abandon(runner: &mut Runner) -> Result<()> {
     let Some(chain) = runner.attachment.record.chains.get(runner.slot).cloned() else {
         return Ok(());
     };
-    let removal = Removal::of(&runner.target.sandbox);
-    undo(
-        runner.attachment,
-        &chain,
-        |_, _| true,
-        runner.builtins,
-        &removal,
-        &[],
-    )?;
+    runner.undo(&chain, |_, _| true)?;
     runner.attachment.record.chains.truncate(runner.slot);
     if runner.slot == 0 {
         runner.attachment.record.forget(&[Part::FinalResult]);
     }
-    // The plugins before the chain still stand.
-    Flag::Deleted.clear(&runner.attachment.key);
     runner.attachment.save()
 }

@@ -3,25 +3,17 @@
 //! Neighbouring plugins of ours run in this process, as one transaction. Foreign ones are programs:
 //! they say what has drifted through CHECK, and are repaired by DEL and ADD.
 
-mod add;
-mod asking;
-mod delete;
+pub(crate) mod add;
+pub(crate) mod delete;
+pub mod replay;
 mod run;
-mod verify;
+pub mod verify;
 
-use cni::{Invocation, Verb};
-use kernel::Release;
+use cni::Invocation;
 use model::{Chain, Definition};
 
-pub use add::add;
-pub(crate) use asking::asking_for;
-pub use delete::delete;
-pub(crate) use delete::{remove_shaping_of, undo_all};
-pub use verify::check;
-pub(crate) use verify::{drift, repair, unfinished_repair};
-
-use crate::error::Failures;
-use crate::{Result, readiness};
+use crate::Result;
+use crate::host::store;
 
 /// The plugins that this program can run in its own process.
 pub type Builtins = &'static [&'static Definition];
@@ -36,19 +28,6 @@ pub struct List {
     pub builtins: Builtins,
 }
 
-pub fn status(list: &List) -> Result<()> {
-    list.plugins.iter().try_for_each(readiness::status_of)
-}
-
-/// Each plugin gets its GC although another fails.
-pub fn collect_garbage(list: &List) -> Result<()> {
-    let mut failures = Failures::default();
-    for plugin in &list.plugins {
-        failures.keep(plugin.call(Verb::Gc, None, None, &[]));
-    }
-    failures.into_result()
-}
-
 fn definition_of(plugin: &Invocation, builtins: Builtins) -> Option<&'static Definition> {
     builtins
         .iter()
@@ -56,15 +35,10 @@ fn definition_of(plugin: &Invocation, builtins: Builtins) -> Option<&'static Def
         .find(|one| one.name == plugin.plugin)
 }
 
-/// Whether the plugin's file is of this release, so that this program can do its work.
-pub(crate) fn is_our_program(plugin: &Invocation) -> Result<bool> {
-    Ok(Release::of(&plugin.locate()?)? == Release::This)
-}
-
 /// The definition to use in place of the plugin's file. Fails if there is no file.
 fn own_definition(plugin: &Invocation, builtins: Builtins) -> Result<Option<&'static Definition>> {
     match definition_of(plugin, builtins) {
-        Some(definition) => Ok(is_our_program(plugin)?.then_some(definition)),
+        Some(definition) => Ok(store::is_our_program(plugin)?.then_some(definition)),
         None => Ok(plugin.locate().map(|_| None)?),
     }
 }

@@ -2,17 +2,21 @@
 
 use cni::{CniResult, Invocation, Target, Verb};
 use kernel::{LinkChange, Namespace};
-use model::{Chain, Definition, Edit, Mode, Part, Scope, Step};
+use model::{Call, Chain, Definition, Edit, Mode, Part, Record, Scope, Step};
 
-use super::{Builtins, asking_for, own_definition};
+use super::{Builtins, own_definition};
+use crate::Result;
 use crate::attachment::Attachment;
+use crate::chain::delete::Undoing;
+use crate::chain::replay;
 use crate::error::{Failures, best_effort};
-use crate::notes::Flag;
-use crate::reconcile::{self, Options};
-use crate::request::Request;
-use crate::resources::final_result;
-use crate::transaction::{Intent, Sync, Transaction};
-use crate::{Result, placement, rebuild, settings, teardown};
+use crate::host::settings;
+use crate::planning::asking;
+use crate::planning::request::Request;
+use crate::resources::interface::Wait;
+use crate::resources::{Options, final_result};
+use crate::steps::add::{Durability, Transaction};
+use crate::transition::{Write, calls, placement};
 
 /// One chain of a locked attachment.
 pub(super) struct Runner<'a, 'h> {
@@ -20,7 +24,7 @@ pub(super) struct Runner<'a, 'h> {
     pub target: &'a Target,
     pub namespace: &'a Namespace,
     pub builtins: Builtins,
-    pub intent: Intent,
+    pub mode: Mode,
     /// Its place in the record.
     pub slot: usize,
     pub chain: Chain,
@@ -56,7 +60,7 @@ impl Runner<'_, '_> {
     }
 
     pub fn environment(&self) -> Vec<(&'static str, String)> {
-        Vec::from_iter((self.intent == Intent::Repair).then(|| (settings::REPAIRING, "1".into())))
+        Vec::from_iter((self.mode == Mode::Repair).then(|| (settings::REPAIRING, "1".into())))
     }
 
     pub fn has_interface(&self) -> Result<bool> {
@@ -111,7 +115,7 @@ impl Runner<'_, '_> {
                 _ => break,
             }
             // A repair sees to each by itself.
-            if self.intent == Intent::Repair {
+            if self.mode == Mode::Repair {
                 break;
             }
         }
@@ -131,10 +135,10 @@ impl Runner<'_, '_> {
         let is_recorded = |one: &&Definition| {
             !one.part.gives_addresses()
                 && !one.part.is_an_adjustment()
-                && !record.edits_of(one.name).is_empty()
+                && record.edits_of(one.name).next().is_some()
         };
         // Planning anew could come out otherwise, under a repair's own settings.
-        let is_as_it_was = self.intent == Intent::Repair
+        let is_as_it_was = self.mode == Mode::Repair
             && definitions.iter().all(is_recorded)
             && self.has_former_addresses(first);
 
@@ -142,12 +146,10 @@ impl Runner<'_, '_> {
         let former_mac = former.and_then(|one| one.inside(&self.target.id.ifname)?.ethernet());
         let mut requests = Vec::new();
         for (call, definition) in self.chain.calls.iter().skip(first).zip(definitions) {
-            let request =
-                self.request_of(definition, &call.configured, self.intent, previous.as_ref())?;
-            requests.push(Request {
-                former_mac,
-                ..request
-            });
+            let mut request =
+                self.request_of(definition, &call.configured, self.mode, previous.as_ref())?;
+            request.former_mac = former_mac;
+            requests.push(request);
         }
         for call in self
             .chain
@@ -167,8 +169,11 @@ impl Runner<'_, '_> {
                 args: self.args_of(first),
                 ..self.target.clone()
             };
-            Transaction::new(self.attachment, target, Some(self.namespace), self.intent)
-                .run(requests, Sync::Later)?
+            Transaction::new(self.attachment, target, Some(self.namespace), self.mode).run(
+                requests,
+                Durability::Later,
+                &|_| Ok(()),
+            )?
         };
         for (call, result) in self.chain.calls.iter_mut().skip(first).zip(results) {
             call.result = Some(result);
@@ -200,7 +205,7 @@ impl Runner<'_, '_> {
         let mut result = None;
         if let Some(asking) = former
             .as_ref()
-            .and_then(|former| asking_for(&configured, former, ifname))
+            .and_then(|former| asking::asking_for(&configured, former, ifname))
         {
             result = best_effort(self.send_add(place, &asking, previous.as_ref()));
             if result.is_none() {
@@ -209,7 +214,6 @@ impl Runner<'_, '_> {
                     asking.call(Verb::Del, Some(target), None, environment)
                 };
                 best_effort(self.attachment.delegate(&self.environment(), undo));
-                Flag::Deleted.clear(&self.attachment.key);
             }
         }
         let mut result = match result {
@@ -217,7 +221,7 @@ impl Runner<'_, '_> {
             None => self
                 .send_add(place, &configured, previous.as_ref())
                 .or_else(|error| {
-                    rebuild::excuse(
+                    replay::excuse(
                         self.attachment,
                         &configured,
                         target,
@@ -279,7 +283,7 @@ impl Runner<'_, '_> {
         let is_a_rule = |edit: &Edit| matches!(edit.part(), Part::Forwarding | Part::Ports);
         let mut steps = self.attachment.record.steps.clone();
         steps.retain(|step| step.edits.iter().all(is_a_rule));
-        teardown::withdraw_rules(self.attachment)?;
+        calls::withdraw(self.attachment, Record::forget_uses_of_addresses)?;
         Ok(steps)
     }
 
@@ -289,12 +293,27 @@ impl Runner<'_, '_> {
             return Ok(());
         }
         let scope = Scope::of(withdrawn.iter().flat_map(|step| &step.edits));
-        for Step { plugin, edits } in withdrawn.drain(..) {
-            self.attachment.record.set_edits(&plugin, edits);
-        }
-        self.save()?;
+        self.note();
+        let mut next = self.attachment.record.clone();
+        withdrawn.drain(..).for_each(|step| next.set_step(step));
+        self.go_to(next, &scope, Write::Save)
+    }
+
+    /// A transition that takes nothing from other attachments.
+    pub fn go_to(&mut self, next: Record, scope: &Scope, write: Write) -> Result<()> {
         let options = Options::new(Mode::Repair, Some(self.namespace));
-        reconcile::converge(self.attachment, &scope, options)?.into_result()
+        calls::to(self.attachment, next, options, scope, write)?.into_result()
+    }
+
+    /// DEL of the chosen calls of `chain`, for a container that goes on.
+    pub fn undo(&mut self, chain: &Chain, is_chosen: impl Fn(usize, &Call) -> bool) -> Result<()> {
+        let undoing = Undoing {
+            builtins: self.builtins,
+            sandbox: &self.target.sandbox,
+            environment: &self.environment(),
+            wait: Wait::UntilFreed,
+        };
+        undoing.undo(self.attachment, chain, is_chosen)
     }
 
     /// Records the chain's result, so that it survives a power cut.
@@ -311,7 +330,7 @@ impl Runner<'_, '_> {
         &self,
         definition: &Definition,
         plugin: &Invocation,
-        intent: Intent,
+        mode: Mode,
         previous: Option<&CniResult>,
     ) -> Result<Request> {
         let target = Target {
@@ -323,7 +342,7 @@ impl Runner<'_, '_> {
             definition,
             &plugin.config()?,
             &target,
-            intent,
+            mode,
         );
         let mut request = request.map_err(|error| {
             error.code.because(format_args!(

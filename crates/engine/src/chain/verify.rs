@@ -7,26 +7,17 @@ use cni::{CniResult, Environment, Target};
 use kernel::Namespace;
 use model::{Chain, Difference, Edit, Mode, Part, Problem, Resource, Scope, moved_to};
 
-use super::delete::undo;
 use super::run::{OnFailure, Runner};
 use super::{Builtins, List, definition_of, recognise_own_calls, slot_of, take_over};
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, ends, inside};
 use crate::error::{Failures, best_effort};
-use crate::notes::Flag;
-use crate::reconcile::{self, Options};
-use crate::teardown::Removal;
-use crate::transaction::Intent;
-use crate::{Error, Host, Repair, Result, check as plain, inside, liveness, placement, rebuild};
+use crate::host::events;
+use crate::resources::Options;
+use crate::steps::check as step;
+use crate::transition::{self, linux, placement};
+use crate::{Error, Result};
 
-pub fn check(host: &Host, list: &List, previous: &CniResult, target: &Target) -> Result<()> {
-    let namespace = target.namespace()?;
-    let mut attachment = Attachment::lock(host, &target.id)?.readable()?;
-    let mode = plain::mode_of(&attachment, target);
-    let outcome = check_locked(&mut attachment, list, previous, target, &namespace, mode);
-    plain::conclude(&mut attachment, target, &namespace, mode, outcome)
-}
-
-fn check_locked(
+pub(crate) fn check(
     attachment: &mut Attachment,
     list: &List,
     previous: &CniResult,
@@ -50,7 +41,7 @@ fn check_locked(
         target,
         namespace,
         builtins: list.builtins,
-        intent: Intent::Repair,
+        mode: Mode::Repair,
         slot,
         chain: presumed,
     };
@@ -76,7 +67,7 @@ fn check_locked(
         return failures.into_result();
     };
     let ifname = &target.id.ifname;
-    plain::require_addresses(&previous.addresses_of(ifname), &result.addresses_of(ifname))?;
+    step::require_addresses(&previous.addresses_of(ifname), &result.addresses_of(ifname))?;
     // Later plugins may have added to the result. After a repair, only ours names the links as they are.
     let is_named = |ours: &cni::Interface| {
         let mut theirs = previous.interfaces.iter();
@@ -90,7 +81,7 @@ fn check_locked(
 }
 
 /// A repair that could not run every plugin again.
-pub(crate) fn unfinished_repair(chain: &Chain) -> Option<Difference> {
+pub fn unfinished_repair(chain: &Chain) -> Option<Difference> {
     let plugin = chain.pending()?.configured.plugin.clone();
     Some(Difference::unnamed(
         Resource::Delegate,
@@ -110,14 +101,14 @@ fn for_each_chain(
         if let Some(chain) = attachment.record.chains.get(slot).cloned()
             && let Some(result) = chain.latest_result().cloned()
         {
-            let intent = Intent::Repair;
+            let mode = Mode::Repair;
             work(
                 &mut Runner {
                     attachment,
                     target,
                     namespace,
                     builtins,
-                    intent,
+                    mode,
                     slot,
                     chain,
                 },
@@ -128,7 +119,7 @@ fn for_each_chain(
 }
 
 /// What the foreign plugins find wrong, or why they could not look.
-pub(crate) fn drift(attachment: &mut Attachment, namespace: &Namespace) -> Vec<Difference> {
+pub fn drift(attachment: &mut Attachment, namespace: &Namespace) -> Vec<Difference> {
     let mut reports = Vec::new();
     for_each_chain(attachment, namespace, &[], |runner, result| {
         match runner.foreign_drift(&result, Mode::Check) {
@@ -140,32 +131,26 @@ pub(crate) fn drift(attachment: &mut Attachment, namespace: &Namespace) -> Vec<D
     reports.into_iter().map(difference).collect()
 }
 
-/// For an attachment whose own resources have been seen to.
+/// For an attachment whose own resources have been seen to. Returns what it has repaired, and what it could not.
 pub(crate) fn repair(
     attachment: &mut Attachment,
     namespace: &Namespace,
     builtins: Builtins,
-    outcome: &mut Repair,
-) {
+) -> (Vec<String>, Vec<Error>) {
+    let (mut repaired, mut remaining) = (Vec::new(), Vec::new());
     for_each_chain(attachment, namespace, builtins, |runner, result| {
-        for repaired in [
+        for outcome in [
             runner.adopt(&result),
             runner.check_foreign(&result, Mode::Repair),
         ] {
-            match repaired {
-                Ok(repaired) => outcome.repaired.extend(repaired),
-                Err(error) if runner.attachment.may_write_inside() => {
-                    outcome.remaining.push(error.to_string())
-                }
-                Err(error) => {
-                    let rest = error.without_changes(&mut Vec::new()).err();
-                    outcome
-                        .remaining
-                        .extend(rest.map(|error| error.to_string()));
-                }
+            match outcome {
+                Ok(words) => repaired.extend(words),
+                Err(error) if runner.attachment.may_write_inside() => remaining.push(error),
+                Err(error) => remaining.extend(error.without_changes(&mut Vec::new()).err()),
             }
         }
     });
+    (repaired, remaining)
 }
 
 /// What is wrong with the foreign plugins' work.
@@ -237,9 +222,9 @@ impl Runner<'_, '_> {
         for call in self.chain.calls.iter().filter(|call| call.in_process) {
             if let Some(definition) = definition_of(&call.configured, self.builtins) {
                 let request =
-                    self.request_of(definition, &call.configured, Intent::Repair, Some(&result))?;
+                    self.request_of(definition, &call.configured, Mode::Repair, Some(&result))?;
                 let options = Options::new(mode, Some(self.namespace));
-                failures.keep(plain::check_plugin(
+                failures.keep(step::check_plugin(
                     self.attachment,
                     &request,
                     self.target,
@@ -283,13 +268,8 @@ impl Runner<'_, '_> {
     }
 
     fn examine(&mut self, result: &CniResult, mode: Mode) -> Result<Findings> {
-        let end = self
-            .attachment
-            .record
-            .edits()
-            .filter(|edit| edit.part() == Part::FinalResult);
-        let scope = Scope::of(end);
-        let mut differences = reconcile::compare(
+        let scope = Scope::of(self.attachment.record.edits_for(&[Part::FinalResult]));
+        let mut differences = transition::compare(
             self.attachment,
             &scope,
             Options::new(mode, Some(self.namespace)),
@@ -325,12 +305,12 @@ impl Runner<'_, '_> {
             return findings.into_result().map(|()| words);
         }
         let repaired = self.run_again(&made)?;
-        plain::log_repair(self.attachment, &words);
+        events::log_repair(self.attachment.host, &self.attachment.record, &words);
         let ifname = &self.target.id.ifname;
         let former = made
             .latest_result()
             .map(|former| former.addresses_of(ifname));
-        plain::require_addresses(&former.unwrap_or_default(), &repaired.addresses_of(ifname))?;
+        step::require_addresses(&former.unwrap_or_default(), &repaired.addresses_of(ifname))?;
         self.examine(&repaired, Mode::Check)?
             .into_result()
             .map(|()| words)
@@ -360,7 +340,7 @@ impl Runner<'_, '_> {
         if !self.has_interface()? {
             // Under another name, it still works.
             if let Some(link) = self.attachment.link()?
-                && liveness::leads_into(self.attachment.host, &link, self.namespace)?
+                && ends::leads_into(self.attachment.host, &link, self.namespace)?
             {
                 return Ok(());
             }
@@ -385,7 +365,7 @@ impl Runner<'_, '_> {
         let withdrawn = if keeps_interface {
             Vec::new()
         } else {
-            rebuild::begin(self.attachment, self.namespace)?;
+            linux::begin_rebuild(self.attachment, self.namespace)?;
             self.withdraw_rules()?
         };
 
@@ -397,17 +377,8 @@ impl Runner<'_, '_> {
                     .get(place)
                     .is_some_and(|call| call.result.is_none())
         };
-        let (removal, environment) = (Removal::of(&self.target.sandbox), self.environment());
         // If something is in the way, the ADD that follows will say so.
-        best_effort(undo(
-            self.attachment,
-            made,
-            is_due,
-            self.builtins,
-            &removal,
-            &environment,
-        ));
-        Flag::Deleted.clear(&self.attachment.key);
+        best_effort(self.undo(made, is_due));
 
         let result = self.run_pending(OnFailure::GoOn, withdrawn)?;
         let ends =
@@ -416,7 +387,7 @@ impl Runner<'_, '_> {
                 .steps
                 .iter()
                 .find_map(|step| match step.edits.as_slice() {
-                    [Edit::Finish(end)] => Some((step.plugin.clone(), end.repair)),
+                    [Edit::Finish(end)] => Some((step.slot.plugin.clone(), end.repair)),
                     _ => None,
                 });
         match ends {

@@ -1,18 +1,20 @@
 //! Addresses, on the container's interface and on its gateway's link.
 
+use ipnetwork::IpNetwork;
 use kernel::sysctl::Setting;
 use kernel::{Family, LinkChange};
 use model::{Difference, LinkId, Mode, Problem};
 
-use super::{Found, Kernel, link, refusal, stacked};
+use super::{Found, Site, link, refusal, stacked};
 use crate::Result;
+use crate::attachment::Attachment;
 
-pub(super) fn observe(kernel: &mut Kernel, id: &LinkId) -> Result<()> {
+pub(super) fn observe(site: &mut Site, id: &LinkId) -> Result<()> {
     let Some(Found {
         socket,
         link,
         wanted,
-    }) = kernel.found(id)
+    }) = site.found(id)
     else {
         return Ok(());
     };
@@ -20,12 +22,12 @@ pub(super) fn observe(kernel: &mut Kernel, id: &LinkId) -> Result<()> {
     for family in wanted.families() {
         addresses.extend(socket.addresses_of(link, family)?);
     }
-    kernel.observed.addresses.insert(id.clone(), addresses);
+    site.observed.addresses.insert(id.clone(), addresses);
     Ok(())
 }
 
 pub(super) fn correct(
-    kernel: &Kernel,
+    site: &Site,
     id: &LinkId,
     found: &Found,
     difference: &Difference,
@@ -42,9 +44,9 @@ pub(super) fn correct(
         }
         Problem::AddressMissing(address) => {
             if id.is_in_container() && address.network.is_ipv6() {
-                link::configure(kernel, id, &ipv6_settings(&link.name))?;
+                link::configure(site, id, &ipv6_settings(&link.name))?;
             }
-            if kernel.options.mode == Mode::Add && link.is_bridge() && link.mac.is_assignable() {
+            if site.options.mode == Mode::Add && link.is_bridge() && link.mac.is_assignable() {
                 // Containers will remember it, so it must not follow the bridge's ports.
                 socket.change(link, LinkChange::Mac(link.mac))?;
             }
@@ -65,4 +67,16 @@ fn ipv6_settings(link: &str) -> [Setting; 4] {
         (link, "ndisc_notify", true),
     ];
     settings.map(|(link, name, on)| Setting::of_link(Family::V6, link, name, on))
+}
+
+pub(super) fn remove(
+    site: &mut Site,
+    attachment: &Attachment,
+    id: &LinkId,
+    address: IpNetwork,
+) -> Result<()> {
+    let found = site.look_for(attachment, id)?;
+    Ok(found.map_or(Ok(()), |(socket, link)| {
+        socket.remove_address(&link, address)
+    })?)
 }

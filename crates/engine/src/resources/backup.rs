@@ -8,7 +8,8 @@ use kernel::Mac;
 use model::LinkSetting;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, notes};
+use crate::Result;
+use crate::host::notes;
 
 /// The longest that a filesystem takes.
 const NAME_LIMIT: usize = 255;

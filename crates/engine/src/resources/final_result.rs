@@ -7,39 +7,39 @@ use cni::CniResult;
 use kernel::{Link, Namespace};
 use model::{FinalResult, Tag};
 
-use super::Kernel;
-use crate::attachment::Attachment;
+use super::Site;
+use crate::Result;
+use crate::attachment::{Attachment, ends, tags};
 use crate::error::despite_the_disk;
-use crate::{Result, liveness, tags};
 
-pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> {
-    let Some(namespace) = kernel.options.namespace else {
+pub(super) fn observe(site: &mut Site, attachment: &Attachment) -> Result<()> {
+    let Some(namespace) = site.options.namespace else {
         return Ok(());
     };
-    let (host, placement) = (kernel.host, &attachment.record.placement);
+    let (host, placement) = (site.host, &attachment.record.placement);
     let is_elsewhere = match attachment.link()? {
-        Some(link) => !liveness::leads_into(host, &link, namespace)?,
+        Some(link) => !ends::leads_into(host, &link, namespace)?,
         // Our own missing link is reported as such.
-        None if kernel.options.adoption.is_some() || kernel.spec.makes_interface() => false,
+        None if site.options.adoption.is_some() || site.spec.makes_interface() => false,
         None => {
             placement.origin.boot_id != host.here.boot_id
                 || placement.cookie != namespace.route_socket().cookie()?
         }
     };
-    let addresses = liveness::addresses_inside(namespace, &attachment.record.id.ifname)?;
+    let addresses = ends::addresses_inside(namespace, &attachment.record.id.ifname)?;
     let named = namespace
         .route_socket()
         .link_named(&attachment.record.id.ifname)?;
-    kernel.observed.lacks_foreign_interface = !kernel.spec.makes_interface()
+    site.observed.lacks_foreign_interface = !site.spec.makes_interface()
         && named.is_none()
         && attachment.link()?.is_none()
-        && kernel
+        && site
             .spec
             .final_result
             .as_ref()
             .is_some_and(|end| !end.addresses.is_empty());
-    kernel.observed.attached_elsewhere = is_elsewhere.then(|| placement.sandbox.clone());
-    kernel.observed.interface_addresses = Some(addresses);
+    site.observed.attached_elsewhere = is_elsewhere.then(|| placement.sandbox.clone());
+    site.observed.interface_addresses = Some(addresses);
     Ok(())
 }
 
@@ -78,7 +78,7 @@ pub(crate) fn tag_foreign_link(
     namespace: &Namespace,
 ) -> Result<Vec<IpAddr>> {
     let (host, id) = (attachment.host, &attachment.record.id);
-    let present = liveness::addresses_inside(namespace, &id.ifname)?;
+    let present = ends::addresses_inside(namespace, &id.ifname)?;
     let mut addresses = result.addresses_of(&id.ifname);
     addresses.retain(|address| present.contains(address));
     if attachment.record.makes_interface() || result.inside(&id.ifname).is_none() {
@@ -90,7 +90,7 @@ pub(crate) fn tag_foreign_link(
         Some(key) => key == attachment.key,
         None => result.has_outside(&link.name),
     };
-    let tag = match liveness::outer_end(host, namespace, &id.ifname)?.filter(is_its_own) {
+    let tag = match ends::outer_end(host, namespace, &id.ifname)?.filter(is_its_own) {
         Some(link) => tags::tag(host, &link, id, &addresses)?,
         None => match namespace.route_socket().link_named(&id.ifname)? {
             Some(link) if !namespace.is_home() => {

@@ -3,7 +3,8 @@
 use cni::{AttachmentId, digest};
 use kernel::{Link, Mac};
 
-use crate::{Host, Result, tags};
+use crate::attachment::tags;
+use crate::{Host, Result};
 
 /// The MACs of ours begin so. The rest says whose each is.
 const MAC_PREFIX: [u8; 3] = [0xfe, 0x68, 0x66];

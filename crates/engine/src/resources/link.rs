@@ -1,76 +1,71 @@
-//! Links.
+//! Making links, and setting their attributes.
 
 use kernel::sysctl::Setting;
 use kernel::{BRIDGE_PORT_LIMIT, During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
-use model::{Difference, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem};
+use model::{Difference, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem, Side};
 
-use super::{Found, Kernel, refusal, stacked};
-use crate::attachment::Attachment;
-use crate::finder::Finder;
-use crate::{Error, Host, Result, placement};
+use super::{Found, Site, refusal, stacked};
+use crate::attachment::finder::Finder;
+use crate::attachment::{Attachment, location};
+use crate::{Error, Host, Result};
 
-pub(super) fn observe_once(
-    kernel: &mut Kernel,
-    attachment: &Attachment,
-    id: &LinkId,
-) -> Result<()> {
-    if kernel.observed.links.contains_key(id) {
+pub(super) fn observe_once(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<()> {
+    if site.observed.links.contains_key(id) {
         return Ok(());
     }
-    observe(kernel, attachment, id)
+    observe(site, attachment, id)
 }
 
-pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment, id: &LinkId) -> Result<()> {
-    let Some(state) = state_of(kernel, attachment, id)? else {
+pub(super) fn observe(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<()> {
+    let Some(state) = state_of(site, attachment, id)? else {
         return Ok(());
     };
-    if let Some(port) = kernel.spec.link(id).and_then(|wanted| wanted.port.as_ref()) {
-        observe_once(kernel, attachment, &LinkId::Shared(port.bridge.clone()))?;
-        if let (LinkState::Present(link), Some(_)) = (&state, &port.vlans) {
-            kernel
-                .observed
+    if let Some(port) = site.spec.link(id).and_then(|wanted| wanted.port.as_ref()) {
+        observe_once(site, attachment, &LinkId::Shared(port.bridge.clone()))?;
+        let former = site
+            .before
+            .link(id)
+            .and_then(|link| link.port.as_ref()?.vlans.as_ref());
+        if let (LinkState::Present(link), Some(_)) = (&state, port.vlans.as_ref().or(former)) {
+            site.observed
                 .vlans
-                .insert(id.clone(), kernel.host.socket.vlans(link)?);
+                .insert(id.clone(), site.host.socket.vlans(link)?);
         }
     }
-    kernel.observed.links.insert(id.clone(), state);
+    site.observed.links.insert(id.clone(), state);
     Ok(())
 }
 
-fn state_of(
-    kernel: &mut Kernel,
-    attachment: &Attachment,
-    id: &LinkId,
-) -> Result<Option<LinkState>> {
+fn state_of(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<Option<LinkState>> {
     let finder = Finder {
         attachment,
-        spec: kernel.spec,
-        namespace: kernel.options.namespace,
-        adoption: kernel.options.adoption,
+        spec: site.spec,
+        namespace: site.options.namespace,
+        adoption: site.options.adoption,
     };
-    if *id == LinkId::Container && kernel.spec.host_end().is_some() {
-        observe_once(kernel, attachment, &LinkId::HostEnd)?;
-        return finder.behind(kernel.observed.link(&LinkId::HostEnd));
+    if *id == LinkId::Container && site.spec.host_end().is_some() {
+        observe_once(site, attachment, &LinkId::HostEnd)?;
+        return finder.behind(site.observed.link(&LinkId::HostEnd));
     }
     finder.find(id)
 }
 
 pub(super) fn make(
-    kernel: &Kernel,
+    site: &Site,
     attachment: &Attachment,
     id: &LinkId,
     difference: &Difference,
 ) -> Result<()> {
-    let socket = &kernel.host.socket;
-    let Some(wanted) = kernel
+    let socket = &site.host.socket;
+    let Some(wanted) = site
         .spec
         .link(id)
         .filter(|_| difference.is_a_missing_link())
     else {
         return Err(refusal(difference));
     };
-    let namespace = || kernel.options.namespace.ok_or_else(|| refusal(difference));
-    match (id, &wanted.kind, bridge_of(kernel, wanted)) {
+    let namespace = || site.options.namespace.ok_or_else(|| refusal(difference));
+    match (id, &wanted.kind, bridge_of(site, wanted)) {
         (_, Some(LinkKind::Stacked(how)), _) => {
             stacked::make(attachment, namespace()?, how, wanted)
         }
@@ -94,8 +89,8 @@ pub(super) fn make(
             if bridge.is_some() || wanted.port.is_none() =>
         {
             let namespace = namespace()?;
-            placement::refuse_foreign_interface(attachment, namespace)?;
-            let inside = end(&attachment.record.id.ifname, kernel.spec.container_mac());
+            location::refuse_foreign_interface(attachment, namespace)?;
+            let inside = end(&attachment.record.id.ifname, site.spec.container_mac());
             let mtu = wanted.mtu.map(|(mtu, _)| mtu);
             match socket.create_veth(bridge, end(name, *mac), inside, Some(namespace), mtu) {
                 Err(error) if error.is(&[libc::EXFULL]) => Err(Error::Refused(format!(
@@ -117,16 +112,13 @@ fn end(name: &str, mac: Option<Mac>) -> VethEnd<'_> {
     }
 }
 
-fn bridge_of<'k>(kernel: &'k Kernel, wanted: &LinkSpec) -> Option<&'k Link> {
+fn bridge_of<'k>(site: &'k Site, wanted: &LinkSpec) -> Option<&'k Link> {
     let bridge = LinkId::Shared(wanted.port.as_ref()?.bridge.clone());
-    kernel
-        .observed
-        .link(&bridge)
-        .filter(|link| link.is_bridge())
+    site.observed.link(&bridge).filter(|link| link.is_bridge())
 }
 
 pub(super) fn correct(
-    kernel: &Kernel,
+    site: &Site,
     attachment: &Attachment,
     id: &LinkId,
     found: &Found,
@@ -140,7 +132,7 @@ pub(super) fn correct(
     match &difference.problem {
         Problem::Renamed(_) => {
             socket.change(link, LinkChange::Down)?;
-            match kernel.options.namespace {
+            match site.options.namespace {
                 Some(namespace) if link.stacking.is_some() => {
                     stacked::give_name(attachment, namespace, link)?
                 }
@@ -148,7 +140,7 @@ pub(super) fn correct(
             }
         }
         Problem::NotAPortOf(_) => {
-            let bridge = bridge_of(kernel, wanted).ok_or_else(|| refusal(difference))?;
+            let bridge = bridge_of(site, wanted).ok_or_else(|| refusal(difference))?;
             socket.change(link, LinkChange::Master(bridge))?;
         }
         Problem::Hairpin { .. } | Problem::Isolation { .. } => {
@@ -157,7 +149,11 @@ pub(super) fn correct(
                 .as_ref()
                 .map(|port| port.flags)
                 .unwrap_or_default();
-            let hairpin = flags.hairpin || (link.port.hairpin && kernel.options.mode != Mode::Add);
+            // Hairpin mode that is no difference stays as it is.
+            let hairpin = match difference.problem {
+                Problem::Hairpin { wanted } => wanted,
+                _ => site.host.socket.refresh(link)?.port.hairpin,
+            };
             socket.set_port_flags(link, PortFlags { hairpin, ..flags })?;
         }
         Problem::ExtraVlans(vlans) => socket.leave_vlans(link, vlans)?,
@@ -165,10 +161,10 @@ pub(super) fn correct(
         &Problem::Mac { wanted, .. } => socket.change(link, LinkChange::Mac(wanted))?,
         &Problem::Mtu { wanted, .. } => socket.change(link, LinkChange::Mtu(wanted))?,
         Problem::NotPromiscuous => socket.change(link, LinkChange::Promiscuous(true))?,
-        Problem::NoVlanFiltering => filter_vlans(kernel, link)?,
+        Problem::NoVlanFiltering => filter_vlans(site, link)?,
         Problem::HeedsRouters => {
             configure(
-                kernel,
+                site,
                 id,
                 &[Setting::of_link(Family::V6, &link.name, "accept_ra", false)],
             )?;
@@ -177,7 +173,7 @@ pub(super) fn correct(
             let sysctls = wanted.before_up.iter();
             let settings =
                 sysctls.map(|one| Setting::of_link(one.family, &link.name, &one.name, one.on));
-            configure(kernel, id, &Vec::from_iter(settings))?;
+            configure(site, id, &Vec::from_iter(settings))?;
         }
         Problem::Down => stacked::once_free(|| socket.change(link, LinkChange::Up))?,
         _ => return Err(refusal(difference)),
@@ -185,20 +181,38 @@ pub(super) fn correct(
     Ok(())
 }
 
+pub(super) fn reset_mtu(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<()> {
+    const ETHERNET_MTU: u32 = 1500;
+    let Some((socket, link)) = site.look_for(attachment, id)? else {
+        return Ok(());
+    };
+    let parent = match site.spec.stacked() {
+        Some(stacked) if stacked.parent_side == Side::Host => {
+            site.host.socket.link_at(link.peer)?
+        }
+        Some(_) => socket.link_at(link.peer)?,
+        None => None,
+    };
+    Ok(socket.change(
+        &link,
+        LinkChange::Mtu(parent.map_or(ETHERNET_MTU, |one| one.mtu)),
+    )?)
+}
+
 /// Applies sysctls in the link's namespace, as far as the kernel has them.
-pub(super) fn configure(kernel: &Kernel, id: &LinkId, settings: &[Setting]) -> Result<()> {
-    match kernel.options.namespace {
+pub(super) fn configure(site: &Site, id: &LinkId, settings: &[Setting]) -> Result<()> {
+    match site.options.namespace {
         Some(namespace) if id.is_in_container() => namespace.configure(settings)?,
         _ => settings.iter().try_for_each(Setting::apply_if_possible)?,
     }
     Ok(())
 }
 
-fn filter_vlans(kernel: &Kernel, bridge: &Link) -> Result<()> {
-    let (socket, name) = (&kernel.host.socket, &bridge.name);
+fn filter_vlans(site: &Site, bridge: &Link) -> Result<()> {
+    let (socket, name) = (&site.host.socket, &bridge.name);
     // Filtering would stop the tagged frames of an uplink, and perhaps the host's own.
     let is_uplink = |link: &Link| link.master == Some(bridge.index) && !link.is_veth();
-    if kernel.options.mode == Mode::Add
+    if site.options.mode == Mode::Add
         && let Some(uplink) = socket.links()?.into_iter().find(is_uplink)
     {
         return Err(Error::Refused(format!(
@@ -212,24 +226,24 @@ fn filter_vlans(kernel: &Kernel, bridge: &Link) -> Result<()> {
 }
 
 /// Gives the bridge back the MAC that it had, if it has borrowed that of the host's end.
-pub(super) fn pin_bridge_mac(kernel: &Kernel, port_is_new: bool) -> Result<()> {
+pub(crate) fn pin_bridge_mac(site: &Site, port_is_new: bool) -> Result<()> {
     let Some(Found {
         link: port, wanted, ..
-    }) = kernel.found(&LinkId::HostEnd)
+    }) = site.found(&LinkId::HostEnd)
     else {
         return Ok(());
     };
-    let Some(bridge) = bridge_of(kernel, wanted).filter(|one| port_is_new || one.mac == port.mac)
+    let Some(bridge) = bridge_of(site, wanted).filter(|one| port_is_new || one.mac == port.mac)
     else {
         return Ok(());
     };
-    let bridge_id = kernel.spec.bridge().cloned().map(LinkId::Shared);
-    let planned = match bridge_id.and_then(|id| kernel.spec.link(&id)?.kind.clone()) {
+    let bridge_id = site.spec.bridge().cloned().map(LinkId::Shared);
+    let planned = match bridge_id.and_then(|id| site.spec.link(&id)?.kind.clone()) {
         Some(LinkKind::Bridge { mac, .. }) => Some(mac),
         _ => None,
     };
     let former = Some(bridge.mac).filter(|mac| mac.is_assignable());
-    pin_mac_borrowed_from(kernel.host, port, former.or(planned))
+    pin_mac_borrowed_from(site.host, port, former.or(planned))
 }
 
 /// A bridge that was made without a MAC borrows its lowest port's, and changes it when that port

@@ -1,34 +1,60 @@
-//! A module for each kind of resource, to observe it and to correct it.
+//! A module for each kind of resource, to observe, create and remove it. Nothing here chooses what to change.
 
 mod address;
 pub(crate) mod backup;
+pub(crate) mod delegates;
 pub(crate) mod final_result;
 pub(crate) mod ifb;
-mod link;
-pub(crate) mod overrides;
+pub(crate) mod interface;
+pub mod leases;
+pub(crate) mod link;
+mod overrides;
 mod rate_limits;
 pub(crate) mod ready;
 mod route;
+pub mod rules;
 mod stacked;
 mod sysctl;
 pub(crate) mod tag;
+pub(crate) mod unleased;
 
-use kernel::{Link, RouteSocket};
-use model::{Difference, LinkId, LinkSpec, Observed, Resource, Spec};
-
-pub(crate) use link::pin_mac_borrowed_from;
-pub(crate) use route::has_route_to;
+use kernel::{Link, Namespace, RouteSocket};
+use model::{Difference, LinkId, LinkSpec, Mode, Observed, Removal, Resource, Spec};
 
 use crate::attachment::Attachment;
-use crate::reconcile::Options;
-use crate::{Error, Host, Result, leases};
+use crate::attachment::finder::Adoption;
+use crate::error::best_effort;
+use crate::resources::backup::Backup;
+use crate::{Error, Host, Result};
+
+pub use route::has_route_to;
+
+/// Where, and to what end, resources are looked at.
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    pub mode: Mode,
+    /// The container's namespace. Without it, only the host's side is in reach.
+    pub namespace: Option<&'a Namespace>,
+    pub adoption: Option<&'a Adoption>,
+}
+
+impl<'a> Options<'a> {
+    pub fn new(mode: Mode, namespace: Option<&'a Namespace>) -> Self {
+        Self {
+            mode,
+            namespace,
+            adoption: None,
+        }
+    }
+}
 
 /// The host and one container's namespace, with what has been seen of them.
-pub(crate) struct Kernel<'a> {
-    host: &'a Host,
-    spec: &'a Spec,
-    options: Options<'a>,
-    pub observed: Observed,
+pub(crate) struct Site<'a> {
+    pub host: &'a Host,
+    pub before: &'a Spec,
+    pub spec: &'a Spec,
+    pub options: Options<'a>,
+    pub observed: &'a mut Observed,
 }
 
 /// A link that is both wanted and there.
@@ -38,16 +64,7 @@ struct Found<'a> {
     wanted: &'a LinkSpec,
 }
 
-impl<'a> Kernel<'a> {
-    pub fn new(host: &'a Host, spec: &'a Spec, options: Options<'a>) -> Self {
-        Self {
-            host,
-            spec,
-            options,
-            observed: Observed::default(),
-        }
-    }
-
+impl<'a> Site<'a> {
     pub fn observe(&mut self, attachment: &Attachment, resource: &Resource) -> Result<()> {
         match resource {
             Resource::Leases => self.observed.leases = leases::observe(&attachment.record)?,
@@ -96,8 +113,42 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    pub fn pin_bridge_mac(&self, port_is_new: bool) -> Result<()> {
-        link::pin_bridge_mac(self, port_is_new)
+    /// Removes something of its spec from a link, if that is in reach.
+    pub fn remove(&mut self, attachment: &Attachment, removal: &Removal) -> Result<()> {
+        match removal {
+            Removal::MovedRoutes(routes) => route::put_back(self, attachment, routes),
+            Removal::TableRoutes(routes) => {
+                route::remove(self, attachment, &LinkId::Container, routes)
+            }
+            Removal::Routes(id, routes) => route::remove(self, attachment, id, routes),
+            Removal::RoutingRule(rule) => route::remove_rule(self, rule),
+            Removal::Sysctls(sysctls) => overrides::restore_sysctls(self, attachment, sysctls),
+            Removal::Setting(original) => overrides::restore(self, attachment, *original),
+            Removal::Backup(directory) => {
+                best_effort(Backup::of(directory, &attachment.record.id).remove());
+                Ok(())
+            }
+            Removal::IngressLimit | Removal::Redirects => {
+                rate_limits::remove(self, attachment, removal)
+            }
+            Removal::Address(id, address) => address::remove(self, attachment, id, *address),
+            Removal::Mtu(id) => link::reset_mtu(self, attachment, id),
+            // These are on no link of the spec.
+            Removal::Rules(_)
+            | Removal::Ifb
+            | Removal::DeviceTag
+            | Removal::Grant(_)
+            | Removal::Interface => Ok(()),
+        }
+    }
+
+    fn look_for(
+        &mut self,
+        attachment: &Attachment,
+        id: &LinkId,
+    ) -> Result<Option<(&'a RouteSocket, Link)>> {
+        link::observe_once(self, attachment, id)?;
+        Ok(self.reach(id).map(|(socket, link)| (socket, link.clone())))
     }
 
     fn socket_of(&self, id: &LinkId) -> Option<&'a RouteSocket> {

@@ -1,16 +1,16 @@
 //! Rate limits, at the host's end of the container's veth.
 
 use kernel::{LinkChange, RootQueue};
-use model::{Difference, Direction, LinkId, Problem, Queues};
+use model::{Difference, Direction, LinkId, Problem, Queues, Removal};
 
-use super::{Kernel, link, refusal};
+use super::{Site, link, refusal};
 use crate::Result;
 use crate::attachment::Attachment;
 
-pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment) -> Result<()> {
-    link::observe_once(kernel, attachment, &LinkId::HostEnd)?;
-    let (socket, host_end) = (&kernel.host.socket, kernel.observed.link(&LinkId::HostEnd));
-    let Some((host_end, wanted)) = host_end.zip(kernel.spec.rate_limits.as_ref()) else {
+pub(super) fn observe(site: &mut Site, attachment: &Attachment) -> Result<()> {
+    link::observe_once(site, attachment, &LinkId::HostEnd)?;
+    let (socket, host_end) = (&site.host.socket, site.observed.link(&LinkId::HostEnd));
+    let Some((host_end, wanted)) = host_end.zip(site.spec.rate_limits.as_ref()) else {
         return Ok(());
     };
     let mut queues = Queues::default();
@@ -24,15 +24,15 @@ pub(super) fn observe(kernel: &mut Kernel, attachment: &Attachment) -> Result<()
         let root = socket.root_queue(&ifb)?;
         queues.ifb = Some((ifb, root));
     }
-    kernel.observed.queues = queues;
+    site.observed.queues = queues;
     Ok(())
 }
 
-pub(super) fn correct(kernel: &Kernel, difference: &Difference) -> Result<()> {
-    let (socket, observed) = (&kernel.host.socket, &kernel.observed);
+pub(super) fn correct(site: &Site, difference: &Difference) -> Result<()> {
+    let (socket, observed) = (&site.host.socket, &site.observed);
     let host_end = observed.link(&LinkId::HostEnd);
     let host_end = host_end.ok_or_else(|| refusal(difference))?;
-    let limits = kernel.spec.rate_limits.as_ref();
+    let limits = site.spec.rate_limits.as_ref();
     let egress = limits.and_then(|limits| limits.egress.as_ref());
     let ifb = observed.queues.ifb.as_ref().map(|(link, _)| link);
     match (&difference.problem, egress, ifb) {
@@ -60,6 +60,15 @@ pub(super) fn correct(kernel: &Kernel, difference: &Difference) -> Result<()> {
         (Problem::RedirectMissing(_), _, Some(ifb)) => socket.add_redirect(host_end, ifb)?,
         (&Problem::DeadRedirect(redirect), ..) => socket.remove_redirect(host_end, redirect)?,
         _ => return Err(refusal(difference)),
+    }
+    Ok(())
+}
+
+pub(super) fn remove(site: &mut Site, attachment: &Attachment, removal: &Removal) -> Result<()> {
+    match (site.look_for(attachment, &LinkId::HostEnd)?, removal) {
+        (Some((socket, link)), Removal::IngressLimit) => socket.remove_bucket(&link)?,
+        (Some((socket, link)), Removal::Redirects) => socket.remove_ingress(&link)?,
+        _ => {}
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 use kernel::{LinkChange, RouteSocket};
 use model::{LinkId, LinkSpec};
 
-use super::{Found, Kernel};
+use super::{Found, Site};
 use crate::attachment::Attachment;
 use crate::{Error, Result};
 
@@ -14,25 +14,25 @@ use crate::{Error, Result};
 const LIMIT: Duration = Duration::from_secs(5);
 
 /// Waits for our own interface, and then tells the neighbours who has its addresses now.
-pub(crate) fn await_traffic(kernel: &Kernel, attachment: &Attachment) -> Result<()> {
-    let Some(inside) = kernel.found(&LinkId::Container) else {
+pub(crate) fn await_traffic(site: &Site, attachment: &Attachment) -> Result<()> {
+    let Some(inside) = site.found(&LinkId::Container) else {
         return Ok(());
     };
-    let outside = kernel.found(&LinkId::HostEnd);
+    let outside = site.found(&LinkId::HostEnd);
     let is_ours = attachment.may_write_inside();
-    let has_ipv6 = is_ours && !kernel.spec.turns_ipv6_off(&attachment.record.id.ifname);
+    let has_ipv6 = is_ours && !site.spec.turns_ipv6_off(&attachment.record.id.ifname);
     // A parent's carrier is not ours to wait for, and until it comes no address is tried.
     let is_due = match &outside {
         Some(_) => inside.wanted.up && (is_ours || inside.link.up),
-        None => kernel.spec.stacked().is_some() && inside.socket.refresh(inside.link)?.running,
+        None => site.spec.stacked().is_some() && inside.socket.refresh(inside.link)?.running,
     };
     if !is_due {
         return Ok(());
     }
     let mut awaited = None;
     deadline::poll(LIMIT, || {
-        awaited = (outside.as_ref())
-            .map_or(Ok(None), |outside| unready_veth(kernel, outside, &inside))?;
+        awaited =
+            (outside.as_ref()).map_or(Ok(None), |outside| unready_veth(site, outside, &inside))?;
         if awaited.is_none() && has_ipv6 {
             awaited = unusable_address(inside.socket, inside.wanted)?;
         }
@@ -52,11 +52,11 @@ pub(crate) fn await_traffic(kernel: &Kernel, attachment: &Attachment) -> Result<
     Ok(())
 }
 
-fn unready_veth(kernel: &Kernel, outside: &Found, inside: &Found) -> Result<Option<String>> {
+fn unready_veth(site: &Site, outside: &Found, inside: &Found) -> Result<Option<String>> {
     let host = outside.socket;
     let inside_runs = inside.socket.refresh(inside.link)?.running;
     let port = host.refresh(outside.link)?;
-    let gateway = kernel.spec.gateway();
+    let gateway = site.spec.gateway();
     let gateway_runs = match gateway {
         // Spanning tree keeps a new port from forwarding for longer than anyone would wait.
         Some((name, _)) if port.forwarding => {

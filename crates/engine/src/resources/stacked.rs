@@ -4,9 +4,9 @@
 use kernel::{Link, LinkChange, Namespace, NewStacked};
 use model::{LinkSpec, Side, Stacked};
 
-use crate::attachment::Attachment;
-use crate::liveness::DYING;
-use crate::{Error, Result, placement, tags};
+use crate::attachment::tags::{self, DYING};
+use crate::attachment::{Attachment, location};
+use crate::{Error, Result};
 
 pub(super) fn make(
     attachment: &Attachment,
@@ -14,7 +14,7 @@ pub(super) fn make(
     stacked: &Stacked,
     wanted: &LinkSpec,
 ) -> Result<()> {
-    placement::refuse_foreign_interface(attachment, namespace)?;
+    location::refuse_foreign_interface(attachment, namespace)?;
     let socket = match stacked.parent_side {
         Side::Host => &attachment.host.socket,
         Side::Container => namespace.route_socket(),

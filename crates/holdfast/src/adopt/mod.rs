@@ -5,7 +5,8 @@ pub mod cache;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use engine::{Adopted, Error, Run};
+use engine::Error;
+use ops::{Adopted, Run};
 use plugins::BUILTINS;
 
 use self::cache::Cache;
@@ -24,7 +25,7 @@ type Outcomes = Vec<(String, engine::Result<Adopted>)>;
 fn adopt_all(cache: &Cache, run: Run) -> Result<Outcomes> {
     let host = crate::open_host()?;
     let names = Names::of_ids(cache.calls.iter().map(|call| &call.target.id));
-    let adopt = |call| engine::adopt(&host, call, BUILTINS, run);
+    let adopt = |call| ops::adopt(&host, call, BUILTINS, run);
     let calls = cache.calls.iter();
     Ok((calls.map(|call| (names.title(&call.target.id), adopt(call)))).collect())
 }

@@ -19,8 +19,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
             if engine::is_abandoned(host, &attachment.record)? {
                 findings.push(patient.deserted());
             }
-        } else if attachment.standing == Standing::Deleting
-            && !engine::is_busy(host, attachment.id())?
+        } else if attachment.standing == Standing::Deleting && !ops::is_busy(host, attachment.id())?
         {
             findings.push(patient.half_deleted());
         }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use engine::{Host, RangeUse};
+use engine::Host;
+use ops::RangeUse;
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -20,7 +21,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> 
         fix: "free or remount the disk".into(),
     }));
     findings.extend(
-        engine::range_use(host, inventory.records())?
+        ops::range_use(host, inventory.records())?
             .iter()
             .filter_map(crowded),
     );

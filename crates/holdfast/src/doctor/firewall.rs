@@ -83,7 +83,7 @@ fn forwarding_off(host: &Host, family: Family, records: &[&Record]) -> Result<Op
     let is_gateway = |record: &Record| record.spec().ip_forwarding.contains(&family);
     let is_needed = records
         .iter()
-        .any(|record| record.ports().is_some() && !is_gateway(record));
+        .any(|record| !record.ports().is_empty() && !is_gateway(record));
     let setting = Setting::forwarding(family);
     Ok(
         (is_needed && !host.socket.forwards(family)?).then(|| Finding {

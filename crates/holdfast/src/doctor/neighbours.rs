@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use engine::{Host, Obstacle};
+use engine::Host;
 use kernel::program::quoted;
+use ops::Obstacle;
 
 use super::{Finding, Severity};
 use crate::inventory::Inventory;
@@ -12,7 +13,7 @@ use crate::inventory::Inventory;
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
     let mut obstacles = BTreeSet::new();
     for attachment in inventory.running() {
-        obstacles.extend(engine::obstacles(host, &attachment.record)?);
+        obstacles.extend(ops::obstacles(host, &attachment.record)?);
     }
     Ok(obstacles.iter().map(in_the_way).collect())
 }

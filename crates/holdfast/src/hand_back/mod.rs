@@ -8,17 +8,19 @@ use std::process::ExitCode;
 use anstyle::Style;
 use anyhow::{Result, bail};
 use cni::cache::CachedCall;
-use engine::{Fate, Host, Run};
+use engine::Host;
 use model::{BackendKind, Record};
+use ops::{Fate, Run};
 
 use self::reference::Reference;
-pub use self::reference::plugins_needed_by;
 use crate::adopt::cache::Cache;
 use crate::adopt::paragraph;
 use crate::cli::{Handover, Places};
 use crate::inventory::{Attachment, Inventory};
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 use crate::summary::list;
+
+pub use self::reference::plugins_needed_by;
 
 /// So many links are named.
 const SHOWN: usize = 4;
@@ -118,7 +120,7 @@ pub fn finish(mut progress: Progress, places: &Places, run: Run) -> Result<ExitC
         return Ok(ExitCode::FAILURE);
     }
     output::print(&format!("{tally}\n"))?;
-    let exposed = engine::leave_host(host, run)?;
+    let exposed = ops::leave_host(host, run)?;
     output::print(&closing(&words, &exposed, &handed))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -136,7 +138,7 @@ impl Progress {
         let calls = BTreeMap::from_iter(cache.calls.iter().map(|call| (&call.target.id, call)));
         let attachments =
             BTreeMap::from_iter(inventory.attachments.iter().map(|one| (one.id(), one)));
-        for id in engine::hand_back_order(host, inventory.records())? {
+        for id in ops::hand_back_order(host, inventory.records())? {
             let Some(attachment) = attachments.get(&id) else {
                 continue;
             };
@@ -188,7 +190,7 @@ fn hand_back(
     let mut inputs = Vec::from_iter(wrapped.map(|call| &call.configured));
     inputs.extend(call.iter().flat_map(|call| &call.plugins));
     let backends = reference.backends(record, &inputs);
-    let fate = engine::hand_back(host, &record.id, call, backends, run)?;
+    let fate = ops::hand_back(host, &record.id, call, backends, run)?;
 
     let mut notes = Vec::new();
     let kinds = [
@@ -196,7 +198,7 @@ fn hand_back(
             .spec()
             .masquerade
             .map(|_| ("masquerade", backends.masquerade)),
-        record.ports().map(|_| ("ports", backends.ports)),
+        record.ports().first().map(|_| ("ports", backends.ports)),
     ];
     let place = |(what, kind)| match kind {
         BackendKind::Iptables => format!("{what} in iptables"),

@@ -6,10 +6,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cni::{Args, Invocation};
-use engine::ReferenceBackends;
 use kernel::{Release, program};
 use model::{BackendKind, Need, Part, Record};
 use netfilter::{Backend, Flavour};
+use ops::ReferenceBackends;
 use plugins::{BUILTINS, checkpoint, host_local};
 
 use crate::inventory::Inventory;
@@ -70,7 +70,7 @@ impl Reference {
 pub fn plugins_needed_by<'a>(records: impl Iterator<Item = &'a Record>) -> BTreeSet<&'a str> {
     let mut needed = BTreeSet::new();
     for record in records {
-        needed.extend(record.steps.iter().map(|step| &*step.plugin));
+        needed.extend(record.steps.iter().map(|step| &*step.slot.plugin));
         needed.extend(record.leases().map(|_| host_local::NAME));
     }
     // The reference has none, and ours needs no journal.
@@ -91,7 +91,7 @@ fn choose(named: Option<BackendKind>, has_nftables: bool, has_iptables: bool) ->
 fn plugin_of(record: &Record, part: Part) -> Option<&str> {
     let mut steps = record.steps.iter();
     let step = steps.find(|step| step.edits.iter().any(|edit| edit.part() == part))?;
-    Some(&step.plugin)
+    Some(&step.slot.plugin)
 }
 
 fn named_backend(input: &Invocation) -> Option<BackendKind> {
@@ -106,9 +106,9 @@ fn named_backend(input: &Invocation) -> Option<BackendKind> {
 
 /// Conditions are in the words of one back end.
 fn implied_backend(record: &Record) -> Option<BackendKind> {
-    let ports = record.ports()?;
-    let has_conditions = !(ports.conditions_v4.is_empty() && ports.conditions_v6.is_empty());
-    (has_conditions && ports.backend == Backend::Nftables).then_some(BackendKind::Nftables)
+    (record.ports().iter())
+        .any(|ports| ports.has_conditions() && ports.backend == Backend::Nftables)
+        .then_some(BackendKind::Nftables)
 }
 
 fn locate(name: &str, search_path: &str) -> Option<PathBuf> {

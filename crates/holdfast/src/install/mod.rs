@@ -17,32 +17,20 @@ use crate::output::{self, count, plain};
 const CHECKPOINT: &str = plugins::checkpoint::DEFINITION.name;
 
 /// A chain's later plugins come first, so that no old plugin follows a new one in an ADD.
-const PLUGINS: [&str; 13] = [
-    CHECKPOINT,
-    "portmap",
-    "firewall",
-    "bandwidth",
-    "sbr",
-    "tuning",
-    "bridge",
-    "ipvlan",
-    "macvlan",
-    "ptp",
-    "host-local",
-    "static",
-    "loopback",
-];
+fn names() -> impl DoubleEndedIterator<Item = &'static str> {
+    plugins::ALL.iter().rev().map(|one| one.name)
+}
 
 pub fn run(options: &Install) -> Result<()> {
     let source = options.from.clone().map_or_else(own_directory, Ok)?;
-    for name in PLUGINS {
+    for name in names() {
         require_this_release(&source.join(name))?;
     }
     let directory = Directory::create(&options.to)?;
 
     // All are written before any is put in place, so that a full disk changes nothing.
     let mut drafts = Vec::new();
-    for name in PLUGINS {
+    for name in names() {
         let occupant = directory.occupant(name)?;
         let program = directory::read(&source.join(name))?;
         if !directory.has(name, &program)? {
@@ -94,7 +82,7 @@ mod tests {
 
     #[test]
     fn every_plugin_is_installed_before_those_that_make_its_interface() {
-        let place = |name| PLUGINS.iter().position(|&one| one == name).unwrap();
+        let place = |name| names().position(|one| one == name).unwrap();
         let makers = || (plugins::BUILTINS.iter()).filter(|one| one.part == Part::Interface);
         let leading = [Part::Interface, Part::Leases, Part::Loopback];
         for later in (plugins::BUILTINS.iter()).filter(|one| !leading.contains(&one.part)) {

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use engine::Run;
+use ops::Run;
 
 use super::directory::{Directory, Occupant, Program};
-use super::{CHECKPOINT, PLUGINS};
+use super::{CHECKPOINT, names};
 use crate::cli::{Places, Uninstall};
 use crate::hand_back;
 use crate::inventory::Inventory;
@@ -49,7 +49,7 @@ pub fn run(options: &Uninstall) -> Result<ExitCode> {
     let (formers, installed) = (directory.former(""), options.to.display());
     let progress = hand_back::begin(&places(format!("{}:{installed}", formers.display())))?;
 
-    let programs = PLUGINS.map(|name| directory.open_program(name));
+    let programs = Vec::from_iter(names().map(|name| directory.open_program(name)));
     put_files_back(&directory, options)?;
     // What a call that is under way sets up has to be handed back too.
     let have_ended =
@@ -95,7 +95,7 @@ fn provide_for_running_containers(directory: &Directory) -> Result<()> {
 fn put_files_back(directory: &Directory, options: &Uninstall) -> Result<()> {
     let (mut restored, mut removed, mut pinned) = (0, 0, Vec::new());
     // Each state on the way is one that installing passes through.
-    for name in PLUGINS.into_iter().rev() {
+    for name in names().rev() {
         directory.discard_draft(name)?;
         match Fate::of(directory, name)? {
             Fate::Restored => {

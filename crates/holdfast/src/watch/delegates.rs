@@ -67,7 +67,7 @@ impl Case {
         self.followup.visit = None;
         // Those before it may have taken minutes, so it is read afresh.
         let host = &crate::open_host()?;
-        let entries = Vec::from_iter(engine::entry(host, id.key())?);
+        let entries = Vec::from_iter(ops::entry(host, id.key())?);
         let inventory = Inventory::of(host, entries, Docker::local())?;
         let mut live = inventory
             .running()

@@ -56,7 +56,7 @@ impl Healer {
                 if !is_undisturbed(host, id)? {
                     continue;
                 }
-                if engine::examine(host, id, Depth::Own)?
+                if ops::examine(host, id, Depth::Own)?
                     .iter()
                     .all(Difference::is_inside)
                 {
@@ -110,7 +110,7 @@ impl Healer {
             match followup.lost_allocation() {
                 // There may be thousands, so their journals are left until Docker has news.
                 Some(lost) if docker.namespace_of(&lost).is_none() => followup.was_lost(now, &lost),
-                _ => entries.extend(engine::entry(host, id.key())?),
+                _ => entries.extend(ops::entry(host, id.key())?),
             }
         }
         self.heal(
@@ -198,9 +198,9 @@ pub fn note(followup: &mut Followup, id: &AttachmentId, outcome: engine::Result<
 }
 
 fn is_undisturbed(host: &Host, id: &AttachmentId) -> Result<bool> {
-    let entry = engine::entry(host, id.key())?;
+    let entry = ops::entry(host, id.key())?;
     Ok(
         entry.is_some_and(|one| one.liveness == Liveness::Live && !one.is_being_deleted)
-            && !engine::is_busy(host, id)?,
+            && !ops::is_busy(host, id)?,
     )
 }

@@ -46,7 +46,7 @@ pub fn run(options: &Watch) -> Result<()> {
     require_shared_locks(&crate::open_host()?)?;
     crate::adopt::quietly();
     // Without the right to read the journal, there is no point in staying.
-    let known = engine::entries(&crate::open_host()?)?.len();
+    let known = ops::entries(&crate::open_host()?)?.len();
     output::warn(format_args!(
         "watching {}",
         output::count(known, "attachment")
@@ -172,7 +172,7 @@ impl Watcher {
             Instant::now() + (start.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
         if is_round {
             self.next_round = Instant::now() + self.interval;
-            engine::sweep(&host)?;
+            ops::sweep(&host)?;
         }
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Watcher {
         self.delegates.send(delegates::users_in(&inventory));
         self.may_have_newcomers = has_newcomer?;
         self.last_look = output::unix_seconds();
-        let noted = engine::note_look(host, self.last_look);
+        let noted = ops::note_look(host, self.last_look);
         self.failure_to_note_look.report(noted.map_err(Into::into));
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Sentinels {
         for record in sound {
             let spec = record.spec();
             let masquerade = spec.masquerade;
-            let ports = spec.ports.as_ref().map(|ports| ports.backend);
+            let ports = spec.ports.first().map(|ports| ports.backend);
             let mut passages = spec.forwarding.iter().flat_map(|one| &one.passages);
             if masquerade.or(ports).is_some() || spec.forwarding.is_some() {
                 let kind = Kind {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use engine::Host;
-use kernel::probe::{Probe, Token};
-use kernel::{Family, Namespace, Throwaway, Transport, conntrack};
-use netfilter::trace::{Event, Fence, Site, Tracer};
+use kernel::{Family, Namespace, Transport, conntrack};
+use ops::Throwaway;
+use ops::probe::{Probe, Token};
+use ops::trace::{Event, Fence, Site, Tracer};
 
 use super::journey::{End, Journey, Leg};
 use super::survey::Container;
@@ -80,9 +81,10 @@ fn with_rules(host: &Host, mut journey: Journey) -> Result<Journey> {
         // Our own DNAT needs no name, and naming a rule runs a program.
         let was_answered = journey.reply_on_host.is_some();
         if !was_answered || journey.is_stopped() {
-            journey
-                .rules
-                .insert(place.clone(), host.netfilter()?.describe(place)?);
+            journey.rules.insert(
+                place.clone(),
+                ops::trace::describe(host.netfilter()?, place)?,
+            );
         }
     }
     Ok(journey)

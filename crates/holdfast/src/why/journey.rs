@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
 
-use netfilter::trace::{Checkpoint, Description, Edge, Event, Hook, Outcome, Packet, Place, Site};
+use ops::trace::{Checkpoint, Description, Edge, Event, Hook, Outcome, Packet, Place, Site};
 
 /// One packet's way through one namespace.
 #[derive(Clone, Debug)]

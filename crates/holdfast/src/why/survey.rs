@@ -5,7 +5,8 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use engine::{Depth, Host};
-use kernel::{Family, Link, Listener, Namespace, Transport, conntrack, documentation_address};
+use kernel::{Family, Link, Listener, Namespace, Transport, conntrack};
+use ops::documentation_address;
 
 use super::facts::{ContainerFacts, HostFacts, WayFacts};
 use super::target::transport_of;

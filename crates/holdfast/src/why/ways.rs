@@ -35,23 +35,21 @@ impl Claim {
         });
         let mut claims = Vec::new();
         for attachment in attachments {
-            let Some(ports) = attachment.record.ports() else {
-                continue;
-            };
-            claims.extend(ports.routes().map(|(port, server)| {
+            let all = attachment.record.ports();
+            let routes = all
+                .iter()
+                .flat_map(|ports| ports.routes().map(move |route| (ports, route)));
+            claims.extend(routes.map(|(ports, (port, server))| {
                 let wait = attachment
                     .waits
                     .iter()
                     .find(|(_, ports)| ports.contains(&port));
-                let conditions = port
-                    .family()
-                    .pick(&ports.conditions_v4, &ports.conditions_v6);
                 Self {
                     id: attachment.id().clone(),
                     port,
                     server,
                     is_running: attachment.standing.should_work(),
-                    has_conditions: !conditions.is_empty(),
+                    has_conditions: !ports.conditions(port.family()).is_empty(),
                     waits_for: wait.map(|(by, _)| by.clone().unwrap_or("another container".into())),
                 }
             }));

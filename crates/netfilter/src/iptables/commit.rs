@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::chain::{Chain, Entry, Site};
 use super::layout::PORTS_PREFIX;
-use super::{Flavour, Rule, Table, Tables};
+use super::{Rule, Table, Tables};
+use crate::Flavour;
 use crate::nft::{Batch, Draft, Position};
 use crate::{Result, program};
 

@@ -90,7 +90,8 @@ mod tests {
     use kernel::Family;
 
     use super::*;
-    use crate::iptables::{Flavour, Tool};
+    use crate::Flavour;
+    use crate::iptables::Tool;
 
     fn last_drop(saved: &str) -> String {
         let tool = Tool {

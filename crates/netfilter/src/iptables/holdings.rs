@@ -11,7 +11,7 @@ use crate::{HostPort, Owner, OwnerMarker, Purpose, Result};
 ///
 /// The reference's names say nothing of the interface, and its forwarding rules
 /// name nobody at all. Owner markers, which tie addresses to owners, answer both.
-pub(super) struct Holdings {
+pub(crate) struct Holdings {
     pub family: Family,
     pub entry: &'static str,
     pub chain: Option<String>,

@@ -170,7 +170,7 @@ impl Table<'_> {
     }
 
     /// Undoes [`Table::focus_on`], before any edit.
-    pub(super) fn widen(&mut self) {
+    pub fn widen(&mut self) {
         if self.unread.take().is_some() {
             self.chains
                 .retain(|chain, _| !CHAINS.contains(&chain.as_str()));

@@ -9,6 +9,7 @@ use kernel::Family;
 
 use super::rule::MULTIPORT_LIMIT;
 use super::{Rule, Target, Test, Tool};
+pub(crate) use crate::chain_name::FORWARD;
 use crate::nft::layout::{localhost, multicast};
 use crate::{
     ChainName, Forwarding, HostPort, IngressPolicy, MasqueradeMark, Passage, PortMappings,
@@ -17,7 +18,6 @@ use crate::{
 
 pub(crate) const PORTS: &str = "CNI-HOSTPORT-DNAT";
 pub(crate) const PORTS_PREFIX: &str = "CNI-DN-";
-pub(crate) const FORWARD: &str = "CNI-FORWARD";
 /// Holds a marker for each owner and address. Nothing jumps here.
 pub(crate) const OWNERS: &str = "HOLDFAST-OWNERS";
 /// Is empty, so a packet that goes to it leaves the chain it was in. Unlike a RETURN, that is known
@@ -66,6 +66,18 @@ impl Share {
             addresses: Vec::new(),
             needs: None,
         }
+    }
+
+    /// Takes in the ports of a further entry of the list.
+    pub fn absorb(&mut self, mut other: Self) {
+        (other.shared).retain(|(_, rule)| !self.shared.iter().any(|(_, known)| known == rule));
+        self.shared.extend(other.shared);
+        self.own.extend(other.own);
+        self.own.sort_by_key(|rule| rule.chain == PORTS);
+        self.overrides.extend(other.overrides);
+        self.addresses.extend(other.addresses);
+        self.addresses.dedup();
+        self.needs = self.needs.take().or(other.needs);
     }
 }
 

@@ -5,15 +5,12 @@
 //! and neither runs unless a look at the kernel shows that it has to.
 
 mod chain;
-mod chain_name;
 mod commit;
-mod compare;
 mod drops;
 mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;
-mod nameless;
 mod rule;
 mod saved;
 mod steps;
@@ -22,15 +19,12 @@ mod text;
 mod tool;
 
 pub(crate) use chain::Topic;
-pub use chain_name::ChainName;
 pub(crate) use commit::{commit_to_legacy, commit_with_nftables};
-pub(crate) use compare::{add_shared, set_markers};
 pub use drops::Containers;
-pub(crate) use holdings::{markers_about, markers_in};
+pub(crate) use holdings::{Holdings, markers_about, markers_in};
 pub use index::Expected;
 pub(crate) use layout::Share;
 pub(crate) use rule::{Rule, Target, Test};
 pub use saved::{FilterRules, SavedFilter, SavedRule};
 pub(crate) use table::{Table, Tables};
-pub use tool::Flavour;
-pub(crate) use tool::Tool;
+pub use tool::Tool;

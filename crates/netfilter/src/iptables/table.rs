@@ -6,7 +6,8 @@ use std::path::Path;
 use kernel::LegacyTable;
 
 use super::chain::{Chain, Entry, Site};
-use super::{Flavour, Rule, Tool, Topic, forward_jumps, index};
+use super::{Rule, Tool, Topic, forward_jumps, index};
+use crate::Flavour;
 use crate::nft::{Client, Hook};
 use crate::{Error, Result};
 
@@ -27,7 +28,7 @@ pub(crate) struct Table<'a> {
     /// While only one owner's forwarding rules have been read: the index's lines for the others.
     pub(super) unread: Option<String>,
     /// The last rule in FORWARD that a missing jump is to stay behind.
-    pub(super) last_drop: Option<Rule>,
+    pub last_drop: Option<Rule>,
     pub(super) new_chains: BTreeSet<String>,
     pub(super) deleted_chains: BTreeSet<String>,
     pub(super) deleted_rules: Vec<Entry>,

@@ -4,19 +4,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use kernel::Family;
-use serde::{Deserialize, Serialize};
 
 use super::Rule;
 use crate::nft::{self, Client};
-use crate::{Error, Result, program};
-
-/// The two implementations of iptables. Each has rules of its own, and a packet must pass both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Flavour {
-    Nft,
-    Legacy,
-}
+use crate::{Error, Flavour, Result, program};
 
 impl Flavour {
     pub const BOTH: [Self; 2] = [Self::Nft, Self::Legacy];
@@ -64,7 +55,7 @@ impl fmt::Display for Flavour {
 
 /// One of `iptables-nft`, `ip6tables-legacy` and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Tool {
+pub struct Tool {
     pub flavour: Flavour,
     pub family: Family,
 }
@@ -124,7 +115,7 @@ impl Tool {
     }
 
     /// Whether iptables itself finds all of these rules. It changes nothing.
-    pub fn has_all(self, table: &str, rules: &[&Rule]) -> Result<bool> {
+    pub(crate) fn has_all(self, table: &str, rules: &[&Rule]) -> Result<bool> {
         let check = |rule: &&Rule| format!("-C {} {}", rule.chain, rule.specification());
         match self.restore(table, rules.iter().map(check)) {
             Ok(()) => Ok(true),

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 
 /// Where in its chain a new rule goes.
 #[derive(Clone, Copy)]
-pub(crate) enum Position {
+pub enum Position {
     First,
     /// Ahead of the rule with this handle.
     Before(u64),
@@ -32,7 +32,7 @@ pub(crate) enum Position {
 }
 
 #[derive(Default)]
-pub(crate) struct Batch {
+pub struct Batch {
     requests: Vec<Request>,
     deleted_rules: HashSet<(Table, u64)>,
     echoing: HashSet<Table>,

@@ -118,7 +118,7 @@ fn head_in(chain: Attributes) -> ChainHead {
 
 /// On a kernel without nf_tables there is no socket, and everything is absent.
 #[derive(Clone, Copy)]
-pub(crate) struct Client<'a>(pub Option<&'a Socket>);
+pub struct Client<'a>(pub Option<&'a Socket>);
 
 impl Client<'_> {
     pub fn is_served_by(socket: &Socket) -> Result<bool> {

@@ -3,7 +3,6 @@
 
 mod batch;
 mod client;
-mod compare;
 mod decode;
 mod draft;
 mod element;
@@ -13,8 +12,9 @@ mod model;
 mod rule;
 mod wire;
 
-pub(crate) use batch::{Batch, Position};
-pub(crate) use client::Client;
+pub use batch::{Batch, Position};
+pub use client::Client;
 pub(crate) use draft::Draft;
-pub(crate) use model::{Chain, Echo, Hook, Listed, ListedRule, Rules, Set, Share, Table, Value};
-pub(crate) use rule::{Extension, Field, Match, Rule, Step, Verdict};
+pub(crate) use model::{Chain, Echo, Listed, Rules, Set, Share, Value};
+pub use model::{Hook, ListedRule, Table};
+pub use rule::{Extension, Field, Match, Rule, Step, Verdict};

@@ -1,5 +1,6 @@
 //! nftables objects as plain data.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use kernel::Family;
@@ -9,7 +10,7 @@ use super::Rule;
 use crate::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Table {
+pub enum Table {
     Ip(Family, &'static str),
     Inet(&'static str),
     Bridge(&'static str),
@@ -61,7 +62,7 @@ impl fmt::Display for Table {
 
 /// A part of a set's key or value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Datatype {
+pub enum Datatype {
     /// Of the table's family.
     Address,
     Protocol,
@@ -102,14 +103,14 @@ pub(crate) fn concatenate(parts: &[&[u8]]) -> Vec<u8> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Maps {
+pub enum Maps {
     Nothing,
     ToVerdict,
     To(&'static [Datatype]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Set {
+pub struct Set {
     pub name: &'static str,
     pub key: &'static [Datatype],
     pub maps: Maps,
@@ -117,7 +118,7 @@ pub(crate) struct Set {
 
 /// How a set is declared: all that decides what it can hold, and for how long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub struct Shape {
     pub flags: u32,
     /// A type and a length.
     pub key: (u32, u32),
@@ -141,14 +142,14 @@ impl Set {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Value {
+pub enum Value {
     None,
     Bytes(Vec<u8>),
     Jump(String),
 }
 
 /// An element that an attachment wants.
-pub(crate) struct Element {
+pub struct Element {
     pub set: Set,
     pub key: Vec<u8>,
     pub value: Value,
@@ -157,7 +158,7 @@ pub(crate) struct Element {
 
 /// An element in the kernel.
 #[derive(Clone)]
-pub(crate) struct Listed {
+pub struct Listed {
     pub key: Vec<u8>,
     pub value: Value,
     pub comment: String,
@@ -165,13 +166,13 @@ pub(crate) struct Listed {
 
 /// A rule in the kernel.
 #[derive(Clone, Debug)]
-pub(crate) struct ListedRule {
+pub struct ListedRule {
     pub handle: u64,
     pub rule: Rule,
 }
 
 /// A rule that a batch has just added.
-pub(crate) struct Echo {
+pub struct Echo {
     pub table: Table,
     pub chain: String,
     pub listed: ListedRule,
@@ -179,7 +180,7 @@ pub(crate) struct Echo {
 
 /// Where packets enter a base chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hook {
+pub struct Hook {
     pub is_nat: bool,
     pub number: i32,
     pub priority: i32,
@@ -205,7 +206,7 @@ impl Hook {
 
 /// A chain in the kernel, without its rules.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ChainHead {
+pub struct ChainHead {
     pub handle: u64,
     pub hook: Option<Hook>,
     pub drops_by_default: bool,
@@ -214,13 +215,13 @@ pub(crate) struct ChainHead {
 }
 
 /// A chain of ours. One with a hook accepts by default.
-pub(crate) struct Chain {
+pub struct Chain {
     pub name: String,
     pub hook: Option<Hook>,
     pub rules: Rules,
 }
 
-pub(crate) enum Rules {
+pub enum Rules {
     Built(Vec<Rule>),
     /// Goes on to the chain `then` if conditions in the `nft` program's language hold.
     Gate {
@@ -247,7 +248,7 @@ impl Chain {
 }
 
 /// An attachment's elements in one table, and the chains that give them effect.
-pub(crate) struct Share {
+pub struct Share {
     pub table: Table,
     /// A chain comes before those that jump to it.
     pub chains: Vec<Chain>,
@@ -255,6 +256,15 @@ pub(crate) struct Share {
 }
 
 impl Share {
+    /// Takes in the ports of a further entry of the list. Where both have an element, this one's counts.
+    pub fn absorb(&mut self, mut other: Self) {
+        (other.chains).retain(|chain| !self.chains.iter().any(|known| known.name == chain.name));
+        self.chains.extend(other.chains);
+        let known = HashSet::<_>::from_iter(self.elements.iter().map(|one| (one.set, &one.key)));
+        (other.elements).retain(|one| !known.contains(&(one.set, &one.key)));
+        self.elements.extend(other.elements);
+    }
+
     /// The set and the key of each element.
     pub fn places(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
         (self.elements.iter()).map(|element| (element.set.name, element.key.as_slice()))

@@ -10,7 +10,7 @@ use super::Set;
 
 /// Something that a rule can read from a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Field {
+pub enum Field {
     Source(Family),
     Destination(Family),
     Protocol,
@@ -58,7 +58,7 @@ impl Field {
 
 /// Whether some bits of a field have a value. Both are as long as the field.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Match {
+pub struct Match {
     pub field: Field,
     pub mask: Vec<u8>,
     pub value: Vec<u8>,
@@ -119,7 +119,7 @@ impl std::ops::Not for Match {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub enum Verdict {
     Accept,
     Drop,
     Return,
@@ -129,7 +129,7 @@ pub(crate) enum Verdict {
 
 /// A match or a target of iptables, which nftables runs for iptables-nft.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Extension {
+pub struct Extension {
     pub name: String,
     pub revision: u32,
     /// Its C structure.
@@ -138,7 +138,7 @@ pub(crate) struct Extension {
 
 /// What one phrase of the `nft` language does.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub enum Step {
     Match(Match),
     Lookup {
         key: Vec<Field>,
@@ -176,7 +176,7 @@ pub(crate) enum Step {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Rule {
+pub struct Rule {
     /// For whoever reads the ruleset. It has no part in what the rule does.
     pub comment: String,
     pub steps: Vec<Step>,

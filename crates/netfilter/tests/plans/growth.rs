@@ -87,7 +87,7 @@ fn want_everything(plan: &mut Plan, attachment: &Attachment) {
     attachment.want(plan, &[]);
     for rules in [
         Ruleset::masquerade(id, backend, &mappings.targets, &[]),
-        Ruleset::forward(&forwarding, Some(mappings)),
+        Ruleset::forward(&forwarding, std::slice::from_ref(mappings)),
     ] {
         plan.want(owner, &rules, false).unwrap();
     }

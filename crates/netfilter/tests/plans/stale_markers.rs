@@ -19,7 +19,7 @@ fn forwarding(owner: &Owner, flavour: Flavour) -> Ruleset {
             policy: IngressPolicy::Open,
             admits_published: false,
         },
-        None,
+        &[],
     )
 }
 

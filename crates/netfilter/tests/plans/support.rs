@@ -99,7 +99,11 @@ impl Attachment {
 
     /// Plans for it to have its ports but the `lost`, and no others.
     pub fn want(&self, plan: &mut Plan, lost: &[HostPort]) {
-        let rules = Ruleset::ports(&self.id, &self.mappings, &lost.iter().copied().collect());
+        let rules = Ruleset::ports(
+            &self.id,
+            std::slice::from_ref(&self.mappings),
+            &lost.iter().copied().collect(),
+        );
         plan.want(&self.owner, &rules, false).unwrap();
         plan.release(&self.owner, Purpose::Ports, None, Some(&rules))
             .unwrap();

@@ -14,7 +14,7 @@ use cni::{Config, Invocation, Verb, Version};
 use engine::{DIAGNOSE, Host};
 use kernel::Release;
 use model::{Definition, Part};
-use plugins::{BUILTINS, checkpoint};
+use plugins::checkpoint;
 use serde_json::Value;
 
 use self::remarks::Remark;
@@ -104,7 +104,9 @@ impl Reader<'_> {
     /// `checkpoint` is the outermost one around the plugin, which is the one that the runtime sees.
     fn plugin(&mut self, list: &Config, plugin: &Field, checkpoint: Option<&Field>) -> Result<()> {
         if let Some(checkpoint) = checkpoint {
-            self.remark(Remark::CapabilityNotPassedOn, starved(plugin, checkpoint)?);
+            let withheld = cni::capabilities::withheld(plugin, checkpoint)?.into_iter();
+            let words = |name| format!("{} has the capability {name:?}", plugin.path());
+            self.remark(Remark::CapabilityNotPassedOn, withheld.map(words));
         }
         // STATUS came with the newest version. The settings mean the same in all.
         let mut input = plugin.raw().cloned().unwrap_or_default();
@@ -117,8 +119,7 @@ impl Reader<'_> {
             self.plugins(list, &inner, checkpoint.or(Some(plugin)));
         }
         let path = status.locate()?;
-        let mut ours = BUILTINS.iter().copied().chain([&checkpoint::DEFINITION]);
-        match ours.find(|one| one.name == status.plugin) {
+        match plugins::named(&status.plugin) {
             Some(definition) if self.is_ours(path)? => {
                 return self.own(definition, plugin, &status);
             }
@@ -170,15 +171,4 @@ impl Reader<'_> {
         self.is_ours.insert(path, is_ours);
         Ok(is_ours)
     }
-}
-
-/// The capabilities that a plugin has, and the `checkpoint` around it lacks.
-fn starved(plugin: &Field, checkpoint: &Field) -> Result<Vec<String>> {
-    let mut found = Vec::new();
-    for (name, is_declared) in plugin.get("capabilities").members()? {
-        if is_declared.flag()? && !checkpoint.get("capabilities").get(name).flag()? {
-            found.push(format!("{} has the capability {name:?}", plugin.path()));
-        }
-    }
-    Ok(found)
 }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use kernel::{LOOPBACK_INDEX, Transport};
-use netfilter::trace::Hook;
+use ops::trace::Hook;
 
 use super::sockets;
 use super::stop::{self, Heading};

@@ -1,7 +1,7 @@
 //! Putting into words what stopped a packet, and what would let it pass.
 
 use kernel::Family;
-use netfilter::trace::{Action, Description, Edge, Hook, Packet, Place, Syntax};
+use ops::trace::{Action, Description, Edge, Hook, Packet, Place, Syntax};
 
 use crate::why::facts::HostFacts;
 use crate::why::journey::{End, Journey, Leg};

@@ -1,11 +1,11 @@
 //! Made-up reports, as the kernel would send them, and the steps that come of them.
 
 use kernel::conntrack::Occupancy;
-use kernel::probe::{TCP_ACK, TCP_RST, TCP_SYN};
 use kernel::{Family, Listener, Process, Transport};
-use netfilter::trace::Edge::{End, Start};
-use netfilter::trace::Hook::{Forward, Input, Output, Postrouting, Prerouting};
-use netfilter::trace::{
+use ops::probe::{TCP_ACK, TCP_RST, TCP_SYN};
+use ops::trace::Edge::{End, Start};
+use ops::trace::Hook::{Forward, Input, Output, Postrouting, Prerouting};
+use ops::trace::{
     Action, Checkpoint, Description, Edge, Event, Hook, Outcome, Packet, Place, Site, Syntax,
 };
 

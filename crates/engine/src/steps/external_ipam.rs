@@ -1,0 +1,51 @@
+//! Addresses from an IPAM plugin that runs as a program.
+
+use cni::{CniResult, Invocation, Verb};
+use model::Edit;
+
+use super::add::Transaction;
+use crate::error::best_effort;
+use crate::planning::asking;
+use crate::planning::request::Request;
+use crate::{Error, Result};
+
+impl Transaction<'_, '_> {
+    /// The link is made first, since the plugin may need it, as DHCP does.
+    pub(super) fn ask_ipam(&mut self, request: &Request, plugin: &Invocation) -> Result<CniResult> {
+        let spec = self.next().spec();
+        let was_asked = spec
+            .external_ipam
+            .as_ref()
+            .filter(|old| old.input == plugin.input);
+        if let (Some(_), Some(granted), Some(id)) = (was_asked, &spec.granted, spec.interface())
+            && self.lookup(request).find_link(&id)?.is_some()
+        {
+            return Ok(granted.clone());
+        }
+        let mut edits = vec![Edit::ExternalIpam(plugin.clone())];
+        edits.extend(self.lookup(request).plan(None)?);
+        self.record(request, edits)?;
+        self.apply_staged()?;
+
+        let target = self.target;
+        let asking = (spec.granted.as_ref())
+            .and_then(|former| asking::asking_for(plugin, former, &target.id.ifname));
+        let granted = self.attachment.delegate(&[], |environment| {
+            // An earlier ADD may have got further than its journal says, and a repeat would be refused.
+            if let Some(old) = was_asked {
+                old.call(Verb::Del, Some(target), None, environment)?;
+            }
+            match asking.and_then(|asking| best_effort(asking.add(target, None, environment))) {
+                Some(granted) => Ok(granted),
+                None => plugin.add(target, None, environment),
+            }
+        })?;
+        if granted.ips.is_empty() {
+            let name = &plugin.plugin;
+            return Err(Error::Refused(format!(
+                "the IPAM plugin {name:?} returned no address"
+            )));
+        }
+        Ok(granted)
+    }
+}

@@ -1,0 +1,202 @@
+//! Leaving rules to the reference plugins. On iptables ours are theirs already, but for the owner
+//! markers. Any others are first written their way, and removed only once those are in place.
+
+use std::collections::{BTreeSet, HashSet};
+
+use engine::attachment::tags;
+use engine::resources::rules::{StaleFlows, change, localnet, owner, ruleset};
+use engine::{Error, Host, Result};
+use model::{Record, Spec, Tag};
+use netfilter::{Backend, Expected, HostPort, Owner, Plan, Purpose, ReferenceRules, Ruleset};
+
+/// One purpose's rules, as the reference has them.
+enum Theirs {
+    Iptables(Ruleset),
+    Nftables(ReferenceRules),
+}
+
+/// An attachment's ports that others have rules for.
+#[derive(Default)]
+struct Rivalry {
+    /// Its own rules can go behind those, and get the packets once the others' DEL has come.
+    contested: HashSet<HostPort>,
+    /// No rule of its own is sure to come later.
+    omitted: HashSet<HostPort>,
+}
+
+/// `spec` names the reference's back ends. No rules are written for the `forgone` ports. Returns the
+/// other ports that get none.
+pub(crate) fn rewrite(
+    host: &Host,
+    record: &Record,
+    spec: &Spec,
+    forgone: &HashSet<HostPort>,
+) -> Result<BTreeSet<HostPort>> {
+    let owner = untagged_owner(record);
+    let host_end = tags::link_of(host, &owner.key, Some(record))?;
+    let port = host_end.as_ref().map(|link| &*link.name);
+    let mut written = Vec::new();
+    let mut omitted = BTreeSet::new();
+    change(host, &mut StaleFlows::default(), |batch| {
+        let plan = &mut batch.plan;
+        let mut is_stopping = false;
+        if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
+            plan.focus_on(&owner, Expected::Rules)?;
+            if plan.leave_in_place(&owner, &rules)? {
+                is_stopping = plan.backend_holding(&owner, Purpose::Forward)?.is_none();
+            } else {
+                plan.want(&owner, &rules, false)?;
+            }
+        }
+        let mut rivalry = rivalry(plan, &owner, spec)?;
+        omitted = rivalry.omitted.difference(forgone).copied().collect();
+        rivalry.omitted.extend(forgone);
+        if is_stopping {
+            // The reference's DEL has passed firewall, so portmap's may not come again.
+            rivalry.omitted.extend(record.host_ports());
+        }
+        rivalry
+            .contested
+            .retain(|port| !rivalry.omitted.contains(port));
+        written = translate(record, spec, port, &rivalry)?;
+        for theirs in &mut written {
+            match theirs {
+                Theirs::Iptables(rules)
+                    if rules.purpose() == Purpose::Ports && !rivalry.contested.is_empty() =>
+                {
+                    plan.want_behind_others(&owner, rules, &rivalry.contested)?;
+                }
+                Theirs::Iptables(rules) if plan.leave_in_place(&owner, rules)? => {}
+                Theirs::Iptables(rules) => plan.want(&owner, rules, false)?,
+                Theirs::Nftables(rules) => plan.want_reference(&owner, rules)?,
+            }
+        }
+        Ok(())
+    })?;
+
+    // A packet that our rules have redirected may still need them to be masqueraded.
+    kernel::machine::await_packets_under_way();
+    change(host, &mut StaleFlows::default(), |batch| {
+        for theirs in &written {
+            match theirs {
+                Theirs::Iptables(rules) => {
+                    batch
+                        .plan
+                        .release(&owner, rules.purpose(), None, Some(rules))?;
+                }
+                Theirs::Nftables(rules) => batch.plan.release_for_reference(&owner, rules)?,
+            }
+        }
+        Ok(())
+    })?;
+    Ok(omitted)
+}
+
+/// Its markers outlast its tags, and must not then show it to be dead.
+fn untagged_owner(record: &Record) -> Owner {
+    let mut record = record.clone();
+    record.placement.origin.tag = Tag::Nowhere;
+    owner(&record)
+}
+
+fn rivalry(plan: &mut Plan, owner: &Owner, spec: &Spec) -> Result<Rivalry> {
+    let mut rivalry = Rivalry::default();
+    let Some(mappings) = spec.ports.first() else {
+        return Ok(rivalry);
+    };
+    let wanted = spec.port_routes().map(|(port, _)| port).collect();
+    for conflict in plan.port_conflicts(owner, &wanted, false)? {
+        let Some(backend) = conflict.reference_backend() else {
+            return Err(Error::Refused(format!(
+                "its port {} is held by {}, which has to be handed back first",
+                conflict.port, conflict.name
+            )));
+        };
+        let shares_its_chain = (conflict.key.as_ref())
+            .is_some_and(|key| key.reference_digest() == owner.key.reference_digest());
+        let target = plan.first_target_of(conflict.port)?;
+        let has_it = target.is_some_and(|target| owner.addresses.contains(&target));
+        if has_it || (backend == mappings.backend && !shares_its_chain) {
+            rivalry.contested.insert(conflict.port);
+        } else {
+            rivalry.omitted.insert(conflict.port);
+        }
+    }
+    Ok(rivalry)
+}
+
+/// `port` is the present name of the host's end of its veth.
+fn translate(
+    record: &Record,
+    spec: &Spec,
+    port: Option<&str>,
+    rivalry: &Rivalry,
+) -> Result<Vec<Theirs>> {
+    let (id, mut all) = (&record.id, Vec::new());
+    let (networks, excluded) = (spec.container_networks(), &spec.unmasqueraded);
+    all.extend(spec.masquerade.map(|backend| match backend {
+        Backend::Nftables => Theirs::Nftables(ReferenceRules::masquerade(id, &networks, excluded)),
+        Backend::Iptables(_) => {
+            Theirs::Iptables(Ruleset::masquerade(id, backend, &networks, excluded))
+        }
+    }));
+    let Rivalry { contested, omitted } = rivalry;
+    let ports = &spec.ports;
+    all.extend(ports.first().map(|first| match first.backend {
+        Backend::Nftables => Theirs::Nftables(ReferenceRules::ports(id, ports, omitted, contested)),
+        Backend::Iptables(_) => Theirs::Iptables(Ruleset::ports(id, ports, omitted)),
+    }));
+    if spec.filters_source_mac
+        && let Some((port, mac)) = port.zip(spec.container_mac())
+    {
+        let rules = ReferenceRules::source_filter(id, port, mac).ok_or_else(|| {
+            Error::Refused(format!(
+                "nft cannot name a MAC filter for {:?} on {port:?}: stop the container",
+                id.ifname
+            ))
+        })?;
+        all.push(Theirs::Nftables(rules));
+    }
+    Ok(all)
+}
+
+/// For an attachment whose rules in iptables may by now be another container's, under the same names.
+pub(crate) fn disown(host: &Host, record: &Record) -> Result<()> {
+    change(host, &mut StaleFlows::default(), |batch| {
+        Ok(batch.plan.disown(&owner(record))?)
+    })
+}
+
+/// Removes all that attachments have shared, if `may_go` agrees under the host's lock. Returns the
+/// links that keep `route_localnet`, now without a guard.
+pub(crate) fn remove_shared(
+    host: &Host,
+    may_go: impl Fn(&mut Plan) -> Result<()>,
+) -> Result<Vec<String>> {
+    let exposed = change(host, &mut StaleFlows::default(), |batch| {
+        may_go(&mut batch.plan)?;
+        plan_removal(host, &mut batch.plan)
+    })?;
+    for link in host.socket.links()? {
+        localnet::remove_markers(host, &link)?;
+    }
+    Ok(exposed)
+}
+
+/// The same as a plan. A link that no container needs the setting on loses it with its guard.
+pub(crate) fn plan_removal(host: &Host, plan: &mut Plan) -> Result<Vec<String>> {
+    let (guarded, links) = (plan.release_shared()?, host.socket.links()?);
+    let mut exposed = Vec::new();
+    for link in links.iter().filter(|link| link.route_localnet) {
+        if !guarded.contains(&link.name) {
+            continue;
+        }
+        if localnet::serves_containers(host, link, &links)? {
+            exposed.push(link.name.clone());
+        } else {
+            plan.unguarded.push(link.name.clone());
+        }
+    }
+    exposed.sort_unstable();
+    Ok(exposed)
+}
