@@ -7,5 +7,6 @@ mod promises;
 mod ptp;
 mod sbr;
 mod stacked;
+mod steps;
 mod takeover;
 mod tuning;
