@@ -33,6 +33,12 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    /// The order of the keys makes no difference.
+    pub fn has_input_of(&self, other: &Self) -> bool {
+        let keys = |one: &Self| serde_json::from_str::<Value>(&one.input).ok();
+        self.input == other.input || keys(self).is_some_and(|ours| Some(ours) == keys(other))
+    }
+
     /// The plugin that the field `plugin_type` names, with `input` as its configuration and the
     /// environment of `caller`.
     pub fn new(caller: &Config, plugin_type: &Field, input: &Value) -> Result<Self> {

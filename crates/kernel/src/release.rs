@@ -13,8 +13,9 @@ const START: u64 = 4096;
 /// Which release of Holdfast a program is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
+    Earlier,
     This,
-    Another,
+    Later,
     /// It is not Holdfast's.
     None,
 }
@@ -31,10 +32,18 @@ impl Release {
         let note = after(&bytes, &RELEASE_NOTE.name).filter(|_| bytes.starts_with(b"\x7fELF"));
         Ok(match note {
             Some(release) if release.starts_with(&RELEASE_NOTE.release) => Self::This,
-            Some(_) => Self::Another,
+            Some(release) if numbers(release) < numbers(&RELEASE_NOTE.release) => Self::Earlier,
+            Some(_) => Self::Later,
             None => Self::None,
         })
     }
+}
+
+/// Those of a version such as `0.10.2`, which a NUL ends.
+fn numbers(version: &[u8]) -> Vec<u32> {
+    let version = String::from_utf8_lossy(version);
+    let words = version.split(['.', '\0']).take(3);
+    words.map_while(|word| word.parse().ok()).collect()
 }
 
 fn after<'a>(bytes: &'a [u8], mark: &[u8]) -> Option<&'a [u8]> {
@@ -61,7 +70,9 @@ mod tests {
     #[test]
     fn other_releases_and_other_programs_are_told_apart() {
         let (elf, name, release) = (b"\x7fELF", &RELEASE_NOTE.name, b"99.0.0\0");
-        assert_eq!(release_of(&[elf, name, release]), Release::Another);
+        assert_eq!(release_of(&[elf, name, release]), Release::Later);
+        assert_eq!(release_of(&[elf, name, b"0.100.0\0"]), Release::Later);
+        assert_eq!(release_of(&[elf, name, b"0.2.0\0"]), Release::Earlier);
         assert_eq!(release_of(&[elf, &[0; 8192]]), Release::None);
         assert_eq!(release_of(&[b"#!/bin/sh\n", name, release]), Release::None);
     }

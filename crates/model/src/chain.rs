@@ -84,8 +84,9 @@ impl Chain {
 
     /// `CNI_ARGS` is left out: Nomad orders it anew for each call.
     pub fn has_plugins_of(&self, other: &Self) -> bool {
-        let ours = self.calls.iter().map(|call| &call.configured.input);
-        ours.eq(other.calls.iter().map(|call| &call.configured.input))
+        let mut pairs = self.calls.iter().zip(&other.calls);
+        self.calls.len() == other.calls.len()
+            && pairs.all(|(one, other)| one.configured.has_input_of(&other.configured))
     }
 
     /// The place of the call that made the container's interface, if that was one of these.

@@ -36,9 +36,11 @@ pub(crate) fn records(host: &Host) -> Result<Vec<Record>> {
     Ok(keys(host)?.iter().filter_map(read).collect())
 }
 
-/// Whether the plugin's file is of this release, so that this program can do its work.
+/// Whether the plugin's file is of this release, so that this program can do its work. So it does for
+/// an earlier one's, which could not read its journal.
 pub(crate) fn is_our_program(plugin: &Invocation) -> Result<bool> {
-    Ok(Release::of(&plugin.locate()?)? == Release::This)
+    let release = Release::of(&plugin.locate()?)?;
+    Ok(matches!(release, Release::This | Release::Earlier))
 }
 
 /// Says which network each key is of. That never changes, so a line may be lost but is never wrong.

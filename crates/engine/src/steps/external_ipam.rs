@@ -16,7 +16,7 @@ impl Transaction<'_, '_> {
         let was_asked = spec
             .external_ipam
             .as_ref()
-            .filter(|old| old.input == plugin.input);
+            .filter(|old| old.has_input_of(plugin));
         if let (Some(_), Some(granted), Some(id)) = (was_asked, &spec.granted, spec.interface())
             && self.lookup(request).find_link(&id)?.is_some()
         {

@@ -134,7 +134,7 @@ impl Directory {
             Some(_) if !file.is_file() => Ok(Occupant::Foreign),
             Some(_) => Ok(match Release::of(&file)? {
                 Release::None => Occupant::Foreign,
-                Release::This | Release::Another => Occupant::Holdfast,
+                Release::Earlier | Release::This | Release::Later => Occupant::Holdfast,
             }),
         }
     }

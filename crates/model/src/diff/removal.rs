@@ -90,10 +90,17 @@ pub fn removals(before: &Spec, after: &Spec, cleared: &[Part], mode: Mode) -> Ve
             all.extend(on_link(&id, before, after));
         }
     }
-    let input = |spec: &Spec| spec.external_ipam.as_ref().map(|ipam| ipam.input.clone());
-    if interface_ends || input(before) != input(after) {
-        all.extend(before.external_ipam.clone().map(Removal::Grant));
-    }
+    let stays = |old: &Invocation| {
+        after
+            .external_ipam
+            .as_ref()
+            .is_some_and(|new| new.has_input_of(old))
+    };
+    let returned = before
+        .external_ipam
+        .clone()
+        .filter(|old| interface_ends || !stays(old));
+    all.extend(returned.map(Removal::Grant));
     all.extend(interface_ends.then_some(Removal::Interface));
     all
 }
