@@ -85,11 +85,13 @@ impl Host {
 
     fn container_nftables(&self) -> Vec<String> {
         let mut found = Vec::new();
-        for table in self.sh("exec nft list tables").lines() {
+        for table in self.run_tool("nft list tables").lines() {
             if table.ends_with(" holdfast") {
-                found.extend(elements(&self.sh(&format!("exec nft --json list {table}"))));
+                found.extend(elements(
+                    &self.run_tool(&format!("nft --json list {table}")),
+                ));
             } else if table.contains(" cni_") || table == "table bridge nat" {
-                let listing = self.sh(&format!("exec nft list {table}"));
+                let listing = self.run_tool(&format!("nft list {table}"));
                 let rules = listing.lines().map(str::trim);
                 let owned = rules.filter(|r| r.contains(" comment ") && !r.starts_with("comment"));
                 found.extend(owned.map(|rule| format!("{table}: {rule}")));

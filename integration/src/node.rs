@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::{Arc, Mutex};
+use std::{env, fs};
 
 use serde_json::Value;
 
@@ -80,7 +80,32 @@ impl Node {
     /// Runs a shell script that must succeed, and returns what it printed.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        let output = self.try_sh(script);
+        self.printed(script, &self.try_sh(script))
+    }
+
+    /// Likewise for one program and its plain arguments, which need no shell.
+    #[track_caller]
+    pub fn run_tool(&self, line: &str) -> String {
+        let (environment, mut words) = (self.env(), line.split_whitespace());
+        let name = words.next().expect("a program");
+        let output = self.enter(|| {
+            let mut files =
+                env::split_paths(&environment[OsStr::new("PATH")]).map(|dir| dir.join(name));
+            let program = files.find(|file| file.exists()).unwrap_or(name.into());
+            Command::new(program)
+                .args(words)
+                .env_clear()
+                .envs(&environment)
+                .output()
+        });
+        self.printed(
+            line,
+            &output.unwrap_or_else(|error| panic!("running {name}: {error}")),
+        )
+    }
+
+    #[track_caller]
+    fn printed(&self, script: &str, output: &Output) -> String {
         let complaint = String::from_utf8_lossy(&output.stderr);
         let name = &self.name;
         assert!(output.status.success(), "`{script}` in {name}: {complaint}");
@@ -90,7 +115,7 @@ impl Node {
     /// The objects that `ip -json -details <arguments>` lists.
     #[track_caller]
     pub fn ip(&self, arguments: &str) -> Vec<Value> {
-        let listing = self.sh(&format!("exec ip -json -details {arguments}"));
+        let listing = self.run_tool(&format!("ip -json -details {arguments}"));
         let mut objects: Vec<Value> = serde_json::from_str(&listing).expect("JSON from ip");
         // Some versions print `{}` for each object that a filter leaves out.
         objects.retain(|object| object.as_object().is_some_and(|keys| !keys.is_empty()));

@@ -10,7 +10,7 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProto
 
 use crate::netlink::{Attributes, Request, Socket};
 use crate::sysctl::{Procfs, Reading};
-use crate::{During, Family, Result, Transport, address_from};
+use crate::{During, Family, Result, Transport, address_from, machine};
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const IPCTNL_MSG_CT_GET: u8 = 1;
@@ -43,8 +43,15 @@ pub struct UdpFlow {
     identity: Vec<DefaultNla>,
 }
 
-fn request(family: Family, message_type: u8, attributes: Vec<DefaultNla>) -> Request {
-    let family = family.pick(NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6);
+/// Without a family, it is about both.
+fn request(
+    family: impl Into<Option<Family>>,
+    message_type: u8,
+    attributes: Vec<DefaultNla>,
+) -> Request {
+    let number =
+        |family: Family| family.pick(NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6);
+    let family = family.into().map_or(NetfilterProtoFamily::Unspec, number);
     let body = ConntrackMessage::Other {
         message_type,
         attributes,
@@ -62,10 +69,11 @@ fn nested(kind: u16, attributes: &(impl Emitable + ?Sized)) -> DefaultNla {
 }
 
 /// The source (`end` 0) or the destination (1) of a tuple.
-fn endpoint(tuple: Attributes, family: Family, end: u16) -> Option<SocketAddr> {
-    let address = tuple
-        .nested(CTA_TUPLE_IP)
-        .bytes(family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC) + end)?;
+fn endpoint(tuple: Attributes, end: u16) -> Option<SocketAddr> {
+    let addresses = tuple.nested(CTA_TUPLE_IP);
+    let address = addresses
+        .bytes(CTA_IP_V4_SRC + end)
+        .or_else(|| addresses.bytes(CTA_IP_V6_SRC + end))?;
     let port = tuple
         .nested(CTA_TUPLE_PROTO)
         .array(CTA_PROTO_SRC_PORT + end)?;
@@ -75,10 +83,11 @@ fn endpoint(tuple: Attributes, family: Family, end: u16) -> Option<SocketAddr> {
     ))
 }
 
-/// The flows that `wanted` picks. This walks the kernel's whole table, which takes some 10 ms.
+/// The flows that `wanted` picks, of one family or both. This walks the kernel's whole table, which takes
+/// some 10 ms.
 pub fn udp_flows(
     socket: &Socket,
-    family: Family,
+    family: Option<Family>,
     wanted: impl Fn(&UdpFlow) -> bool,
 ) -> Result<Vec<UdpFlow>> {
     let read = |payload: &[u8]| {
@@ -96,17 +105,17 @@ pub fn udp_flows(
         );
         let reply = attributes.nested(CTA_TUPLE_REPLY);
         let flow = UdpFlow {
-            sent_to: endpoint(original, family, 1)?,
-            leads_to: endpoint(reply, family, 0)?,
-            sent_from: endpoint(original, family, 0)?,
-            appears_from: endpoint(reply, family, 1)?,
+            sent_to: endpoint(original, 1)?,
+            leads_to: endpoint(reply, 0)?,
+            sent_from: endpoint(original, 0)?,
+            appears_from: endpoint(reply, 1)?,
             identity,
         };
         (i32::from(protocol) == libc::IPPROTO_UDP && wanted(&flow)).then_some(flow)
     };
     socket
         .dump(&request(family, IPCTNL_MSG_CT_GET, Vec::new()), read)
-        .during(|| format!("list the tracked {family} flows"))
+        .during(|| "list the tracked flows".into())
 }
 
 pub fn forget(socket: &Socket, flow: &UdpFlow) -> Result<()> {
@@ -130,12 +139,16 @@ pub enum End {
 
 /// Has the kernel clear every UDP flow with this end that is sent to `port`, some thirty times
 /// faster than listing them. Returns false where it cannot: before Linux 6.12,
-/// and for IPv6, where kernels have matched the filter's address the wrong way round.
+/// and for IPv6 before 7.3, since earlier kernels may match the filter's address the wrong way round.
 pub fn forget_all(socket: &Socket, end: End, port: u16) -> Result<bool> {
+    let (End::From(address) | End::To(address)) = end;
+    let family = Family::of(address);
+    if family == Family::V6 && !machine::runs_at_least([7, 3]) {
+        return Ok(false);
+    }
     let (address, by_address) = match end {
-        End::From(address @ IpAddr::V4(_)) => (IPTuple::SourceAddress(address), BY_SOURCE),
-        End::To(address @ IpAddr::V4(_)) => (IPTuple::DestinationAddress(address), BY_DESTINATION),
-        _ => return Ok(false),
+        End::From(address) => (IPTuple::SourceAddress(address), BY_SOURCE),
+        End::To(address) => (IPTuple::DestinationAddress(address), BY_DESTINATION),
     };
     let tuple = [
         Tuple::Ip(vec![address]),
@@ -152,7 +165,7 @@ pub fn forget_all(socket: &Socket, end: End, port: u16) -> Result<bool> {
         nested(CTA_FILTER, &filter),
     ];
     let outcome = socket
-        .execute(&request(Family::V4, IPCTNL_MSG_CT_DELETE, attributes))
+        .execute(&request(family, IPCTNL_MSG_CT_DELETE, attributes))
         .unless(&[libc::EINVAL, libc::EOPNOTSUPP])
         .during(|| format!("clear the tracked flows to UDP port {port}"))?;
     Ok(outcome.is_some())
@@ -189,7 +202,7 @@ pub fn addresses_among(family: Family, candidates: &HashSet<IpAddr>) -> Result<V
             .into_iter()
             .flat_map(|kind| {
                 let tuple = Attributes::after(4, payload).nested(kind);
-                [0, 1].map(|end| endpoint(tuple, family, end))
+                [0, 1].map(|end| endpoint(tuple, end))
             });
         ends.flatten()
             .map(|end| end.ip())

@@ -29,6 +29,16 @@ pub fn id() -> Result<String> {
         .into())
 }
 
+/// Whether the kernel is this release of Linux, such as `[6, 12]`, or a later one.
+pub(crate) fn runs_at_least(release: [u32; 2]) -> bool {
+    let system = rustix::system::uname();
+    let text = system.release().to_string_lossy();
+    let numbers = text
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|word| word.parse::<u32>().ok());
+    numbers.ge(release)
+}
+
 /// The time since boot. Unlike the wall clock, it never jumps.
 pub fn uptime() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)

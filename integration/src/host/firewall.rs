@@ -50,7 +50,7 @@ impl Host {
         let mut rules = Vec::new();
         for program in nft.into_iter().chain(legacy) {
             let mut table = "";
-            for line in self.sh(&format!("exec {program}-save")).lines() {
+            for line in self.run_tool(&format!("{program}-save")).lines() {
                 if let Some(name) = line.strip_prefix('*') {
                     table = name;
                 } else if line.starts_with('-') {

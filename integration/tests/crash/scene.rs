@@ -218,7 +218,7 @@ pub fn assert_no_address_twice<'a>(guests: impl IntoIterator<Item = &'a Guest>) 
 
 #[track_caller]
 pub fn assert_no_rule_twice(host: &Host) {
-    let listing = host.sh("exec nft --json --stateless --terse list ruleset");
+    let listing = host.run_tool("nft --json --stateless --terse list ruleset");
     let listing: serde_json::Value = serde_json::from_str(&listing).unwrap();
     let objects = listing["nftables"].as_array().unwrap().iter();
     let ours = objects.map(|object| &object["rule"]);

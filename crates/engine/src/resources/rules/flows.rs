@@ -114,21 +114,21 @@ impl StaleFlows {
     }
 
     pub fn clear(self, host: &Host) -> Result<()> {
+        let mut locals = Vec::new();
         for family in Family::BOTH
             .into_iter()
             .filter(|&family| self.concerns(family))
         {
-            if let Some(socket) = host.netfilter()?.socket() {
-                let local = Local::read(host, family)?;
-                if self
-                    .clear_family(socket, family, &local)
-                    .unless(&[libc::EINVAL, libc::EOPNOTSUPP])?
-                    .is_none()
-                {
-                    cni::warn(
-                        "cannot clear tracked UDP flows: this kernel lacks nf_conntrack_netlink",
-                    );
-                }
+            locals.push((family, Local::read(host, family)?));
+        }
+        if !locals.is_empty()
+            && let Some(socket) = host.netfilter()?.socket()
+        {
+            let cleared = self
+                .forget(socket, locals)
+                .unless(&[libc::EINVAL, libc::EOPNOTSUPP])?;
+            if cleared.is_none() {
+                cni::warn("cannot clear tracked UDP flows: this kernel lacks nf_conntrack_netlink");
             }
         }
         for key in &self.flagged {
@@ -162,17 +162,25 @@ impl StaleFlows {
 
     /// Only flows to the host's own addresses count: others merely pass through to the same port
     /// number.
-    fn clear_family(&self, socket: &Socket, family: Family, local: &Local) -> kernel::Result<()> {
-        if !self.selective && self.flush(socket, family, local)? {
-            return Ok(());
+    fn forget(&self, socket: &Socket, locals: Vec<(Family, Local)>) -> kernel::Result<()> {
+        let mut listed = Vec::new();
+        for (family, local) in locals {
+            if self.selective || !self.flush(socket, family, &local)? {
+                listed.push((family, local));
+            }
         }
+        let family = match listed[..] {
+            [] => return Ok(()),
+            [(family, _)] => Some(family),
+            _ => None,
+        };
         let is_stale = |flow: &UdpFlow| {
             let port = HostPort {
                 protocol: Protocol::Udp,
                 port: flow.sent_to.port(),
                 address: flow.sent_to.ip(),
             };
-            let is_local = local.contains(port.address);
+            let is_local = listed.iter().any(|(_, local)| local.contains(port.address));
             let wanted = self
                 .ports
                 .get(&port)
