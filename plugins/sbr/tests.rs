@@ -69,3 +69,38 @@ fn with_a_table_named_it_adds_only_rules() {
         ]
     );
 }
+
+fn main_routes_kept(routing: &SourceRouting) -> Vec<String> {
+    let kept = routing
+        .routes
+        .iter()
+        .filter(|route| route.table() == MAIN_TABLE);
+    kept.map(ToString::to_string).collect()
+}
+
+#[test]
+fn gateways_and_source_hints_come_and_go_with_their_keys() {
+    let keys = json!({"gateways": ["10.1.0.9"], "addSourceHints": true});
+    let (mut plain, mut keyed) = (scene(json!({})), scene(keys));
+    let (without, with) = (plain.spec(), keyed.spec());
+    (plain.recorded, keyed.recorded) = (with.clone(), without.clone());
+    let words = |spec: model::Spec| {
+        let routing = spec.source_routing.unwrap();
+        [routing.routes, routing.moved]
+            .map(|routes| std::collections::BTreeSet::from_iter(in_words(&routes)))
+    };
+    assert_eq!(words(plain.spec()), words(without));
+    assert_eq!(words(keyed.spec()), words(with.clone()));
+
+    let routing = with.source_routing.unwrap();
+    let mut defaults = in_words(&routing.routes);
+    defaults.retain(|route| route.contains("/0 "));
+    assert_eq!(
+        defaults,
+        [
+            "0.0.0.0/0 via 10.1.0.9 in table 100",
+            "::/0 via fd00::1 in table 101"
+        ]
+    );
+    assert_eq!(main_routes_kept(&routing), ["10.1.0.0/24", "fd00::/64"]);
+}

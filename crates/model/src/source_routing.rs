@@ -1,12 +1,12 @@
 //! Routing what each of the container's addresses sends by a table of its own.
 
-use kernel::{Route, RoutingRule};
+use kernel::{MAIN_TABLE, Route, RoutingRule};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SourceRouting {
     pub rules: Vec<RoutingRule>,
     /// The interface's routes in those tables, in the order in which they are added. None if the
-    /// tables are another plugin's to fill.
+    /// tables are another plugin's to fill. Any in the main table are to stay there.
     pub routes: Vec<Route>,
     /// Those that it had in the main table, and that these take the place of.
     pub moved: Vec<Route>,
@@ -42,7 +42,7 @@ impl SourceRouting {
 
     /// Whether the table has routes of these, and so is not one that the list has named.
     pub fn fills(&self, table: u32) -> bool {
-        self.routes.iter().any(|route| route.table() == table)
+        table != MAIN_TABLE && self.routes.iter().any(|route| route.table() == table)
     }
 
     /// A table that it has chosen, and that one of `present` uses for another address. In a new namespace,

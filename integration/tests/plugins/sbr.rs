@@ -92,3 +92,45 @@ fn networks_that_are_attached_at_once_get_tables_of_their_own() {
     let tables = BTreeSet::from_iter(own.map(|rule| rule["table"].to_string()));
     assert_eq!(tables.len(), COUNT, "{rules:?}");
 }
+
+#[test]
+fn a_listed_gateway_gives_the_table_its_default_route() {
+    let host = need!(Host::new());
+    let listing = |gateways| bridge().then(json!({"type": "sbr", "gateways": gateways}));
+    let web = host.launch(web_on(&listing(json!(["10.1.0.9"]))));
+
+    let defaults = web.container.ip("route show table 100 default");
+    assert_eq!(
+        Vec::from_iter(defaults.iter().map(|route| &route["gateway"])),
+        ["10.1.0.9"]
+    );
+    host.check_only(&web.attachment).unwrap();
+    host.del(&web.kill()).unwrap();
+    assert_refused(
+        &host,
+        &listing(json!(["10.1.0.8", "10.1.0.9"])),
+        &["gateways", "each family"],
+    );
+}
+
+#[test]
+fn with_source_hints_a_socket_that_is_not_bound_reaches_the_subnet() {
+    for network in [bridge(), ptp()] {
+        let host = need!(Host::new());
+        let network = network.then(json!({"type": "sbr", "addSourceHints": true}));
+        let web = host.launch(web_on(&network));
+        let other = host.launch(Attachment::new(&network, "other"));
+
+        for address in other.result().addresses() {
+            web.container
+                .assert_reaches((address, SERVED_PORT), "other");
+        }
+        assert!(web.container.ip("route show default").is_empty());
+        assert_restores(&host, &web, &["10.1.0.0/24"], || {
+            web.container.sh("exec ip route delete 10.1.0.0/24");
+        });
+        assert_mends(&host, &web, &["missing"], || {
+            web.container.sh("exec ip link delete eth0");
+        });
+    }
+}

@@ -142,10 +142,9 @@ fn source_routing(before: &Spec, after: &Spec, mode: Mode) -> Vec<Removal> {
         // A gateway must be reachable before a route can lead through it.
         moved.sort_by_key(|route| route.gateway.is_some());
         all.extend(unless_empty(moved, Removal::MovedRoutes));
-        all.extend(unless_empty(
-            dropped(&old.routes, &new.routes),
-            Removal::TableRoutes,
-        ));
+        let mut copies = dropped(&old.routes, &new.routes);
+        copies.retain(|route| old.fills(route.table()));
+        all.extend(unless_empty(copies, Removal::TableRoutes));
     }
     all.extend(
         dropped(&old.rules, &new.rules)
