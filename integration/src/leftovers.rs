@@ -85,7 +85,8 @@ impl Host {
 
     fn container_nftables(&self) -> Vec<String> {
         let mut found = Vec::new();
-        for table in self.run_tool("nft list tables").lines() {
+        for (family, name) in self.nftables_tables() {
+            let table = format!("table {family} {name}");
             if table.ends_with(" holdfast") {
                 found.extend(elements(
                     &self.run_tool(&format!("nft --json list {table}")),

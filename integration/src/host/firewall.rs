@@ -45,10 +45,15 @@ impl Host {
     /// Every iptables chain and rule, of both flavours and families, without counters. Each
     /// line starts with the program and the table: `ip6tables-nft nat -A POSTROUTING ...`.
     pub fn iptables_rules(&self) -> Vec<String> {
-        let nft = ["iptables-nft", "ip6tables-nft"].map(String::from);
+        let tables = self.nftables_tables();
+        let has_tables = |family: &&str| tables.iter().any(|(one, _)| one == family);
+        let nft = ["ip", "ip6"]
+            .into_iter()
+            .filter(has_tables)
+            .map(|family| format!("{family}tables-nft"));
         let legacy = self.legacy_tables().map(|(program, _)| program);
         let mut rules = Vec::new();
-        for program in nft.into_iter().chain(legacy) {
+        for program in nft.chain(legacy) {
             let mut table = "";
             for line in self.run_tool(&format!("{program}-save")).lines() {
                 if let Some(name) = line.strip_prefix('*') {

@@ -16,6 +16,7 @@ mod nftables;
 mod operator;
 mod options;
 mod programs;
+mod tables;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;

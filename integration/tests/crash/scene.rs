@@ -218,12 +218,21 @@ pub fn assert_no_address_twice<'a>(guests: impl IntoIterator<Item = &'a Guest>) 
 
 #[track_caller]
 pub fn assert_no_rule_twice(host: &Host) {
-    let listing = host.run_tool("nft --json --stateless --terse list ruleset");
-    let listing: serde_json::Value = serde_json::from_str(&listing).unwrap();
-    let objects = listing["nftables"].as_array().unwrap().iter();
-    let ours = objects.map(|object| &object["rule"]);
-    let ours = ours.filter(|rule| rule["table"] == "holdfast");
-    let ours = ours.map(|rule| format!("{} {} {}", rule["family"], rule["chain"], rule["expr"]));
+    let tables = host.nftables_tables().into_iter();
+    let ours = tables
+        .filter(|(_, name)| name == "holdfast")
+        .flat_map(|(family, _)| {
+            let listing = host.run_tool(&format!(
+                "nft --json --stateless --terse list table {family} holdfast"
+            ));
+            let listing: serde_json::Value = serde_json::from_str(&listing).unwrap();
+            let rules = listing["nftables"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter_map(|object| object.get("rule"));
+            Vec::from_iter(rules.map(|rule| format!("{family} {} {}", rule["chain"], rule["expr"])))
+        });
     let mut seen = BTreeSet::new();
     for rule in ours.chain(host.iptables_rules()) {
         assert!(seen.insert(rule.clone()), "made twice: {rule}");
