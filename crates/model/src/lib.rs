@@ -34,8 +34,8 @@ pub use diff::{Mode, Removal, diff, removals};
 pub use difference::{Difference, Problem};
 pub use edit::{Edit, FinalResult, Leases};
 pub use link::{
-    Address, Attribute, BridgePort, Exclusive, Hold, LinkId, LinkKind, LinkSpec, LinkSysctl, Side,
-    Stacked, Vlans,
+    Address, Attribute, BridgePort, ETHERNET_MTU, Exclusive, Hold, LinkId, LinkKind, LinkSpec,
+    LinkSysctl, Side, Stacked, Vlans,
 };
 pub use liveness::{Evidence, GcScope, Liveness, Origin, Sweep, Tag};
 pub use observed::{LeaseState, LinkState, Observed};

@@ -4,6 +4,9 @@ use cni::LinkName;
 use ipnetwork::IpNetwork;
 use kernel::{Family, Mac, PortFlags, Route, Stacking, Vlan};
 
+/// What the kernel gives a link unasked.
+pub const ETHERNET_MTU: u32 = 1500;
+
 /// A link, by the part that it plays for the attachment. Names may change, and this does not.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkId {
@@ -163,6 +166,8 @@ pub struct LinkSpec {
     pub mtu: Option<(u32, Hold)>,
     /// Whether the link's own plugin names an MTU, whatever a later one overrides it with.
     pub has_own_mtu: bool,
+    /// ADD raises a lower MTU to this.
+    pub least_mtu: Option<u32>,
     pub promiscuous: bool,
     pub filters_vlans: bool,
     pub port: Option<BridgePort>,
@@ -192,6 +197,15 @@ impl LinkSpec {
             Attribute::IgnoresRouters => self.ignores_routers = true,
             Attribute::BeforeUp(sysctl) => self.before_up.push(sysctl),
             Attribute::Exclusive(exclusive) => self.exclusive = Some(exclusive),
+        }
+    }
+
+    /// Makes room for packets of this size.
+    pub(crate) fn admit(&mut self, size: u32) {
+        match self.mtu {
+            Some((mtu, _)) if mtu < size => self.mtu = Some((size, Hold::AtFirst)),
+            None if ETHERNET_MTU < size => self.least_mtu = Some(size),
+            _ => {}
         }
     }
 

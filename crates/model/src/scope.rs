@@ -34,6 +34,13 @@ impl Scope {
         if after.filters_source_mac && has_new_mac && self.contains(&Resource::Overrides) {
             scope.0.insert(Resource::Rules(Purpose::SourceFilter));
         }
+        let mtus = |spec: &Spec| {
+            spec.link(&LinkId::HostEnd)
+                .map(|link| (link.mtu, link.least_mtu))
+        };
+        if mtus(before) != mtus(after) && self.contains(&Resource::Overrides) {
+            scope.0.insert(Resource::Link(LinkId::HostEnd));
+        }
         scope
     }
 

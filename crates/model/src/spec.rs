@@ -95,6 +95,12 @@ impl Spec {
                 }
             });
         }
+        // A veth drops what its receiving end has no room for. That end is never lowered, as its bridge would follow.
+        for setting in &overrides.settings {
+            if let (&LinkSetting::Mtu(mtu), Some(_)) = (setting, self.host_end()) {
+                self.edit_link(LinkId::HostEnd, |link| link.admit(mtu));
+            }
+        }
         match &mut self.overrides {
             Some(earlier) => earlier.add(overrides),
             None => self.overrides = Some(overrides),

@@ -7,8 +7,9 @@ use crate::support::snapshot::{Difference, Scene};
 use crate::support::*;
 
 /// Whether `docs/migration.md` lists this difference. Theirs is on the left.
-fn is_intended(Difference { fact, right, .. }: &Difference, is_ptp: bool) -> bool {
+fn is_intended(Difference { fact, left, right }: &Difference, is_ptp: bool) -> bool {
     match right.as_deref() {
+        Some(_) if left.is_none() && fact.contains("result.interfaces") => fact.ends_with(".mtu"),
         // Their bridge's MAC drifts unless it is a gateway.
         Some("the link's") => fact.ends_with("interfaces[0].mac"),
         // On the host's links, and on both ends of ptp's.

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod lists;
+mod mtu;
 mod others;
 mod promises;
 mod ptp;

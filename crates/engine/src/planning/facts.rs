@@ -7,7 +7,8 @@ use ipnetwork::IpNetwork;
 use kernel::sysctl::Reading;
 use kernel::{Family, Link, Mac, Namespace, Route, RouteSocket, RoutingRule};
 use model::{
-    BackendKind, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Record, Side, Spec, Wiring,
+    BackendKind, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Part, Record, Side, Spec,
+    Wiring,
 };
 use netfilter::{Backend, Flavour, Purpose};
 
@@ -55,7 +56,24 @@ impl<'l> Lookup<'l> {
 
     pub fn result(&self, granted: Option<&CniResult>) -> Result<CniResult> {
         let spec = self.record.spec();
-        Ok(self.request.plugin.result(&self.facts(&spec, granted))?)
+        let mut result = self.request.plugin.result(&self.facts(&spec, granted))?;
+        let interfaces = result
+            .interfaces
+            .iter_mut()
+            .filter(|_| self.request.reports_mtus);
+        for interface in interfaces {
+            let side = match &interface.sandbox {
+                None => Side::Host,
+                Some(sandbox) if *sandbox == self.target.sandbox => Side::Container,
+                Some(_) => continue,
+            };
+            // An earlier plugin's interface is only kept true.
+            if self.request.part == Part::Interface || interface.mtu.is_some() {
+                let link = self.socket_on(side)?.link_named(&interface.name)?;
+                interface.mtu = link.map(|link| link.mtu).or(interface.mtu);
+            }
+        }
+        Ok(result)
     }
 
     pub fn revise(&self) -> Option<Vec<Edit>> {

@@ -11,6 +11,8 @@ pub struct Request {
     pub part: Part,
     pub plugin: Box<dyn Plugin>,
     pub hints: Hints,
+    /// Whether it sets the MTUs of its result's interfaces, which came with version 1.1.
+    pub reports_mtus: bool,
     /// Of its entry in the list, if a list can have the plugin twice.
     digest: Option<String>,
     /// The MAC that the interface had when its chain was last run.
@@ -35,6 +37,8 @@ impl Request {
                 part: definition.part,
                 plugin: (definition.read)(config, Some(&target.args))?,
                 hints: (definition.hints)(config),
+                reports_mtus: config.version >= cni::Version::NEWEST
+                    && matches!(definition.part, Part::Interface | Part::Overrides),
                 digest: digest.clone(),
                 former_mac: None,
                 as_listed: None,

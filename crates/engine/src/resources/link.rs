@@ -2,7 +2,7 @@
 
 use kernel::sysctl::Setting;
 use kernel::{BRIDGE_PORT_LIMIT, During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
-use model::{Difference, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem, Side};
+use model::{Difference, ETHERNET_MTU, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem, Side};
 
 use super::{Found, Site, refusal, stacked};
 use crate::attachment::finder::Finder;
@@ -91,7 +91,11 @@ pub(super) fn make(
             let namespace = namespace()?;
             location::refuse_foreign_interface(attachment, namespace)?;
             let inside = end(&attachment.record.id.ifname, site.spec.container_mac());
-            let mtu = wanted.mtu.map(|(mtu, _)| mtu);
+            // A bridge falls to the MTU of its smallest port.
+            let jumbo = bridge
+                .map(|bridge| bridge.mtu)
+                .filter(|&mtu| mtu > ETHERNET_MTU);
+            let mtu = wanted.mtu.map(|(mtu, _)| mtu).or(jumbo);
             match socket.create_veth(bridge, end(name, *mac), inside, Some(namespace), mtu) {
                 Err(error) if error.is(&[libc::EXFULL]) => Err(Error::Refused(format!(
                     "the bridge {:?} is full: it holds at most {BRIDGE_PORT_LIMIT} ports, so put \
@@ -182,7 +186,6 @@ pub(super) fn correct(
 }
 
 pub(super) fn reset_mtu(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<()> {
-    const ETHERNET_MTU: u32 = 1500;
     let Some((socket, link)) = site.look_for(attachment, id)? else {
         return Ok(());
     };

@@ -53,10 +53,12 @@ impl Comparison<'_> {
                 wanted: mac,
             });
         }
-        if let Some(mtu) = self
+        let at_first = |link: &LinkSpec| link.least_mtu.map(|mtu| (mtu, Hold::AtFirst));
+        let least = self.in_force(at_first(former), at_first(wanted));
+        let mtu = self
             .in_force(former.mtu, wanted.mtu)
-            .filter(|&mtu| mtu != link.mtu)
-        {
+            .or(least.map(|least| least.max(link.mtu)));
+        if let Some(mtu) = mtu.filter(|&mtu| mtu != link.mtu) {
             problems.push(Problem::Mtu {
                 actual: link.mtu,
                 wanted: mtu,
