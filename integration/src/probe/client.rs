@@ -1,7 +1,8 @@
 //! Clients of [`Node::serve`].
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -31,6 +32,20 @@ impl Connection {
         }
         socket.connect_timeout(&to.into(), timeout)?;
         Ok(Self(socket))
+    }
+
+    /// From a port that the kernel never picks. One that it does may still have a tracked flow, which
+    /// outlasts the rules that let it through.
+    fn open_untracked(to: SocketAddr) -> io::Result<Self> {
+        static COUNT: AtomicU16 = AtomicU16::new(0);
+        let port = 61_000 + COUNT.fetch_add(1, Ordering::Relaxed) % 4096;
+        let any: IpAddr = match to {
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let socket = UdpSocket::bind((any, port)).expect("a free port");
+        socket.connect(to)?;
+        Ok(Self(socket.into()))
     }
 
     /// Sends one request, and waits for the answer.
@@ -124,10 +139,11 @@ impl Node {
     #[track_caller]
     pub fn assert_unreachable(&self, to: impl Into<SocketAddr>) {
         let (from, to) = (self.name(), to.into());
-        for protocol in Protocol::BOTH {
-            if let Ok(answer) = self.ask_briefly(protocol, to) {
-                panic!("{from} should reach nothing at {to}: {protocol:?} {answer:?}");
-            }
-        }
+        let tcp = self.ask_briefly(Protocol::Tcp, to);
+        let udp = self.enter(|| Connection::open_untracked(to)?.ask_briefly());
+        assert!(
+            tcp.is_err() && udp.is_err(),
+            "{from} should reach nothing at {to}: TCP {tcp:?}, UDP {udp:?}"
+        );
     }
 }
