@@ -15,7 +15,7 @@ use nix::sys::socket::{
 use socket2::{Domain, Socket, Type};
 
 use super::Answer;
-use crate::Node;
+use crate::{Node, wait_until};
 
 impl Node {
     /// Answers on `port`, at every address, over TCP and UDP, for as long as this node lives.
@@ -29,7 +29,19 @@ impl Node {
     #[track_caller]
     pub fn serve_on(&self, address: impl Into<SocketAddr>) {
         let address = address.into();
-        match self.enter(|| Sockets::bind(self.name(), address)) {
+        let bind = || self.enter(|| Sockets::bind(self.name(), address));
+        let mut bound = bind();
+        // A child of another thread keeps a stopped server's sockets open until it has executed its program.
+        wait_until("the port to be free", || {
+            let is_taken = bound
+                .as_ref()
+                .is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
+            if is_taken {
+                bound = bind();
+            }
+            !is_taken
+        });
+        match bound {
             Ok(sockets) => self.servers.lock().unwrap().push(Server::start(sockets)),
             Err(error) => panic!("serving {address} in {}: {error}", self.name()),
         }
