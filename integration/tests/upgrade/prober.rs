@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{panic, thread};
 
@@ -67,6 +68,9 @@ impl Probe<'_> {
 
 /// Does `work` while each probe is repeated on a thread of its own, and once more afterwards.
 pub fn while_probing<T>(probes: &[Probe], work: impl FnOnce() -> T) -> T {
+    // Several tests' probes together would leave their plugins no processor.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let is_done = AtomicBool::new(false);
     thread::scope(|scope| {
         for probe in probes {
