@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use cni::{AttachmentId, CniResult, Invocation, LinkName};
 use fastrand::Rng;
 use ipnetwork::IpNetwork;
-use kernel::{Family, Mac, MacvlanMode, PortFlags, Route, RoutingRule, Stacking, TokenBucket};
+use kernel::{Family, Mac, PortFlags, Route, RoutingRule, TokenBucket};
 use model::{
     Address, Attribute, BridgePort, Direction, Edit, EgressLimit, FinalResult, Hold, Leases,
     LinkId, LinkKind, LinkSetting, Overrides, RateLimits, Record, Side, SourceRouting, Stacked,
@@ -16,9 +16,8 @@ use netfilter::{
     Purpose, Snat,
 };
 
-use super::fake::{DEFAULT_MTU, DEFAULT_SYSCTL, Object, subnet_route};
+use super::object::{DEFAULT_MTU, DEFAULT_SYSCTL, Object, STACKING, subnet_route};
 
-pub const STACKING: Stacking = Stacking::Macvlan(MacvlanMode::Bridge);
 pub const FIRST_STEP: &str = "interface";
 const TABLE: u32 = 100;
 

@@ -2,13 +2,15 @@
 
 mod fake;
 mod list;
+mod object;
 
 use fastrand::Rng;
 use kernel::{Route, RoutingRule};
 use model::{LinkId, Mandate, Mode, Part, Scope};
 
-use self::fake::{Failure, Fake, Object};
+use self::fake::{Failure, Fake};
 use self::list::{FIRST_STEP, List, empty_record, network};
+use self::object::Object;
 use super::attempt::{Attempt, Presence};
 use super::{Kernel, Policy, Report, Write, transition};
 use crate::Result;
