@@ -126,10 +126,10 @@ fn ports(list: &str) -> Option<BTreeSet<u16>> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn sysctl(path: &str, value: &str) -> Sysctl {
+    pub fn sysctl(path: &str, value: &str) -> Sysctl {
         Sysctl {
             path: path.into(),
             value: value.into(),

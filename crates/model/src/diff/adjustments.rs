@@ -155,16 +155,7 @@ impl SourceRouting {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Sysctl;
-
-    fn sysctl(path: &str, value: &str) -> Sysctl {
-        Sysctl {
-            path: path.into(),
-            value: value.into(),
-            replaced: None,
-            kept_as: None,
-        }
-    }
+    use crate::overrides::tests::sysctl;
 
     #[test]
     fn a_repair_writes_again_what_an_earlier_write_may_have_undone() {
