@@ -27,7 +27,8 @@ NATIVE_COMMAND := $(CARGO_TARGET_DIR)/$(NATIVE_TRIPLE)/$(PROFILE:dev=debug)/hold
 HOLDFAST := $(NATIVE_COMMAND)
 
 COMMAND := $(PREFIX)/bin/holdfast
-UNIT := $(PREFIX)/lib/systemd/system/holdfast-watch.service
+UNIT_DIR := $(PREFIX)/lib/systemd/system
+UNITS := holdfast-watch.service holdfast-dhcp.service holdfast-dhcp.socket
 MAN := $(PREFIX)/share/man/man1/holdfast.1
 ALERTS := $(PREFIX)/share/holdfast/prometheus-alerts.yml
 BASH := $(PREFIX)/share/bash-completion/completions/holdfast
@@ -60,7 +61,9 @@ install: $(if $(HAS_RUST),build)
 
 install-command:
 	@$(call put,755,$(COMMAND),cat $(BUILT)/holdfast)
-	@$(call put,644,$(UNIT),sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/holdfast-watch.service)
+	@for unit in $(UNITS); do \
+		$(call put,644,$(UNIT_DIR)/$$unit,sed 's|@BINDIR@|$(PREFIX)/bin|; s|@CNIDIR@|$(CNIDIR)|' packaging/$$unit) || exit; \
+	done
 	@$(call put,644,$(MAN),$(HOLDFAST) man)
 	@$(call put,644,$(ALERTS),cat packaging/prometheus-alerts.yml)
 	@$(call put,644,$(BASH),$(HOLDFAST) completions bash)
@@ -73,7 +76,7 @@ uninstall: $(if $(HAS_RUST),build)
 	if test -d "$(DESTDIR)$(CNIDIR)"; then \
 		"$$holdfast" uninstall --to "$(DESTDIR)$(CNIDIR)" $(if $(DESTDIR),--files-only); \
 	fi
-	@rm -fv $(foreach file,$(COMMAND) $(UNIT) $(MAN) $(ALERTS) $(BASH) $(FISH) $(ZSH),"$(DESTDIR)$(file)")
+	@rm -fv $(foreach file,$(COMMAND) $(addprefix $(UNIT_DIR)/,$(UNITS)) $(MAN) $(ALERTS) $(BASH) $(FISH) $(ZSH),"$(DESTDIR)$(file)")
 
 dist: tarball image deb $(if $(shell command -v rpmbuild),rpm)
 	@command -v rpmbuild > /dev/null || echo "no .rpm was built: install rpmbuild for that" >&2
@@ -84,7 +87,7 @@ dist: tarball image deb $(if $(shell command -v rpmbuild),rpm)
 stage: build
 	rm -rf $(STAGE)
 	umask 022 && $(HOLDFAST) install --from $(BUILT) --to $(STAGE)/root$(LIBEXEC)
-	$(MAKE) --silent install-command DESTDIR=$(STAGE)/root PREFIX=/usr
+	$(MAKE) --silent install-command DESTDIR=$(STAGE)/root PREFIX=/usr CNIDIR=$(LIBEXEC)
 	mv $(STAGE)/root/usr/bin/holdfast $(STAGE)/root$(LIBEXEC)
 	ln -s ../libexec/holdfast/holdfast $(STAGE)/root/usr/bin
 	gzip -9n $(STAGE)/root/usr/share/man/man1/holdfast.1
@@ -163,9 +166,9 @@ test-debian:
 # The decisions: plans, the diff, ports, reclaim, addresses and the migration. They need no namespace.
 test-unit:
 	$(CARGO) test --package holdfast-plugins --package holdfast-model --package holdfast-state \
-		--package holdfast-ipam --package holdfast-cni --package holdfast-engine --package holdfast-settings
+		--package holdfast-ipam --package holdfast-cni --package holdfast-engine --package holdfast-settings --package holdfast-dhcp
 
-# The VLAN and ipvlan tests and the main scenarios on Debian's kernel, under QEMU.
+# The VLAN, ipvlan, VRF and dummy tests and the main scenarios on Debian's kernel, under QEMU.
 test-vm:
 	$(CARGO) run --package holdfast-integration --bin vm
 

@@ -14,10 +14,9 @@ AutoReqProv: no
 Recommends: iptables
 
 %description
-Drop-in replacements for the bridge, ptp, macvlan, ipvlan, host-local, static,
-portmap, firewall, tuning, bandwidth, sbr and loopback plugins that keep a
-journal of what they did, the checkpoint plugin, and the holdfast command,
-which diagnoses and repairs container networking.
+Drop-in replacements for all eighteen reference CNI plugins that keep a journal
+of what they did, the checkpoint plugin, and the holdfast command, which
+diagnoses and repairs container networking.
 
 %install
 cp -a %{staged}/. %{buildroot}
@@ -27,7 +26,7 @@ install -Dm644 %{licence} %{buildroot}/usr/share/licenses/holdfast/LICENSE
 %files
 /usr/bin/holdfast
 /usr/libexec/holdfast
-/usr/lib/systemd/system/holdfast-watch.service
+/usr/lib/systemd/system/holdfast-*
 /usr/share/bash-completion/completions/holdfast
 /usr/share/fish/vendor_completions.d/holdfast.fish
 /usr/share/holdfast
@@ -39,13 +38,13 @@ install -Dm644 %{licence} %{buildroot}/usr/share/licenses/holdfast/LICENSE
 /usr/libexec/holdfast/holdfast install || exit
 if [ -d /run/systemd/system ]; then
   systemctl daemon-reload
-  systemctl try-restart holdfast-watch.service
+  systemctl try-restart holdfast-watch.service holdfast-dhcp.service
 fi
 
 %preun
 [ "$1" = 0 ] || exit 0
 if [ -d /run/systemd/system ]; then
-  systemctl --quiet disable --now holdfast-watch.service
+  systemctl --quiet disable --now holdfast-watch.service holdfast-dhcp.socket holdfast-dhcp.service
 fi
 # The plugins need nothing else of this package, so a refusal leaves the node working.
 /usr/libexec/holdfast/holdfast uninstall ||

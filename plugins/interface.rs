@@ -1,10 +1,11 @@
 //! What the plugins that make an interface have in common.
 
 use cni::json::{Field, parse_mac};
-use cni::{Args, CniResult, Config, Interface, Invocation, Result, Target, Version};
+use cni::{Args, CniResult, Config, Dns, Interface, Invocation, Result, Target, Version};
 use kernel::{Family, Mac};
 use model::{
-    Address, Attribute, Edit, Facts, Hints, Hold, Ipam, LinkId, LinkKind, LinkSysctl, Wiring,
+    Address, Attribute, Edit, Facts, Hints, Hold, Ipam, LinkId, LinkKind, LinkSysctl, Standalone,
+    Wiring,
 };
 
 use crate::{host_local, static_ipam};
@@ -18,6 +19,14 @@ pub fn read_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
         Some(static_ipam::NAME) => Ipam::Fixed(Box::new(static_ipam::read(config, args)?)),
         Some(_) => Ipam::External(Invocation::new(config, &kind, &config.document)?),
     })
+}
+
+/// For a plugin that cannot do without.
+pub fn require_ipam(config: &Config, args: Option<&Args>) -> Result<Ipam> {
+    match read_ipam(config, args)? {
+        Ipam::None => Err(config.get("ipam").get("type").invalid("an IPAM plugin")),
+        ipam => Ok(ipam),
+    }
 }
 
 /// The checks that an IPAM plugin would have made, for an interface that gets no address.
@@ -60,6 +69,13 @@ pub fn mac_in(args: Option<&Args>) -> Result<Option<Mac>> {
     })
 }
 
+/// The capability's wins over that, and that over the key.
+pub fn read_mac(config: &Config, args: Option<&Args>) -> Result<Option<Mac>> {
+    Ok((config.get("runtimeConfig").get("mac").mac()?)
+        .or(mac_in(args)?)
+        .or(config.get("mac").mac()?))
+}
+
 pub fn set(link: &LinkId, attributes: impl IntoIterator<Item = Option<Attribute>>) -> Vec<Edit> {
     let attributes = attributes.into_iter().flatten();
     attributes.map(|one| Edit::Set(link.clone(), one)).collect()
@@ -100,6 +116,50 @@ pub fn addresses(granted: &CniResult, detects_duplicates: bool) -> impl Iterator
 
 pub fn routes(granted: &CniResult) -> impl Iterator<Item = Edit> {
     (granted.complete_routes()).map(|route| Edit::Route(LinkId::Container, route))
+}
+
+/// Makes an interface that has no end on the host, with what IPAM has granted.
+pub fn standalone(
+    kind: Standalone,
+    attributes: impl IntoIterator<Item = Option<Attribute>>,
+    granted: Option<&CniResult>,
+) -> Vec<Edit> {
+    let (link, granted) = (LinkId::Container, granted_to(0, granted));
+    let mut edits = vec![Edit::Make(link.clone(), LinkKind::Standalone(kind))];
+    edits.extend(set(
+        &link,
+        attributes.into_iter().chain([Some(Attribute::Up)]),
+    ));
+    // Other hosts may share the wire, and have the address.
+    edits.extend(addresses(&granted, true));
+    edits.extend(routes(&granted));
+    if !granted.ips.is_empty() {
+        edits.push(Edit::Granted(granted));
+    }
+    edits
+}
+
+/// The result for such an interface. With `dns`, IPAM's name servers are left out.
+pub fn standalone_result(facts: &Facts, dns: Option<&Dns>) -> Result<CniResult> {
+    let mut inside = in_container(facts.target, facts.spec.container_mac());
+    if inside.mac.is_none() {
+        // Some kinds have their parent's, or their hardware's.
+        inside.mac = facts
+            .host
+            .link(&LinkId::Container)?
+            .and_then(|link| link.hardware_address());
+    }
+    let granted = facts.spec.granted.clone().unwrap_or_default();
+    Ok(CniResult {
+        interfaces: vec![inside],
+        dns: dns.cloned().unwrap_or(granted.dns),
+        ..granted
+    })
+}
+
+/// What the plugin's own IPAM has granted. Without one, any addresses in a result are a later plugin's.
+pub fn own_grant<'a>(ipam: &Ipam, facts: &Facts<'a>) -> Option<&'a CniResult> {
+    facts.granted.filter(|_| !matches!(ipam, Ipam::None))
 }
 
 /// What IPAM granted, for the interface that has the place `index` in the result.

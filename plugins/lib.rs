@@ -3,7 +3,10 @@
 pub mod bandwidth;
 pub mod bridge;
 pub mod checkpoint;
+pub mod dhcp;
+pub mod dummy;
 pub mod firewall;
+pub mod host_device;
 pub mod host_local;
 mod interface;
 pub mod ipvlan;
@@ -16,10 +19,13 @@ pub mod ptp;
 pub mod sbr;
 mod stacked;
 pub mod static_ipam;
+pub mod tap;
 #[cfg(test)]
 mod testing;
 pub mod tuning;
+pub mod vlan;
 mod vocabulary;
+pub mod vrf;
 
 use model::{Definition, Part};
 pub use program::serve;
@@ -42,13 +48,19 @@ macro_rules! plugins {
 
 plugins![
     static_ipam,
+    dhcp,
     loopback,
     host_local,
     bridge,
     ptp,
     macvlan,
     ipvlan,
+    vlan,
+    host_device,
+    tap,
+    dummy,
     tuning,
+    vrf,
     sbr,
     bandwidth,
     firewall,
@@ -56,9 +68,9 @@ plugins![
     checkpoint
 ];
 
-/// Those that `checkpoint` can run in its own process: all but itself, and `static`, which keeps nothing.
+/// Those that `checkpoint` can run in its own process: all but itself, and the two that need no engine.
 pub const BUILTINS: engine::Builtins = match ALL {
-    [_static, between @ .., _checkpoint] => between,
+    [_static, _dhcp, between @ .., _checkpoint] => between,
     _ => &[],
 };
 
@@ -80,7 +92,7 @@ mod tests {
 
     #[test]
     fn neither_the_engine_nor_the_model_names_a_plugin() {
-        let names = Vec::from_iter(super::ALL.iter().map(|one| one.name).chain(["dhcp"]));
+        let names = Vec::from_iter(super::ALL.iter().map(|one| one.name));
         let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates");
         for file in ["engine/src", "model/src"]
             .iter()

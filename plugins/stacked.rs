@@ -1,10 +1,10 @@
-//! What `macvlan` and `ipvlan` have in common: an interface that is stacked on a parent link.
+//! What `macvlan`, `ipvlan` and `vlan` have in common: an interface that is stacked on a parent link.
 
 use cni::{Args, CniResult, Code, Config, Dns, LinkName, Result};
 use kernel::{Family, Link, Mac, Stacking};
-use model::{Attribute, Edit, Facts, Hold, Ipam, LinkId, LinkKind, Need, Side, Stacked};
+use model::{Attribute, Edit, Facts, Hold, Ipam, Need, Side, Stacked, Standalone};
 
-use crate::interface::{self, before_up, set};
+use crate::interface::{self, before_up};
 
 pub struct StackedKeys {
     /// `None` for the link of the default route.
@@ -44,7 +44,6 @@ impl StackedKeys {
         master: Option<&str>,
         granted: Option<&CniResult>,
     ) -> Result<Vec<Edit>> {
-        let (link, granted) = (LinkId::Container, interface::granted_to(0, granted));
         let stacked = Stacked {
             parent: self.parent(facts, master)?,
             parent_side: self.master_side,
@@ -55,23 +54,20 @@ impl StackedKeys {
         if self.stacking.has_own_mac() {
             mac = Some(self.mac.map_or_else(|| facts.container_mac(), Ok)?);
         }
-        let announces = !matches!(self.ipam, Ipam::None) || !granted.ips.is_empty();
+        let has_addresses =
+            !matches!(self.ipam, Ipam::None) || granted.is_some_and(|one| !one.ips.is_empty());
+        let announces = has_addresses && !matches!(self.stacking, Stacking::Vlan(_));
         let attributes = [
             mac.map(|mac| Attribute::Mac(mac, Hold::AtFirst)),
             self.mtu.map(|mtu| Attribute::Mtu(mtu, Hold::AtFirst)),
             announces.then(|| before_up(Family::V4, "arp_notify", true)),
             announces.then(|| before_up(Family::V6, "ndisc_notify", true)),
-            Some(Attribute::Up),
         ];
-        let mut edits = vec![Edit::Make(link.clone(), LinkKind::Stacked(stacked))];
-        edits.extend(set(&link, attributes));
-        // Other hosts share the wire, and may have the address.
-        edits.extend(interface::addresses(&granted, true));
-        edits.extend(interface::routes(&granted));
-        if !granted.ips.is_empty() {
-            edits.push(Edit::Granted(granted));
-        }
-        Ok(edits)
+        Ok(interface::standalone(
+            Standalone::Stacked(stacked),
+            attributes,
+            granted,
+        ))
     }
 
     fn parent(&self, facts: &Facts, master: Option<&str>) -> Result<LinkName> {
@@ -99,14 +95,7 @@ impl StackedKeys {
     }
 
     pub fn result(&self, facts: &Facts) -> Result<CniResult> {
-        // Some kinds get their parent's.
-        let present = facts.host.link(&LinkId::Container)?.map(|link| link.mac);
-        let mac = facts.spec.container_mac().or(present);
-        Ok(CniResult {
-            interfaces: vec![interface::in_container(facts.target, mac)],
-            dns: self.dns.clone(),
-            ..facts.spec.granted.clone().unwrap_or_default()
-        })
+        interface::standalone_result(facts, Some(&self.dns))
     }
 
     pub fn needs(&self) -> Vec<Need> {

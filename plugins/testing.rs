@@ -47,6 +47,10 @@ impl HostFacts for FakeHost {
         Ok(self.routing_rules.clone())
     }
 
+    fn links_in_container(&self) -> Result<Vec<Link>> {
+        Ok(self.links.iter().map(|(_, link)| link.clone()).collect())
+    }
+
     fn sysctl(&self, path: &str) -> Result<Reading> {
         Ok(if path.ends_with("unknown") {
             Reading::Absent

@@ -30,6 +30,8 @@ fn sample(network: &str) -> Result<Config> {
         "cniVersion": "1.1.0",
         "name": "sample",
         "ipam": {"type": "host-local"},
+        "master": "eth0",
+        "vrfname": "sample",
         "ingressRate": 8,
         "ingressBurst": 8,
         "egressRate": 8,

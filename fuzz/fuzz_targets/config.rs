@@ -15,12 +15,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 fn read(config: &Config, args: &Args) {
-    for plugin in plugins::BUILTINS {
+    for plugin in plugins::ALL {
         accepted((plugin.read)(config, Some(args)));
         accepted((plugin.read)(config, None));
         (plugin.hints)(config);
     }
-    accepted(plugins::static_ipam::read(config, Some(args)));
+    
     accepted(config.valid_attachments());
     if let Some(request) = accepted(Request::read(config, args)) {
         ranges_offer_what_they_list(&request);

@@ -60,12 +60,15 @@ impl Host {
         files
     }
 
-    /// The journal's files, one for each attachment.
+    /// The journal's files, one for each attachment and one for each DHCP lease.
     pub fn journals(&self) -> Vec<PathBuf> {
         let moved = self
             .env()
             .remove(Path::new("HOLDFAST_STATE_DIR").as_os_str());
-        self.files(PathBuf::from(moved.unwrap_or(STATE_DIR.into())).join("attachments"))
+        let state = PathBuf::from(moved.unwrap_or(STATE_DIR.into()));
+        ["attachments", "dhcp/attachments"]
+            .map(|dir| self.files(state.join(dir)))
+            .concat()
     }
 
     fn container_links(&self) -> Vec<String> {

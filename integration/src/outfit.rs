@@ -17,7 +17,13 @@ impl Host {
     pub fn outfit_of(&self, container: &Node) -> Outfit {
         let link = container.link("eth0").expect("an eth0");
         let mut facts = Outfit::new();
-        for pointer in ["/address", "/mtu", "/flags", "/linkinfo/info_kind"] {
+        for pointer in [
+            "/address",
+            "/mtu",
+            "/flags",
+            "/master",
+            "/linkinfo/info_kind",
+        ] {
             facts.insert(format!(
                 "{pointer} {}",
                 link.pointer(pointer).unwrap_or(&Value::Null)

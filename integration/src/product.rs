@@ -8,11 +8,14 @@ use std::sync::LazyLock;
 
 use crate::tools::workspace;
 
-pub const PLUGINS: [&str; 13] = [
+pub const PLUGINS: [&str; 19] = [
     "bandwidth",
     "bridge",
     "checkpoint",
+    "dhcp",
+    "dummy",
     "firewall",
+    "host-device",
     "host-local",
     "ipvlan",
     "loopback",
@@ -21,7 +24,10 @@ pub const PLUGINS: [&str; 13] = [
     "ptp",
     "sbr",
     "static",
+    "tap",
     "tuning",
+    "vlan",
+    "vrf",
 ];
 
 /// The profile in which the product is built for programs that are not optimised themselves.

@@ -16,7 +16,7 @@ pub const DEFINITION: Definition = Definition {
     name: "ipvlan",
     part: Part::Interface,
     read: |config, args| Ok(Box::new(Ipvlan::read(config, args)?)),
-    hints: |config| interface::hints(config, Some(Wiring::Stacked(Driver::Ipvlan))),
+    hints: |config| interface::hints(config, Some(Wiring::Standalone(Driver::Ipvlan))),
 };
 
 pub const KEYS: &[&str] = &[

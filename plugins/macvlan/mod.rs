@@ -14,7 +14,7 @@ pub const DEFINITION: Definition = Definition {
     name: "macvlan",
     part: Part::Interface,
     read: |config, args| Ok(Box::new(Macvlan::read(config, args)?)),
-    hints: |config| interface::hints(config, Some(Wiring::Stacked(Driver::Macvlan))),
+    hints: |config| interface::hints(config, Some(Wiring::Standalone(Driver::Macvlan))),
 };
 
 pub const KEYS: &[&str] = &[
@@ -41,9 +41,7 @@ impl Macvlan {
         if matches!(keys.ipam, Ipam::None) {
             interface::check_without_ipam(config, args)?;
         }
-        keys.mac = (config.get("runtimeConfig").get("mac").mac()?)
-            .or(interface::mac_in(args)?)
-            .or(config.get("mac").mac()?);
+        keys.mac = interface::read_mac(config, args)?;
         keys.broadcast_queue = config.get("bcqueuelen").positive()?;
         Ok(Self(keys))
     }
@@ -51,11 +49,7 @@ impl Macvlan {
 
 impl Plugin for Macvlan {
     fn plan(&self, facts: &Facts) -> Result<Vec<Edit>> {
-        let granted = match self.0.ipam {
-            // Any addresses in a result are a later plugin's.
-            Ipam::None => None,
-            _ => facts.granted,
-        };
+        let granted = interface::own_grant(&self.0.ipam, facts);
         self.0.plan(facts, self.0.master.as_deref(), granted)
     }
 

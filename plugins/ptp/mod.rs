@@ -44,10 +44,7 @@ struct Ptp {
 
 impl Ptp {
     fn read(config: &Config, args: Option<&Args>) -> Result<Self> {
-        let ipam = interface::read_ipam(config, args)?;
-        if matches!(ipam, Ipam::None) {
-            return Err(config.get("ipam").get("type").invalid("an IPAM plugin"));
-        }
+        let ipam = interface::require_ipam(config, args)?;
         let dns = config.get("dns");
         let keys = ["nameservers", "domain", "search", "options"];
         let has_dns = keys.iter().any(|key| dns.get(key).is_set());

@@ -8,11 +8,11 @@ use std::net::IpAddr;
 
 use cni::{Code, Config, IpConfig, Result};
 use kernel::{Family, MAIN_TABLE, Route, RoutingRule, subnet_of};
-use model::{Definition, Edit, Facts, Hints, LinkId, Part, Plugin, SourceRouting, Tables};
+use model::{Definition, Edit, Facts, Hints, LinkId, Part, Plugin, PolicyRouting, Tables};
 
 pub const DEFINITION: Definition = Definition {
     name: "sbr",
-    part: Part::SourceRouting,
+    part: Part::PolicyRouting,
     read: |config, _| Ok(Box::new(Sbr::read(config)?)),
     hints: |config| Hints {
         source_tables: read_tables(config).ok(),
@@ -51,7 +51,7 @@ impl Sbr {
     }
 
     /// Through the listed gateway, or else as in the main table, or else through the address's own gateway.
-    fn set_default_route(&self, routing: &mut SourceRouting, ip: &IpConfig, table: u32) {
+    fn set_default_route(&self, routing: &mut PolicyRouting, ip: &IpConfig, table: u32) {
         let family = Family::of(ip.address.ip());
         let is_default = |route: &Route| {
             let usual = (family == Family::V6).then_some(USUAL_IPV6_METRIC);
@@ -92,7 +92,7 @@ impl Plugin for Sbr {
         // Once the routes have been moved, only the record knows where they were.
         let recorded = facts
             .spec
-            .source_routing
+            .policy_routing
             .as_ref()
             .filter(|_| self.tables == Tables::Any);
         let mut routing = recorded.cloned().unwrap_or_default();
@@ -130,13 +130,13 @@ impl Plugin for Sbr {
         }
         let has_any = !routing.rules.is_empty();
         Ok(Vec::from_iter(
-            has_any.then_some(Edit::RouteBySource(routing)),
+            has_any.then_some(Edit::RouteByPolicy(routing)),
         ))
     }
 }
 
 /// Gives an address the first free table, or takes over the one that the reference plugin gave it.
-fn add_table(routing: &mut SourceRouting, ip: &IpConfig, facts: &Facts) -> Result<()> {
+fn add_table(routing: &mut PolicyRouting, ip: &IpConfig, facts: &Facts) -> Result<()> {
     let source = ip.address.ip();
     let rules = facts.host.routing_rules()?;
     let mut present = facts.host.routes(&LinkId::Container)?;
@@ -178,7 +178,7 @@ fn routes_for(ip: &IpConfig, main: &[Route]) -> Vec<Route> {
 }
 
 /// The main table keeps the route to the address's subnet, and any by which that reaches its gateway.
-fn keep_subnet(routing: &mut SourceRouting, ip: &IpConfig) {
+fn keep_subnet(routing: &mut PolicyRouting, ip: &IpConfig) {
     let is_kept = |route: &mut Route| {
         let leads_to_gateway = ip.gateway.map(Into::into) == Some(route.destination);
         leads_to_gateway || route.destination == subnet_of(ip.address)

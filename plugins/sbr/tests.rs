@@ -25,7 +25,7 @@ fn each_address_gets_the_next_free_table_with_its_routes_and_a_default() {
     let mut scene = scene(json!({}));
     let taken = RoutingRule::from([10, 7, 0, 2].into(), 101);
     scene.host.routing_rules.push(taken);
-    let routing = scene.spec().source_routing.unwrap();
+    let routing = scene.spec().policy_routing.unwrap();
     assert_eq!(
         in_words(&routing.rules),
         ["from 10.1.0.2 lookup 100", "from fd00::2 lookup 102"]
@@ -46,10 +46,10 @@ fn each_address_gets_the_next_free_table_with_its_routes_and_a_default() {
 fn a_repeat_plans_the_same_from_the_record_or_without_one_from_the_kernel() {
     let mut scene = scene(json!({}));
     let first = scene.spec();
-    let routing = first.source_routing.clone().unwrap();
+    let routing = first.policy_routing.clone().unwrap();
     scene.host.routes.clone_from(&routing.routes);
     scene.host.routing_rules.clone_from(&routing.rules);
-    let adopted = scene.spec().source_routing.unwrap();
+    let adopted = scene.spec().policy_routing.unwrap();
     assert_eq!(
         (adopted.rules, adopted.routes),
         (routing.rules, routing.routes)
@@ -70,7 +70,7 @@ fn with_a_table_named_it_adds_only_rules() {
     );
 }
 
-fn main_routes_kept(routing: &SourceRouting) -> Vec<String> {
+fn main_routes_kept(routing: &PolicyRouting) -> Vec<String> {
     let kept = routing
         .routes
         .iter()
@@ -85,14 +85,14 @@ fn gateways_and_source_hints_come_and_go_with_their_keys() {
     let (without, with) = (plain.spec(), keyed.spec());
     (plain.recorded, keyed.recorded) = (with.clone(), without.clone());
     let words = |spec: model::Spec| {
-        let routing = spec.source_routing.unwrap();
+        let routing = spec.policy_routing.unwrap();
         [routing.routes, routing.moved]
             .map(|routes| std::collections::BTreeSet::from_iter(in_words(&routes)))
     };
     assert_eq!(words(plain.spec()), words(without));
     assert_eq!(words(keyed.spec()), words(with.clone()));
 
-    let routing = with.source_routing.unwrap();
+    let routing = with.policy_routing.unwrap();
     let mut defaults = in_words(&routing.routes);
     defaults.retain(|route| route.contains("/0 "));
     assert_eq!(

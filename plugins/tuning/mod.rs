@@ -50,10 +50,7 @@ impl Tuning {
                 config.get(key)
             }
         };
-        let mac = (runtime.get("mac").mac()?)
-            .or(config.get("runtimeConfig").get("mac").mac()?)
-            .or(interface::mac_in(args)?)
-            .or(config.get("mac").mac()?);
+        let mac = (runtime.get("mac").mac()?).or(interface::read_mac(config, args)?);
         let settings = [
             mac.map(LinkSetting::Mac),
             (get("promisc").flag()?).then_some(LinkSetting::Promiscuous(true)),

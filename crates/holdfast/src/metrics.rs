@@ -6,6 +6,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use dhcp::{Condition, Leases};
 use engine::{Action, Counter, Depth, Host};
 use journal::{Cursor, if_present};
 
@@ -91,6 +92,7 @@ pub fn text(host: &Host, last_look: Option<u64>) -> Result<String> {
     let inventory = Inventory::take(host)?;
     let mut metrics = of_attachments(host, &inventory);
     metrics.extend(of_ranges(host, &inventory)?);
+    metrics.push(of_dhcp(host)?);
     metrics.extend(of_events(host)?);
     metrics.extend(of_counters(host)?);
     metrics.push(of_findings(host, &inventory));
@@ -221,6 +223,23 @@ fn of_ranges(host: &Host, inventory: &Inventory) -> Result<[Metric; 2]> {
         }
     }
     Ok([size, leased])
+}
+
+fn of_dhcp(host: &Host) -> Result<Metric> {
+    let mut leases = Metric::gauge("dhcp_leases", "DHCP leases of running containers.");
+    let states = [
+        (Condition::Bound, "bound"),
+        (Condition::Failing, "failing"),
+        (Condition::Lost, "lost"),
+        (Condition::Unattended, "unattended"),
+    ];
+    for (lease, condition) in dhcp::survey(&Leases::below(host.state_directory()))? {
+        for (one, state) in states {
+            *leases.at(&[("network", &lease.id.network), ("state", &state)]) +=
+                u128::from(one == condition);
+        }
+    }
+    Ok(leases)
 }
 
 fn of_events(host: &Host) -> Result<[Metric; 2]> {

@@ -102,7 +102,7 @@ fn wanted(record: &Record, summary: &Summary, part: Part) -> (&'static str, Vec<
         Part::Interface | Part::Loopback => ("interface", interface(&spec, &record.id.ifname)),
         Part::Overrides => ("overrides", adjustment()),
         Part::RateLimits => ("limits", adjustment()),
-        Part::SourceRouting => ("routing", adjustment()),
+        Part::PolicyRouting => ("routing", adjustment()),
         Part::Forwarding => (
             "forwarding",
             spec.forwarding.iter().flat_map(forwarding).collect(),

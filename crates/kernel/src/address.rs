@@ -1,11 +1,15 @@
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, CacheInfo,
+};
 
 use crate::netlink::{Attributes, Request, number_at};
 use crate::{During, Family, Link, Result, RouteSocket, address_from};
+
+const FOR_EVER: u32 = u32::MAX;
 
 /// An address on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +18,8 @@ pub struct Address {
     pub network: IpNetwork,
     /// Whether the kernel gave it a route to its subnet, as it does unless asked not to.
     pub has_subnet_route: bool,
+    /// The seconds until the kernel removes it.
+    pub lifetime: Option<u32>,
 }
 
 impl Address {
@@ -26,6 +32,9 @@ impl Address {
         Some(Self {
             link: number_at(payload, 4)?,
             network,
+            lifetime: (attributes.bytes(libc::IFA_CACHEINFO))
+                .and_then(|times| number_at(times, 4))
+                .filter(|&seconds| seconds != FOR_EVER),
             has_subnet_route: attributes.number(libc::IFA_FLAGS).unwrap_or_default()
                 & libc::IFA_F_NOPREFIXROUTE
                 == 0,
@@ -134,6 +143,22 @@ impl RouteSocket {
             ))
             .or_done(&[libc::EEXIST])
             .during(|| format!("add the address {address} to {:?}", link.name))
+    }
+
+    /// Has the kernel remove an address that the link has after so many seconds, or never.
+    pub fn set_lifetime(
+        &self,
+        link: &Link,
+        address: IpNetwork,
+        seconds: Option<u32>,
+    ) -> Result<()> {
+        let (mut message, mut times) = (message(link, address), CacheInfo::default());
+        times.ifa_valid = seconds.unwrap_or(FOR_EVER);
+        times.ifa_preferred = times.ifa_valid;
+        message.attributes.push(AddressAttribute::CacheInfo(times));
+        self.socket
+            .execute(&Request::new(libc::RTM_NEWADDR, NLM_F_REPLACE, &message))
+            .during(|| format!("set the lifetime of {address} on {:?}", link.name))
     }
 
     pub fn remove_address(&self, link: &Link, address: IpNetwork) -> Result<()> {

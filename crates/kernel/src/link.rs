@@ -18,6 +18,7 @@ pub const LOOPBACK_INDEX: u32 = 1;
 pub(crate) const LINK_HEADER_LENGTH: usize = 16;
 const RTM_NEWLINKPROP: u16 = 108;
 const RTM_DELLINKPROP: u16 = 109;
+const IFLA_VRF_TABLE: u16 = 1;
 // IFLA_INET_CONF or IFLA_INET6_CONF, and a place in it, from linux/ip.h and linux/ipv6.h.
 const FORWARDING: (u16, usize) = (1, 0);
 const ROUTE_LOCALNET: (u16, usize) = (1, 25);
@@ -31,6 +32,9 @@ pub struct Link {
     /// Such as `veth` or `bridge`; empty for hardware.
     pub kind: String,
     pub mac: Mac,
+    /// In place of a MAC, as InfiniBand has.
+    pub other_address: Vec<u8>,
+    pub alias: String,
     pub mtu: u32,
     pub up: bool,
     /// Up, with a carrier, and known to the kernel's queues as such.
@@ -39,6 +43,8 @@ pub struct Link {
     pub all_multicast: bool,
     pub queue_length: u32,
     pub stacking: Option<Stacking>,
+    /// Set for a VRF.
+    pub table: Option<u32>,
     pub master: Option<u32>,
     /// For a veth, the index of its other end. For a stacked link, that of its parent.
     pub peer: u32,
@@ -82,7 +88,15 @@ impl Link {
                 .array(libc::IFLA_ADDRESS)
                 .map(Mac)
                 .unwrap_or_default(),
+            other_address: (attributes.bytes(libc::IFLA_ADDRESS))
+                .filter(|bytes| bytes.len() != size_of::<Mac>())
+                .unwrap_or_default()
+                .into(),
+            alias: attributes.text(libc::IFLA_IFALIAS).unwrap_or_default(),
             mtu: attributes.number(libc::IFLA_MTU).unwrap_or_default(),
+            table: (kind == "vrf")
+                .then(|| info.nested(libc::IFLA_INFO_DATA).number(IFLA_VRF_TABLE))
+                .flatten(),
             up: flags.contains(LinkFlags::Up),
             running: flags.contains(LinkFlags::Running),
             promiscuous: flags.contains(LinkFlags::Promisc),
@@ -105,6 +119,15 @@ impl Link {
                 && bridge::filters_vlans(info.nested(libc::IFLA_INFO_DATA)),
             kind,
         })
+    }
+
+    /// Its address of any length, as `ip link` prints it. A CAN or tun link has none.
+    pub fn hardware_address(&self) -> Option<String> {
+        if self.mac != Mac::default() {
+            return Some(self.mac.to_string());
+        }
+        let octets = Vec::from_iter(self.other_address.iter().map(|one| format!("{one:02x}")));
+        (!octets.is_empty()).then(|| octets.join(":"))
     }
 
     /// Other kinds are devices, or have the MAC of one.
@@ -151,6 +174,8 @@ pub enum LinkChange<'a> {
     Mac(Mac),
     Mtu(u32),
     Master(&'a Link),
+    NoMaster,
+    Alias(&'a str),
 }
 
 pub(crate) fn link_message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
@@ -342,10 +367,42 @@ impl RouteSocket {
                 attribute(LinkAttribute::Controller(bridge.index)),
                 format!("on {:?}", bridge.name),
             ),
+            LinkChange::NoMaster => (
+                attribute(LinkAttribute::Controller(0)),
+                "free of its master".into(),
+            ),
+            // With the NUL that ends other texts, an empty one would not remove the alias.
+            LinkChange::Alias(alias) => (
+                attribute(LinkAttribute::Other(DefaultNla::new(
+                    libc::IFLA_IFALIAS,
+                    alias.into(),
+                ))),
+                format!("to the alias {alias:?}"),
+            ),
         };
         self.socket
             .execute(&Request::new(libc::RTM_SETLINK, 0, &message))
             .during(|| format!("set the link {:?} {aim}", link.name))
+    }
+
+    /// Moves a link to `namespace`, where it arrives down and gets `name`.
+    pub fn move_link(&self, link: &Link, namespace: &Namespace, name: &str) -> Result<()> {
+        let attributes = vec![
+            LinkAttribute::NetNsFd(namespace.descriptor()),
+            LinkAttribute::IfName(name.into()),
+        ];
+        self.socket
+            .execute(&Request::new(
+                libc::RTM_SETLINK,
+                0,
+                &link_message(link.index, attributes),
+            ))
+            .during(|| {
+                format!(
+                    "move the link {:?} to another namespace as {name:?}",
+                    link.name
+                )
+            })
     }
 
     /// Adds alternative names, all or none. Returns false on a kernel that has no such names.

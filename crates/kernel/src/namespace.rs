@@ -116,6 +116,13 @@ impl Namespace {
         Ok(opened?.flatten())
     }
 
+    /// The one that this thread is in.
+    pub fn current() -> Result<Self> {
+        Self::open(Path::new(CURRENT))?
+            .ok_or(nix::Error::ENOENT)
+            .during(|| format!("open {CURRENT}"))
+    }
+
     /// Makes an empty one, which only this value holds.
     pub fn create() -> Result<Self> {
         let create = || {
@@ -145,6 +152,10 @@ impl Namespace {
     /// Whether `path` leads to the namespace that this thread is in.
     pub fn is_current(path: &Path) -> bool {
         identity(fs::metadata(path)).is_some_and(|it| Some(it) == identity(fs::metadata(CURRENT)))
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        identity(self.file.metadata()).is_some_and(|it| Some(it) == identity(fs::metadata(path)))
     }
 
     /// Whether it is the namespace from which it was opened.

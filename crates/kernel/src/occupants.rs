@@ -56,7 +56,29 @@ impl Namespace {
         )
     }
 
-    /// Likewise, among those that have a process.
+    /// Looks also among those that a process merely holds open. This reads every descriptor in sight.
+    pub fn find_held(is_it: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
+        if let Some(found) = Self::find(&is_it)? {
+            return Ok(Some(found));
+        }
+        // Processes and descriptors come and go, so an error means only that this is not the one.
+        let descriptors = of_processes("fd")?
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten();
+        // One that was opened through a mount which has since gone reads as `/`.
+        let may_be_one = |path: &PathBuf| {
+            fs::read_link(path).is_ok_and(|target| {
+                target.as_os_str() == "/" || target.to_string_lossy().starts_with("net:")
+            })
+        };
+        first_among(
+            descriptors.map(|entry| entry.path()).filter(may_be_one),
+            is_it,
+        )
+    }
+
+    /// Looks among those that have a process.
     pub fn find_inhabited(is_it: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
         first_among(of_processes("ns/net")?, is_it)
     }

@@ -60,6 +60,63 @@ pub(crate) fn namespace_cookie(socket: &impl AsFd) -> nix::Result<u64> {
     Ok(u64::from_ne_bytes(cookie))
 }
 
+/// Binds a packet socket to a link, for frames of every protocol.
+pub(crate) fn bind_to_link(socket: &impl AsFd, index: u32) -> nix::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: index.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let length = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the address is valid for `length` bytes, and the kernel only reads it.
+    let status = unsafe {
+        libc::bind(
+            socket.as_fd().as_raw_fd(),
+            (&raw const address).cast(),
+            length,
+        )
+    };
+    Errno::result(status).map(drop)
+}
+
+/// Makes a link through an open `/dev/net/tun`. Until the last step, it would go with that file.
+pub(crate) fn create_tun(
+    tun: &fs::File,
+    name: &str,
+    flags: i32,
+    owner: Option<u32>,
+    group: Option<u32>,
+) -> nix::Result<()> {
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    let (name_field, rest) = request.split_at_mut(libc::IFNAMSIZ);
+    name_field
+        .iter_mut()
+        .zip(name.bytes().take(libc::IFNAMSIZ - 1))
+        .for_each(|(slot, byte)| *slot = byte);
+    rest.iter_mut()
+        .zip((flags as u16).to_ne_bytes())
+        .for_each(|(slot, byte)| *slot = byte);
+    // SAFETY: the request is as long as the `ifreq` that the kernel reads and writes.
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })?;
+    for (command, number) in [
+        (libc::TUNSETOWNER, owner),
+        (libc::TUNSETGROUP, group),
+        (libc::TUNSETPERSIST, Some(1)),
+    ] {
+        if let Some(number) = number {
+            // SAFETY: each of these commands takes a number, and no pointer.
+            Errno::result(unsafe {
+                libc::ioctl(tun.as_raw_fd(), command, libc::c_ulong::from(number))
+            })?;
+        }
+    }
+    Ok(())
+}
+
 /// Has the kernel kill the program if the thread that started it dies.
 pub(crate) fn die_with_parent(command: &mut Command) {
     let parent = getpid();

@@ -4,10 +4,12 @@ use std::net::IpAddr;
 
 use cni::{AttachmentId, LinkName};
 use ipnetwork::IpNetwork;
-use kernel::{Mac, Redirect, RootQueue, Route, RoutingRule, Stacking, TokenBucket, Vlan};
+use kernel::{Mac, Redirect, RootQueue, Route, RoutingRule, TokenBucket, Vlan};
 use netfilter::{Fault, HostPort};
 
-use crate::{Address, Direction, LeaseState, LinkId, LinkSetting, Resource, Sysctl};
+use crate::{
+    Address, Direction, LeaseState, LinkId, LinkSetting, Resource, Standalone, Sysctl, Vrf,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Difference {
@@ -25,7 +27,7 @@ pub enum Problem {
     /// The link is the host's end of a pair whose other end has this name.
     PairMissing(String),
     NotABridge,
-    NotStackedAs(Stacking),
+    OtherKindThan(Standalone),
     /// The container's end of this veth is in another namespace.
     LeadsElsewhere(String),
     /// It has this name instead.
@@ -67,6 +69,10 @@ pub enum Problem {
     RoutingRuleMissing(RoutingRule),
     /// Another address is routed by the table that this one has chosen.
     TableShared(u32),
+    NotInVrf(Vrf),
+    /// Another link has the name, or it has another table.
+    NotAVrf(Vrf),
+    VrfDown(Vrf),
     ForwardingOff,
 
     /// There is no interface to adjust.
@@ -169,13 +175,13 @@ impl Difference {
                 Problem::LinkMissing
                 | Problem::InterfaceMissing
                 | Problem::LeadsElsewhere(_)
-                | Problem::NotStackedAs(_)
+                | Problem::OtherKindThan(_)
                 | Problem::Restarted(_)
                 | Problem::Rebuilding(_),
                 _,
             ) => false,
             (Problem::ResultAddressMissing(_), _)
-            | (_, Resource::Overrides | Resource::SourceRouting) => true,
+            | (_, Resource::Overrides | Resource::PolicyRouting) => true,
             (_, resource) => resource.link().is_some_and(LinkId::is_in_container),
         }
     }
@@ -193,7 +199,11 @@ impl Difference {
         self.is_a_missing_link()
             || matches!(
                 self.problem,
-                Problem::Renamed(_) | Problem::NotAPortOf(_) | Problem::IfbMissing(_)
+                Problem::Renamed(_)
+                    | Problem::NotAPortOf(_)
+                    | Problem::NotInVrf(_)
+                    | Problem::VrfDown(_)
+                    | Problem::IfbMissing(_)
             )
     }
 

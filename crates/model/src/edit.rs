@@ -10,7 +10,7 @@ use kernel::{Family, Route};
 use netfilter::{Backend, Forwarding, PortMappings, Purpose};
 
 use crate::{
-    Address, Attribute, LinkId, LinkKind, Overrides, Part, RateLimits, Resource, SourceRouting,
+    Address, Attribute, LinkId, LinkKind, Overrides, Part, PolicyRouting, RateLimits, Resource,
 };
 
 /// One change to a [`Spec`](crate::Spec). Of two that set the same value, the later counts.
@@ -39,7 +39,7 @@ pub enum Edit {
     FilterSourceMac,
     Override(Overrides),
     Limit(RateLimits),
-    RouteBySource(SourceRouting),
+    RouteByPolicy(PolicyRouting),
     Forward(Forwarding),
     Publish(PortMappings),
     /// The chain has ended with this result.
@@ -74,7 +74,7 @@ impl Edit {
             Self::Set(LinkId::Loopback, _) => Part::Loopback,
             Self::Override(_) => Part::Overrides,
             Self::Limit(_) => Part::RateLimits,
-            Self::RouteBySource(_) => Part::SourceRouting,
+            Self::RouteByPolicy(_) => Part::PolicyRouting,
             Self::Forward(_) => Part::Forwarding,
             Self::Publish(_) => Part::Ports,
             Self::Finish(_) => Part::FinalResult,
@@ -106,7 +106,7 @@ impl Edit {
                     Resource::Tag,
                     Resource::Overrides,
                     Resource::RateLimits,
-                    Resource::SourceRouting,
+                    Resource::PolicyRouting,
                 ];
                 if *link == LinkId::HostEnd {
                     resources.push(Resource::Link(LinkId::HostEnd));
@@ -124,7 +124,7 @@ impl Edit {
             Self::Route(link, _) | Self::Unroute(link, _) => vec![Resource::Routes(link.clone())],
             Self::Override(_) => vec![Resource::Overrides],
             Self::Limit(_) => vec![Resource::RateLimits],
-            Self::RouteBySource(_) => vec![Resource::SourceRouting],
+            Self::RouteByPolicy(_) => vec![Resource::PolicyRouting],
             Self::IpForwarding(family) => vec![Resource::IpForwarding(*family)],
             Self::Masquerade(_) | Self::KeepSource(_) => vec![Resource::Rules(Purpose::Masquerade)],
             Self::FilterSourceMac => vec![Resource::Rules(Purpose::SourceFilter)],

@@ -2,7 +2,9 @@
 
 use cni::LinkName;
 use ipnetwork::IpNetwork;
-use kernel::{Family, Mac, PortFlags, Route, Stacking, Vlan};
+use kernel::{Family, Mac, PortFlags, Route, Vlan};
+
+use crate::Standalone;
 
 /// What the kernel gives a link unasked.
 pub const ETHERNET_MTU: u32 = 1500;
@@ -50,15 +52,7 @@ pub enum LinkKind {
         peer: LinkId,
     },
     /// The container's interface, with no end on the host.
-    Stacked(Stacked),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stacked {
-    pub parent: LinkName,
-    pub parent_side: Side,
-    pub stacking: Stacking,
-    pub broadcast_queue: Option<u32>,
+    Standalone(Standalone),
 }
 
 /// Which namespace a link is in.
@@ -84,6 +78,8 @@ pub enum Attribute {
     Promiscuous,
     FiltersVlans,
     PortOf(BridgePort),
+    /// It is a port of this link in the container, which someone else has made.
+    Master(LinkName),
     /// It ignores router advertisements, so that no container can give the host a route.
     IgnoresRouters,
     BeforeUp(LinkSysctl),
@@ -171,6 +167,7 @@ pub struct LinkSpec {
     pub promiscuous: bool,
     pub filters_vlans: bool,
     pub port: Option<BridgePort>,
+    pub master: Option<LinkName>,
     pub ignores_routers: bool,
     pub before_up: Vec<LinkSysctl>,
     pub exclusive: Option<Exclusive>,
@@ -194,6 +191,7 @@ impl LinkSpec {
             Attribute::Promiscuous => self.promiscuous = true,
             Attribute::FiltersVlans => self.filters_vlans = true,
             Attribute::PortOf(port) => self.port = Some(port),
+            Attribute::Master(name) => self.master = Some(name),
             Attribute::IgnoresRouters => self.ignores_routers = true,
             Attribute::BeforeUp(sysctl) => self.before_up.push(sysctl),
             Attribute::Exclusive(exclusive) => self.exclusive = Some(exclusive),

@@ -14,6 +14,10 @@ pub struct Observed {
     pub leases: BTreeMap<IpAddr, LeaseState>,
     pub links: BTreeMap<LinkId, LinkState>,
     pub vlans: BTreeMap<LinkId, Vec<Vlan>>,
+    /// That of the container's interface.
+    pub master: Option<Link>,
+    /// The container's link that has the name of its VRF.
+    pub vrf: Option<Link>,
     pub addresses: BTreeMap<LinkId, Vec<Address>>,
     pub routes: BTreeMap<LinkId, Vec<Route>>,
     pub ip_forwarding: BTreeMap<Family, bool>,

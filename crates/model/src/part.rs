@@ -12,7 +12,7 @@ pub enum Part {
     Interface,
     Overrides,
     RateLimits,
-    SourceRouting,
+    PolicyRouting,
     Forwarding,
     Ports,
     FinalResult,
@@ -25,7 +25,7 @@ impl Part {
     }
 
     /// What later plugins do to an interface, whoever made it. They end with its namespace.
-    pub const ADJUSTMENTS: [Self; 3] = [Self::Overrides, Self::RateLimits, Self::SourceRouting];
+    pub const ADJUSTMENTS: [Self; 3] = [Self::Overrides, Self::RateLimits, Self::PolicyRouting];
 
     pub fn is_an_adjustment(self) -> bool {
         Self::ADJUSTMENTS.contains(&self)
@@ -42,7 +42,7 @@ impl Part {
         Self::Interface,
         Self::Overrides,
         Self::RateLimits,
-        Self::SourceRouting,
+        Self::PolicyRouting,
         Self::Forwarding,
         Self::Ports,
         Self::FinalResult,

@@ -116,6 +116,8 @@ pub trait HostFacts {
     fn routes(&self, id: &LinkId) -> Result<Vec<Route>>;
     /// The container's.
     fn routing_rules(&self) -> Result<Vec<RoutingRule>>;
+
+    fn links_in_container(&self) -> Result<Vec<Link>>;
     /// One of the container's, by its path below `/proc/sys/net`.
     fn sysctl(&self, path: &str) -> Result<Reading>;
     /// The text of a file on the host, if there is one.
@@ -178,6 +180,7 @@ pub struct Hints {
     pub backup_directory: Option<PathBuf>,
     /// The tables that routing rules for the interface's addresses may lead to.
     pub source_tables: Option<Tables>,
+    pub vrf: Option<LinkName>,
 }
 
 /// How a container's interface is joined to the host.
@@ -187,7 +190,7 @@ pub enum Wiring {
     Bridge(LinkName),
     /// By a veth that is no port.
     Routed,
-    Stacked(Driver),
+    Standalone(Driver),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -215,12 +218,13 @@ impl Hints {
             zone: self.zone.or(other.zone),
             backup_directory: self.backup_directory.or(other.backup_directory),
             source_tables: self.source_tables.or(other.source_tables),
+            vrf: self.vrf.or(other.vrf),
         }
     }
 
     pub fn driver(&self) -> Option<Driver> {
         match self.wiring {
-            Some(Wiring::Stacked(driver)) => Some(driver),
+            Some(Wiring::Standalone(driver)) => Some(driver),
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ use netfilter::{Backend, Forwarding, HostPort, PortMappings, Purpose};
 
 use crate::{
     Attribute, Chain, ClaimTimes, Displacement, Edit, FinalResult, Hold, Leases, LinkId, LinkKind,
-    ListEntry, Part, Placement, Slot, Spec, Stacked, Stamp, Waits,
+    ListEntry, Part, Placement, Slot, Spec, Stamp, Standalone, Waits,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -202,7 +202,7 @@ impl Record {
                 self.forget_uses_of_addresses();
             }
             if (old.addresses, old.routes) != (new.addresses, new.routes) {
-                self.forget(&[Part::SourceRouting]);
+                self.forget(&[Part::PolicyRouting]);
             }
             if old.mtu != new.mtu {
                 self.forget(&[Part::Overrides]);
@@ -250,7 +250,7 @@ impl Record {
     pub fn with_own_tables(&self, present: &[RoutingRule]) -> Self {
         let mut record = self.clone();
         for edit in record.steps.iter_mut().flat_map(|step| &mut step.edits) {
-            if let Edit::RouteBySource(routing) = edit {
+            if let Edit::RouteByPolicy(routing) = edit {
                 routing.leave_shared_tables(present);
             }
         }
@@ -401,6 +401,13 @@ impl Record {
         })
     }
 
+    pub fn external_ipam(&self) -> Option<&Invocation> {
+        self.edits().rev().find_map(|edit| match edit {
+            Edit::ExternalIpam(plugin) => Some(plugin),
+            _ => None,
+        })
+    }
+
     pub fn final_result(&self) -> Option<&FinalResult> {
         self.edits().rev().find_map(|edit| match edit {
             Edit::Finish(result) => Some(result),
@@ -417,9 +424,9 @@ impl Record {
         })
     }
 
-    pub fn stacked(&self) -> Option<&Stacked> {
+    pub fn standalone(&self) -> Option<&Standalone> {
         self.edits().rev().find_map(|edit| match edit {
-            Edit::Make(_, LinkKind::Stacked(stacked)) => Some(stacked),
+            Edit::Make(_, LinkKind::Standalone(kind)) => Some(kind),
             _ => None,
         })
     }

@@ -14,7 +14,7 @@ pub enum Resource {
     IpForwarding(Family),
     Overrides,
     RateLimits,
-    SourceRouting,
+    PolicyRouting,
     Rules(Purpose),
     /// The alternative names by which the kernel shows that the attachment lives.
     Tag,
@@ -37,7 +37,7 @@ impl Resource {
             Self::Leases => Part::Leases,
             Self::Overrides => Part::Overrides,
             Self::RateLimits => Part::RateLimits,
-            Self::SourceRouting => Part::SourceRouting,
+            Self::PolicyRouting => Part::PolicyRouting,
             Self::Rules(Purpose::Forward) => Part::Forwarding,
             Self::Rules(Purpose::Ports) => Part::Ports,
             Self::FinalResult | Self::Delegate => Part::FinalResult,

@@ -62,14 +62,14 @@ impl Scope {
         order.extend((spec.ip_forwarding.iter()).map(|&family| Resource::IpForwarding(family)));
         order.extend(links(|id| *id == LinkId::HostEnd));
         // With no end on the host, it is this link that gets the tag.
-        let early = spec.stacked().map(|_| Resource::Link(LinkId::Container));
+        let early = spec.standalone().map(|_| Resource::Link(LinkId::Container));
         order.extend(early.clone());
         order.extend(spec.rate_limits.as_ref().map(|_| Resource::RateLimits));
         order.extend(self.purposes().into_iter().map(Resource::Rules));
         order.push(Resource::Tag);
         order.extend(links(LinkId::is_in_container).filter(|one| Some(one) != early.as_ref()));
         order.extend(spec.overrides.as_ref().map(|_| Resource::Overrides));
-        order.extend((spec.source_routing.as_ref()).map(|_| Resource::SourceRouting));
+        order.extend((spec.policy_routing.as_ref()).map(|_| Resource::PolicyRouting));
         order.push(Resource::FinalResult);
         order.retain(|resource| self.contains(resource));
         order

@@ -10,7 +10,7 @@ use netfilter::{Backend, Forwarding, HostPort, PortMappings};
 
 use crate::{
     Edit, FinalResult, Hold, Leases, LinkId, LinkKind, LinkSetting, LinkSpec, Overrides,
-    RateLimits, SourceRouting, Stacked,
+    PolicyRouting, RateLimits, Stacked, Standalone,
 };
 
 /// All that an attachment should have.
@@ -28,7 +28,7 @@ pub struct Spec {
     pub filters_source_mac: bool,
     pub overrides: Option<Overrides>,
     pub rate_limits: Option<RateLimits>,
-    pub source_routing: Option<SourceRouting>,
+    pub policy_routing: Option<PolicyRouting>,
     pub forwarding: Option<Forwarding>,
     /// Those of each entry of the list that publishes any. No two share a host port.
     pub ports: Vec<PortMappings>,
@@ -52,7 +52,7 @@ impl Spec {
             Edit::Make(id, kind) => {
                 let peer = match &kind {
                     LinkKind::Veth { peer, .. } => Some(peer.clone()),
-                    LinkKind::Bridge { .. } | LinkKind::Stacked(_) => None,
+                    LinkKind::Bridge { .. } | LinkKind::Standalone(_) => None,
                 };
                 self.edit_link(id, |link| link.kind = Some(kind));
                 if let Some(peer) = peer {
@@ -65,7 +65,7 @@ impl Spec {
             Edit::Unroute(id, route) => self.edit_link(id, |link| link.unwanted_routes.push(route)),
             Edit::Override(overrides) => self.apply_overrides(overrides),
             Edit::Limit(limits) => self.rate_limits.get_or_insert_default().add(limits),
-            Edit::RouteBySource(routing) => self.apply_source_routing(routing),
+            Edit::RouteByPolicy(routing) => self.apply_policy_routing(routing),
             Edit::IpForwarding(family) => drop(self.ip_forwarding.insert(family)),
             Edit::Masquerade(backend) => self.masquerade = Some(backend),
             Edit::KeepSource(subnets) => self.unmasqueraded = subnets,
@@ -107,7 +107,7 @@ impl Spec {
         }
     }
 
-    fn apply_source_routing(&mut self, routing: SourceRouting) {
+    fn apply_policy_routing(&mut self, routing: PolicyRouting) {
         if self.makes_interface() && !routing.routes.is_empty() {
             self.edit_link(LinkId::Container, |link| {
                 let moved = link
@@ -116,7 +116,7 @@ impl Spec {
                 link.moved_routes.extend(moved);
             });
         }
-        self.source_routing.get_or_insert_default().add(routing);
+        self.policy_routing.get_or_insert_default().add(routing);
     }
 
     fn edit_link(&mut self, id: LinkId, edit: impl FnOnce(&mut LinkSpec)) {
@@ -161,17 +161,21 @@ impl Spec {
     }
 
     /// The container's interface, if it is ours to make and is no veth.
-    pub fn stacked(&self) -> Option<&Stacked> {
+    pub fn standalone(&self) -> Option<&Standalone> {
         match &self.link(&LinkId::Container)?.kind {
-            Some(LinkKind::Stacked(stacked)) => Some(stacked),
+            Some(LinkKind::Standalone(kind)) => Some(kind),
             _ => None,
         }
+    }
+
+    pub fn stacked(&self) -> Option<&Stacked> {
+        self.standalone()?.stacked()
     }
 
     /// The link that is made to give the container its interface, unless a foreign plugin does that.
     pub fn interface(&self) -> Option<LinkId> {
         let veth = self.host_end().map(|_| LinkId::HostEnd);
-        veth.or(self.stacked().map(|_| LinkId::Container))
+        veth.or(self.standalone().map(|_| LinkId::Container))
     }
 
     pub fn makes_interface(&self) -> bool {
@@ -181,9 +185,10 @@ impl Spec {
     /// Whether its interface would have to be deleted to give way to that of `next`.
     pub fn has_other_interface_than(&self, next: &Self) -> bool {
         let shape = |spec: &Self| {
-            let stacked = spec.stacked();
-            let stacked = stacked.map(|one| (one.parent.clone(), one.parent_side, one.stacking));
-            (stacked, spec.bridge().is_some())
+            (
+                spec.standalone().map(Standalone::shape),
+                spec.bridge().is_some(),
+            )
         };
         self.makes_interface() && next.makes_interface() && shape(self) != shape(next)
     }

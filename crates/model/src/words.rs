@@ -54,8 +54,8 @@ impl Display for Difference {
                 format!("the bridge {name} is missing")
             }
             Problem::LinkMissing | Problem::InterfaceMissing => format!("{link} is missing"),
-            Problem::NotStackedAs(stacking) => {
-                format!("{link} is no {stacking}: send its DEL, and then ADD")
+            Problem::OtherKindThan(kind) => {
+                format!("{link} is no {kind}: send its DEL, and then ADD")
             }
             Problem::PairMissing(peer) => format!("the veth pair {name} and {peer} is missing"),
             Problem::NotABridge => {
@@ -100,6 +100,12 @@ impl Display for Difference {
             Problem::TableShared(table) => {
                 format!("{name} shares the routing table {table} with another address")
             }
+            Problem::NotInVrf(vrf) => format!("{link} is not in the VRF {}", vrf.name),
+            Problem::NotAVrf(vrf) => format!(
+                "{} already exists but is no VRF with the routing table {}",
+                vrf.name, vrf.table
+            ),
+            Problem::VrfDown(vrf) => format!("the VRF {} is down", vrf.name),
             Problem::ForwardingOff => match self.resource {
                 Resource::IpForwarding(family) => format!("{} is off", Setting::forwarding(family)),
                 _ => "forwarding is off".into(),
@@ -227,8 +233,8 @@ impl Display for Direction {
 impl Spec {
     /// What the container's interface is joined to, such as "veth1 on bridge cni0".
     pub fn wiring_in_words(&self) -> Option<String> {
-        if let Some(one) = self.stacked() {
-            return Some(format!("{} on {}", one.stacking, one.parent));
+        if let Some(kind) = self.standalone() {
+            return Some(kind.to_string());
         }
         let (name, _) = self.host_end()?;
         Some(match self.bridge() {
@@ -252,7 +258,13 @@ impl Spec {
                 egress.map(|one| format!("egress at {} through {}", rate(&one.bucket), one.ifb)),
             );
         }
-        if let Some(routing) = &self.source_routing {
+        if let Some(routing) = &self.policy_routing {
+            lines.extend(
+                routing
+                    .vrf
+                    .iter()
+                    .map(|vrf| format!("VRF {} with table {}", vrf.name, vrf.table)),
+            );
             lines.extend(routing.rules.iter().map(|rule| format!("rule {rule}")));
             lines.extend(routing.routes.iter().map(|route| format!("route {route}")));
         }

@@ -158,6 +158,7 @@ fn assigned(network: IpNetwork) -> kernel::Address {
         link: 0,
         network,
         has_subnet_route: true,
+        lifetime: None,
     }
 }
 

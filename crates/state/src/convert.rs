@@ -4,7 +4,7 @@
 //! and whoever made it has to convert by hand, or start a new format.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use cni::LinkName;
@@ -40,7 +40,9 @@ macro_rules! same_on_disk {
 
 same_on_disk!(bool, u8, u16, u32, u64, usize, i32, (u16, u16), String, BTreeMap<String, String>);
 // These are their usual text.
-same_on_disk!(PathBuf, IpAddr, IpNetwork, Mac, LinkName, ChainName);
+same_on_disk!(
+    PathBuf, IpAddr, Ipv4Addr, IpNetwork, Mac, LinkName, ChainName
+);
 
 macro_rules! disk_struct {
     ($Disk:ident = $Memory:ty { $($(#[$attribute:meta])* $field:ident: $Field:ty),* $(,)? }) => {

@@ -27,7 +27,8 @@ disk_enum!(Edit = model::Edit {
     FilterSourceMac,
     Override(overrides: Overrides),
     Limit(limits: RateLimits),
-    RouteBySource(routing: SourceRouting),
+    #[serde(rename = "route_by_source")]
+    RouteByPolicy(routing: PolicyRouting),
     Forward(forwarding: Forwarding),
     Publish(ports: PortMappings),
     Finish(result: FinalResult),
@@ -96,11 +97,20 @@ disk_struct!(
     }
 );
 
-disk_struct!(SourceRouting = model::SourceRouting {
+disk_struct!(PolicyRouting = model::PolicyRouting {
     rules: Vec<RoutingRule>,
     routes: Vec<LinkRoute>,
     moved: Vec<LinkRoute>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    vrf: Option<Vrf>,
 });
+
+disk_struct!(
+    Vrf = model::Vrf {
+        name: LinkName,
+        table: u32
+    }
+);
 
 disk_struct!(RoutingRule = kernel::RoutingRule {
     source: Option<IpAddr>,
@@ -114,6 +124,7 @@ disk_enum!(Attribute = model::Attribute {
     Promiscuous,
     FiltersVlans,
     PortOf(port: BridgePort),
+    Master(name: LinkName),
     IgnoresRouters,
     BeforeUp(sysctl: LinkSysctl),
     Exclusive(exclusive: Exclusive),

@@ -7,6 +7,7 @@
 #[macro_use]
 mod convert;
 mod common;
+mod dhcp;
 mod edits;
 mod format1;
 mod format3;
@@ -16,6 +17,8 @@ mod migrate;
 use journal::{Disk, Error, Journal, Members, RealDisk, Result, Store};
 use model::Record;
 use serde::de::DeserializeOwned;
+
+pub use crate::dhcp::{read_lease, write_lease};
 
 /// One attachment's journal. It is migrated by the first write.
 pub struct RecordFile<D = RealDisk> {

@@ -59,8 +59,15 @@ impl Container {
             |kind| (links.iter()).filter(move |link| link["linkinfo"]["info_kind"] == kind);
         let peers = of_kind("veth").filter_map(|veth| veth["link_index"].as_u64());
         let peers: Vec<u64> = peers.collect();
-        let is_stacked = of_kind("macvlan").chain(of_kind("ipvlan")).next().is_some();
-        let witness = is_stacked.then(|| self.witness());
+        let is_stacked = ["macvlan", "ipvlan", "vlan", "tun", "dummy"]
+            .into_iter()
+            .flat_map(of_kind)
+            .next()
+            .is_some();
+        let is_tagged = links
+            .iter()
+            .any(|link| link["ifname"] == "lo" && link["altnames"].is_array());
+        let witness = (is_stacked || is_tagged).then(|| self.witness());
         let host = self.unmount();
         if let Some(witness) = witness {
             wait_until("the namespace to end", || witness.link(WITNESS).is_none());

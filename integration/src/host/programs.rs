@@ -101,8 +101,15 @@ impl Host {
 
     /// Puts the last release's plugins on `CNI_PATH`.
     pub fn install_last_release(&self) -> Result<(), Missing> {
-        self.install_plugins(&tools::last_release()?, &product::PLUGINS);
+        self.install_release(&tools::last_release()?);
         Ok(())
+    }
+
+    /// Puts those of our plugins that `dir` has on `CNI_PATH`.
+    pub fn install_release(&self, dir: &Path) {
+        let mut names = product::PLUGINS.to_vec();
+        names.retain(|name| dir.join(name).exists());
+        self.install_plugins(dir, &names);
     }
 
     /// Puts the reference's `static` on `CNI_PATH` as [`FOREIGN_IPAM`].

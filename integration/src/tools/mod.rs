@@ -34,6 +34,7 @@ pub const CONTAINERD: Package = Package::debian(
 );
 pub const DEBIAN_11_FIREWALL: Package = firewall_of("bullseye");
 pub const DEBIAN_13_FIREWALL: Package = firewall_of("trixie");
+pub const DNSMASQ: Package = Package::debian(&["dnsmasq-base"], &["dnsmasq"]);
 pub const DOCKER: Package = Package::debian(&["docker.io"], &["dockerd", "docker", "docker-proxy"]);
 pub const GRPCURL: Package = Package::conda(&["grpcurl"], &["grpcurl"]);
 pub const IPROUTE2: Package = Package::debian(&["iproute2"], &["ip", "bridge", "tc"]);

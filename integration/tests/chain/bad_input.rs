@@ -27,6 +27,12 @@ impl Bench {
             .then(json!({"type": "ptp", "ipam": ipam}))
             .then(json!({"type": "macvlan", "ipam": ipam}))
             .then(json!({"type": "ipvlan", "ipam": ipam}))
+.then(json!({"type": "vlan", "master": "eth0", "vlanId": 5, "ipam": ipam}))
+.then(json!({"type": "host-device", "device": "lan", "ipam": ipam}))
+.then(json!({"type": "tap", "owner": 107, "ipam": ipam}))
+.then(json!({"type": "dummy", "ipam": ipam}))
+.then(json!({"type": "dhcp", "ipam": {"provide": [{"option": "host-name", "value": "web"}]}}))
+.then(json!({"type": "vrf", "vrfname": "blue"}))
             .tuned()
             .shaped()
             .routed_by_source();

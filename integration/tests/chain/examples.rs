@@ -15,7 +15,7 @@ fn cnitool_runs_add_check_and_del_on_every_example() {
 
     for file in files {
         let host = need!(Host::new());
-        need!(host.install_reference(&["host-device"]));
+
         // The second link that some of them name, and its router.
         host.sh("ip link add eth1 up type veth peer name eth1.far
                  ip address add 198.51.100.1/24 dev eth1.far

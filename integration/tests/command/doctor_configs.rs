@@ -12,7 +12,7 @@ fn save(host: &Host, text: impl ToString) {
 #[test]
 fn sound_configurations_raise_nothing() {
     let host = need!(Host::new());
-    need!(host.install_reference(&["host-device"]));
+
     host.sh("exec ip link add eth1 type bridge");
     for name in [
         "around-a-chain",

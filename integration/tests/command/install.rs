@@ -19,7 +19,7 @@ fn host_with_small_files() -> Result<Host, Missing> {
         "mkdir /run/new /run/bin
          for plugin in {}; do head -c 4096 {CNI_PATH}/$plugin > /run/new/$plugin; done
          cd /run/bin
-         for plugin in bridge cni vlan; do echo their $plugin > $plugin; done
+         for plugin in bridge cni flannel; do echo their $plugin > $plugin; done
          chmod 700 bridge; ln cni loopback; ln -s cni portmap; ln -s /nowhere ptp",
         product::PLUGINS.join(" ")
     ));
@@ -42,7 +42,7 @@ fn what_install_replaces_comes_back_as_it_was_however_often_each_is_run() {
     let before = listing(&host);
 
     let said = holdfast(&host, INSTALL);
-    assert_mentions(&said, &["installed 13 plugins", "kept 4 former files"]);
+    assert_mentions(&said, &["installed 19 plugins", "kept 4 former files"]);
     assert_installed(&host);
     assert_eq!(host.read("/run/bin/cni"), "their cni\n");
     assert_mentions(&holdfast(&host, INSTALL), &["up to date"]);
@@ -52,7 +52,7 @@ fn what_install_replaces_comes_back_as_it_was_however_often_each_is_run() {
     assert_installed(&host);
 
     let said = holdfast(&host, UNINSTALL);
-    assert_mentions(&said, &["put back 4 former files and removed 9 plugins"]);
+    assert_mentions(&said, &["put back 4 former files and removed 15 plugins"]);
     assert_eq!(listing(&host), before);
     holdfast(&host, UNINSTALL);
     assert_eq!(listing(&host), before);
@@ -70,7 +70,7 @@ fn the_file_that_another_installer_wrote_last_is_the_one_that_is_left() {
     holdfast(&host, UNINSTALL);
 
     let left = host.sh("cd /run/bin; cat bridge loopback portmap cni; ls -A");
-    let files = "bridge\ncni\nloopback\nportmap\nptp\nvlan\n";
+    let files = "bridge\ncni\nflannel\nloopback\nportmap\nptp\n";
     assert_eq!(
         left,
         format!("newer\nnewest\ntheir cni\ntheir cni\n{files}")

@@ -36,7 +36,10 @@ fn is_outdated(Difference { fact, left, .. }: &Difference) -> bool {
 
 fn scene(host: Host, attachments: &[Attachment; 2]) -> Scene {
     host.write("/run/resolv.conf", RESOLV_CONF);
-    let containers = attachments.clone().map(|one| host.start(one));
+    let containers = attachments.clone().map(|one| {
+        host.equip(&one.network);
+        host.start(one)
+    });
     Scene { host, containers }
 }
 
@@ -149,6 +152,39 @@ fn ipvlan_in_each_mode() {
     }
 }
 
+#[test]
+fn vlan_dummy_and_vrf() {
+    let host = need!(Host::new());
+    if ["vlan", "dummy", "vrf"].map(|kind| host.has_links(kind)) == [true; 3] {
+        let vlan = Network::standalone("vlan", 9)
+            .with("vlan", json!({"mtu": 1400, "dns": {"search": ["c.test"]}}));
+        assert_both_alike([
+            web(vlan.clone()),
+            Attachment::new(&vlan.set("vlan", "vlanId", 6), "peer"),
+        ]);
+        // On older kernels, the packaged `dummy` cannot use the name of a link on the host.
+        let dummy = Network::standalone("dummy", 9);
+        assert_alike(web(dummy));
+        // The packaged `vrf` loses the routes that have a gateway.
+        assert_alike(web(bridge(
+            json!({"isDefaultGateway": false, "isGateway": true}),
+        )
+        .in_vrf()
+        .set("vrf", "table", 7)));
+    }
+}
+
+#[test]
+fn host_device() {
+    let network =
+        Network::standalone("host-device", 9).set("host-device", "dns.search", json!(["c.test"]));
+    let bare = network.clone().with(
+        "host-device",
+        json!({"device": "", "hwaddr": SECOND_DEVICE_MAC, "ipam": {}}),
+    );
+    assert_both_alike([web(network), Attachment::new(&bare, "peer")]);
+}
+
 macro_rules! cases {
     ($($name:ident: $attachment:expr;)+) => {$(
         #[test]
@@ -212,6 +248,10 @@ cases! {
     macvlan_with_a_mode_an_mtu_and_a_mac: web(macvlan().with("macvlan", json!({"mode": "private", "mtu": 1400, "capabilities.mac": true})))
         .capability("mac", json!("02:00:00:00:aa:01"));
     macvlan_on_the_default_routes_link_with_no_ipam: web(macvlan().with("macvlan", json!({"master": "", "ipam": {}})));
+    tap: web(Network::standalone("tap", 9));
+    tap_with_every_key_and_no_ipam: web(Network::standalone("tap", 9).with("tap", json!({
+        "ipam": {}, "mtu": 1400, "multiQueue": true, "owner": 107, "mac": "02:00:00:00:aa:01",
+    })));
     tuning: web(dual_network().tuned().with("tuning", json!({"promisc": true, "capabilities.mac": true})))
         .capability("mac", json!("02:00:00:00:aa:01"));
     bandwidth: web(ptp().shaped());

@@ -2,6 +2,7 @@
 
 mod bridge;
 mod cost;
+mod dhcp;
 mod differential;
 mod firewall;
 mod firewalld;

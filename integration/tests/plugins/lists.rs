@@ -4,14 +4,19 @@ use holdfast_integration::*;
 use serde_json::{Value, json};
 
 /// Those that Nomad's own list does without.
-pub const LESS_USUAL_PLUGINS: [&str; 7] = [
+pub const LESS_USUAL_PLUGINS: [&str; 12] = [
     "bandwidth",
+    "dummy",
+    "host-device",
     "ipvlan",
     "macvlan",
     "ptp",
     "sbr",
     "static",
+    "tap",
     "tuning",
+    "vlan",
+    "vrf",
 ];
 pub const TUNED_MAC: &str = "02:00:00:00:aa:01";
 
@@ -26,6 +31,11 @@ pub enum List {
     AdjustedPtp,
     AdjustedMacvlan,
     AdjustedInsideCheckpoint,
+    /// With `tuning`.
+    HostDevice,
+    Tap,
+    Dummy,
+    VlanInVrf,
 }
 
 pub fn ipv4_ranges() -> [Value; 1] {
@@ -63,26 +73,52 @@ impl List {
             Self::AdjustedPtp => adjusted(ptp()).set("tuning", "mac", TUNED_MAC),
             Self::AdjustedMacvlan => macvlan().tuned().routed_by_source(),
             Self::AdjustedInsideCheckpoint => adjusted(ptp()).inside_checkpoint(),
+            Self::HostDevice => Network::standalone("host-device", 9).tuned(),
+            Self::Tap => Network::standalone("tap", 9),
+            Self::Dummy => Network::standalone("dummy", 9),
+            Self::VlanInVrf => Network::standalone("vlan", 9).in_vrf(),
         }
     }
 
-    /// Whether this kernel can attach it. If not, tests the refusal, and says that less was tested.
+    /// Equips the host, if this kernel can attach it. If not, tests the refusal, and says that less was tested.
     pub fn suits(self, host: &Host) -> bool {
-        if self != Self::Ipvlan || host.has_links("ipvlan") {
-            return true;
+        let (network, kind) = (
+            self.network(),
+            match self {
+                Self::Ipvlan => Some("ipvlan"),
+                Self::Dummy => Some("dummy"),
+                Self::VlanInVrf => Some("vlan"),
+                _ => None,
+            },
+        );
+        match kind.filter(|kind| !host.has_links(kind)) {
+            Some(kind) => {
+                assert_refused(host, &network, &[kind, "not supported"]);
+                false
+            }
+            None => {
+                host.equip(&network);
+                true
+            }
         }
-        assert_refused(host, &self.network(), &["ipvlan", "not supported"]);
-        false
     }
 }
 
 /// Traffic flows both ways at each of its addresses.
 #[track_caller]
 pub fn assert_has_traffic(host: &Host, web: &Workload) {
-    let is_stacked = web.container.link("eth0").unwrap()["linkinfo"]["info_kind"] != "veth";
+    let link = web.container.link("eth0").unwrap();
+    let kind = &link["linkinfo"]["info_kind"];
+    let is_stacked = kind != "veth";
     let addresses = web.result().addresses();
     assert!(!addresses.is_empty(), "no address");
     for address in addresses {
+        // These lead nowhere, so only the container itself reaches them.
+        if kind == "tun" || kind == "dummy" {
+            web.container
+                .assert_reaches((address, SERVED_PORT), web.container.name());
+            continue;
+        }
         let (front, port) = match (is_stacked, address.is_ipv4()) {
             (true, _) => (address, SERVED_PORT),
             (false, true) => (HOST_V4, 8080),
@@ -90,6 +126,10 @@ pub fn assert_has_traffic(host: &Host, web: &Workload) {
         };
         host.outside()
             .assert_reaches((front, port), web.container.name());
+        // Only a socket that is bound to the VRF could ask from there.
+        if link["master"].is_string() {
+            continue;
+        }
         let answer = (web.container).ask_from(address, Protocol::Tcp, host.outside_server(address));
         assert_eq!(answer.unwrap().peer, front, "as the outside saw it");
     }
@@ -192,7 +232,8 @@ macro_rules! for_each_list {
         $crate::for_each_list!(@all ($($test)+)
             ptp Ptp, macvlan Macvlan, ipvlan Ipvlan, adjusted_bridge AdjustedBridge,
             adjusted_ptp AdjustedPtp, adjusted_macvlan AdjustedMacvlan,
-            adjusted_inside_checkpoint AdjustedInsideCheckpoint);
+            adjusted_inside_checkpoint AdjustedInsideCheckpoint,
+            host_device HostDevice, tap Tap, dummy Dummy, vlan_in_vrf VlanInVrf);
     };
     (@all $tests:tt $($module:ident $list:ident),+) => {
         $($crate::for_each_list!(@one $module $list $tests);)+

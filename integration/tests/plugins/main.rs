@@ -1,6 +1,7 @@
-//! `ptp`, `macvlan`, `ipvlan`, `static`, `tuning`, `bandwidth` and `sbr`.
+//! The plugins that Nomad's own list does without, but for `dhcp`.
 
 mod bandwidth;
+mod host_device;
 mod lists;
 mod mtu;
 mod others;
@@ -10,4 +11,6 @@ mod sbr;
 mod stacked;
 mod steps;
 mod takeover;
+mod tap;
 mod tuning;
+mod vrf;

@@ -1,4 +1,4 @@
-//! The reference's plugins that we do not have, beside ours and inside `checkpoint`.
+//! Another project's plugins, beside ours and inside `checkpoint`. The reference's stand in for them.
 
 use holdfast_integration::*;
 use serde_json::{Value, json};

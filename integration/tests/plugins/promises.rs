@@ -41,6 +41,7 @@ fn all_comes_back_after_a_reboot(mut host: Host, network: Network) {
         let parent = |host: &Host| format!("/address {}", host.link("eth0").unwrap()["address"]);
         let had_the_parents_mac = outfit.remove(&parent(host));
         host.reboot();
+        host.equip(&network);
         outfit.extend(had_the_parents_mac.then(|| parent(host)));
         outfit.clone()
     };
@@ -62,7 +63,7 @@ fn all_comes_back_after_a_reboot(mut host: Host, network: Network) {
 fn a_deleted_link_comes_back_as_it_was(host: Host, network: Network) {
     let web = host.launch(web_on(&network));
     assert_mends(&host, &web, &["eth0", "missing"], || {
-        web.container.sh("exec ip link delete eth0");
+        host.take_interface(&web.container);
     });
 }
 

@@ -54,7 +54,7 @@ fn assert_stops_clean(host: &Host, web: &Workload) {
 #[track_caller]
 fn assert_is_rebuilt(host: &Host, web: &Workload, outfit: &Outfit) {
     host.flush_firewall();
-    web.container.sh("exec ip link delete eth0");
+    host.take_interface(&web.container);
     host.sh("exec holdfast repair");
     assert_has(host, web, outfit);
     assert_stops_clean(host, web);
@@ -86,7 +86,7 @@ fn the_references_container_is_repaired_once_a_check_has_adopted_it(host: Host, 
 fn a_chain_of_the_references_plugins_is_taken_over_by_check(host: Host, network: Network) {
     let (web, outfit) = need!(wrapped(&host, &network));
     assert_has(&host, &web, &outfit);
-    web.container.sh("exec ip link delete eth0");
+    host.take_interface(&web.container);
     host.check_and_repair(&web.attachment).unwrap();
     assert_has(&host, &web, &outfit);
     assert_is_rebuilt(&host, &web, &outfit);
@@ -109,6 +109,7 @@ fn a_chain_of_the_references_plugins_keeps_its_identity_over_a_reboot(
     let (old, _) = need!(wrapped(&host, &network));
     let before = old.result().clone();
     host.reboot();
+    host.equip(&network);
     let web = host.launch(old.attachment);
     assert_eq!(web.result().addresses(), before.addresses());
     assert_eq!(web.result().mac(), before.mac());
@@ -177,7 +178,7 @@ fn an_interface_that_a_foreign_plugin_makes_again_is_adjusted_again() {
         need!(host.install_reference(&["ptp"]));
         let web = host.launch(web_on(&network));
         let outfit = host.outfit_of(&web.container);
-        web.container.sh("exec ip link delete eth0");
+        host.take_interface(&web.container);
         // The reference's CHECK fails over the routes that `sbr` has moved, and repair says so.
         host.try_sh("exec holdfast repair");
         host.assert_outfit(&web.container, &outfit);

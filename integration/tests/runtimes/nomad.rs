@@ -3,11 +3,13 @@
 
 use std::net::IpAddr;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use holdfast_integration::dhcp::Dnsmasq;
 use holdfast_integration::{Backend, Host, Network, Plugins, need, wait_until};
 use nix::sys::signal::Signal;
 
 use crate::rig::job::{Driver, Job, Mode};
+use crate::rig::machine::Machine;
 use crate::rig::nomad::Cluster;
 use crate::rig::workload::{self, Task, assert_silent};
 use crate::rig::{docker, eventually};
@@ -281,4 +283,36 @@ fn a_macvlan_task_comes_through_a_dockerd_restart_and_a_reboot_unchanged() {
 fn a_tuned_and_shaped_task_comes_through_a_dockerd_restart_and_a_reboot_unchanged() {
     let network = example().without("checkpoint").tuned().shaped();
     assert_comes_through_unchanged(network, None, 2);
+}
+
+#[test]
+fn a_macvlan_task_keeps_its_dhcp_lease_through_a_daemon_restart_a_dockerd_restart_and_a_reboot() {
+    let job = Job::new("docker-cni", Driver::Docker, Mode::Cni, 18083);
+    let mut cluster = need!(Cluster::new(Host::options(), Network::leased(), &[job]));
+    let server = need!(Dnsmasq::start(&cluster.machine.host, &[]));
+    cluster.machine.start_dhcp_daemon();
+    cluster.machine.start_watch();
+    cluster.submit_jobs();
+    let address = eventually("a lease", || server.leased().pop().context("none"));
+    cluster.direct_address = Some(address);
+    let before = cluster.tasks();
+
+    cluster.machine.system().stop("dhcp", Signal::SIGKILL);
+    cluster.machine.start_dhcp_daemon();
+    server.wait_for_renewal(address);
+    assert_eq!(cluster.tasks(), before);
+
+    docker::restart(&cluster.machine);
+    let after = cluster.tasks();
+    assert_each_succeeds(&after, &before);
+    server.wait_for_renewal(address);
+
+    // Nomad saves its allocations' networks only once a minute, and on a clean exit.
+    cluster.restart_agent();
+    cluster.reboot_with(Machine::start_dhcp_daemon);
+    assert_each_succeeds(&cluster.tasks(), &after);
+    server.wait_for_renewal(address);
+
+    assert_stops_clean(&cluster);
+    wait_until("the release", || server.leased().is_empty());
 }

@@ -163,11 +163,13 @@ fn doctor_passes_the_lists_that_podman_writes() {
         "--opt isolate=true --opt mtu=1400 isolated",
         "--ipam-driver none unaddressed",
         "--driver macvlan --opt parent=eth0 --subnet 192.0.2.0/24 lan",
-        // Debian's dhcp is older than STATUS.
         "--driver macvlan --opt parent=eth0 --ipam-driver dhcp leased",
     ] {
         podman.podman(&format!("network create {options}"));
     }
+    let report = podman.machine.system().sh("holdfast doctor || true");
+    assert!(report.contains("no DHCP daemon listens"), "{report}");
+    podman.machine.start_dhcp_daemon();
     assert_healthy(&podman);
 }
 

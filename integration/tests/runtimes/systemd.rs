@@ -1,4 +1,4 @@
-//! The packages and the `watch` service, under real systemd.
+//! The packages and their services, under real systemd.
 
 use anyhow::ensure;
 use holdfast_integration::tools::{Package, RPM};
@@ -15,7 +15,7 @@ const UNIT: &str = "holdfast-watch.service";
 const BOOT: &str = "\
 mkdir -p /run/units
 printf '[Unit]\n' > /run/units/sysinit.target
-ln -s /usr/lib/systemd/system/holdfast-watch.service /run/units
+for unit in watch.service dhcp.service dhcp.socket; do ln -s /usr/lib/systemd/system/holdfast-$unit /run/units; done
 mount -t tmpfs tmpfs /tmp
 mount -t tmpfs tmpfs /dev
 for device in null,3 zero,5 urandom,9; do mknod -m 666 /dev/${device%,*} c 1 ${device#*,}; done
@@ -51,16 +51,28 @@ fn the_service_follows_its_package(kind: &str, programs: &[Package], install: &s
     assert_eq!(service(), "0\n", "the service is optional");
     assert_eq!(
         inside(&format!(
-            "systemd-analyze verify /usr/lib/systemd/system/{UNIT} 2>&1"
+            "systemd-analyze verify /usr/lib/systemd/system/holdfast-* 2>&1"
         )),
         ""
     );
-    inside(&format!("systemctl start {UNIT}"));
+    inside(&format!("systemctl start {UNIT} holdfast-dhcp.socket"));
+    let daemon = || inside("systemctl show --value -p MainPID holdfast-dhcp.service");
+    assert_eq!(daemon(), "0\n");
+    // Its DEL is a call to the daemon.
+    host.write(
+        "/run/dhcp.json",
+        r#"{"cniVersion": "1.0.0", "name": "lan"}"#,
+    );
+    inside(
+        "CNI_COMMAND=DEL CNI_CONTAINERID=web CNI_IFNAME=eth0 /opt/cni/bin/dhcp < /run/dhcp.json",
+    );
+    let first_daemon = daemon();
     let first = service();
 
     inside(&install);
     let second = service();
     assert!(second != first && second != "0\n", "{first}, then {second}");
+    assert!(first_daemon != "0\n" && ![first_daemon, "0\n".into()].contains(&daemon()));
     eventually("the new program to run", || {
         let program = inside(&format!("readlink /proc/{}/exe", second.trim()));
         ensure!(program == "/usr/libexec/holdfast/holdfast\n", "{program}");
@@ -69,17 +81,17 @@ fn the_service_follows_its_package(kind: &str, programs: &[Package], install: &s
 
     inside(remove);
     inside(&format!("[ ! -e /proc/{} ]", second.trim()));
-    assert_eq!(service(), "0\n");
+    assert_eq!([service(), daemon()], ["0\n"; 2]);
 }
 
 #[test]
-fn the_deb_restarts_watch_and_stops_it() {
+fn the_deb_restarts_the_services_and_stops_them() {
     let (install, remove) = ("dpkg --install", "dpkg --remove holdfast");
     the_service_follows_its_package("deb", &[SYSTEMD], install, remove);
 }
 
 #[test]
-fn the_rpm_restarts_watch_and_stops_it() {
+fn the_rpm_restarts_the_services_and_stops_them() {
     let install = "rpm --dbpath /var/lib/rpm -U --replacepkgs --nodeps";
     let remove = "rpm --dbpath /var/lib/rpm --erase holdfast";
     the_service_follows_its_package("rpm", &[SYSTEMD, RPM], install, remove);

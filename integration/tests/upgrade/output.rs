@@ -40,7 +40,7 @@ impl OldHost {
     fn start() -> Result<Self, Missing> {
         let (binaries, host) = (tools::last_release()?, Host::new()?);
         let old_command = binaries.join("holdfast");
-        host.install_plugins(&binaries, &product::PLUGINS);
+        host.install_release(&binaries);
         let on_net = |id| Attachment::new(&dual_stack(), id);
 
         let mended = host.launch(on_net("mended"));

@@ -61,7 +61,7 @@ pub fn addresses_inside(namespace: &Namespace, ifname: &str) -> Result<Vec<IpAdd
 /// Whether the interface called `ifname` in `namespace` is tagged, and not for `key`.
 pub fn is_anothers(host: &Host, namespace: &Namespace, ifname: &str, key: &Key) -> Result<bool> {
     let inner = namespace.route_socket().link_named(ifname)?;
-    let mut keys = Vec::from_iter(inner.iter().flat_map(tags::keys_inside));
+    let mut keys = inner.map_or(Ok(Vec::new()), |link| tags::keys_of(namespace, &link))?;
     keys.extend(
         outer_end(host, namespace, ifname)?
             .as_ref()

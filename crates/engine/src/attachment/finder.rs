@@ -1,8 +1,8 @@
 //! Which link plays which part. The container's end of our veth is only ever reached as the peer of
-//! ours, and a stacked link by its tag: a name proves nothing.
+//! ours, and a standalone link by its tag: a name proves nothing.
 
 use kernel::{LOOPBACK_INDEX, Link, Namespace};
-use model::{LinkId, LinkState, Spec};
+use model::{Device, LinkId, LinkState, Spec, Standalone};
 
 use crate::Result;
 use crate::attachment::{Attachment, ends, tags};
@@ -12,8 +12,8 @@ use crate::attachment::{Attachment, ends, tags};
 #[derive(Clone, Default)]
 pub struct Adoption {
     pub host_end: Option<Link>,
-    pub stacked: Option<Link>,
-    /// A stacked link in the namespace with this ID, to which no path leads.
+    pub standalone: Option<Link>,
+    /// A standalone link in the namespace with this ID, to which no path leads.
     pub remote: Option<(i32, Link)>,
 }
 
@@ -45,7 +45,18 @@ impl Finder<'_> {
             },
             (LinkId::Container, Some(namespace)) => match self.spec.interface() {
                 Some(LinkId::HostEnd) => return self.behind(self.own_host_end()?.as_ref()),
-                Some(_) => self.stacked(namespace)?,
+                Some(_)
+                    if matches!(
+                        self.spec.standalone(),
+                        Some(Standalone::Device(Device::InUserSpace(_)))
+                    ) =>
+                {
+                    let tagged = namespace
+                        .route_socket()
+                        .link_known_as(&tags::inner_name(&self.attachment.key))?;
+                    return Ok(tagged.is_none().then_some(LinkState::Missing));
+                }
+                Some(_) => self.standalone(namespace)?,
                 None => self.unrecorded_interface(namespace)?,
             },
             (LinkId::Loopback, Some(namespace)) => {
@@ -81,9 +92,9 @@ impl Finder<'_> {
         Ok(self.attachment.link()?.or_else(adopted))
     }
 
-    fn stacked(&self, namespace: &Namespace) -> Result<Option<Link>> {
-        let adopted = || self.adoption?.stacked.clone();
-        Ok(self.attachment.stacked_link(namespace)?.or_else(adopted))
+    fn standalone(&self, namespace: &Namespace) -> Result<Option<Link>> {
+        let adopted = || self.adoption?.standalone.clone();
+        Ok(self.attachment.standalone_link(namespace)?.or_else(adopted))
     }
 
     /// A foreign plugin's, or ours after the journal was lost.

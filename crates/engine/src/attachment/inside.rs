@@ -1,6 +1,7 @@
 //! What a container has done with its interface.
 
 use kernel::{Listener, Namespace, Transport};
+use model::LinkId;
 use netfilter::Protocol;
 
 use crate::Result;
@@ -16,10 +17,14 @@ pub(crate) fn handover(attachment: &Attachment, namespace: &Namespace) -> Result
     let master = link
         .master
         .map(|index| namespace.route_socket().link_at(index));
+    let spec = attachment.record.spec();
+    let own_master = spec
+        .link(&LinkId::Container)
+        .and_then(|one| one.master.as_deref());
     Ok(match master.transpose()?.flatten() {
         _ if link.name != *ifname => Some(format!("{ifname} has been renamed {:?}", link.name)),
         // A later plugin may have put it in a VRF, where it works as before.
-        Some(master) if master.kind != "vrf" => {
+        Some(master) if master.table.is_none() && own_master != Some(&master.name) => {
             Some(format!("{ifname} is a port of {:?}", master.name))
         }
         _ => (namespace.has_packet_socket_on(&link)?)

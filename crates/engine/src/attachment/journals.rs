@@ -24,7 +24,7 @@ pub fn open(host: &Host, key: &Key) -> journal::Result<(RecordFile, Option<Recor
 /// when the disk was mounted late.
 fn is_outlived(host: &Host, key: &Key, record: &Record) -> bool {
     let has_link = || -> Result<bool> {
-        if record.stacked().is_none() {
+        if record.standalone().is_none() {
             return Ok(tags::link_of(host, key, None)?.is_some());
         }
         let namespace = Namespace::open(Path::new(&record.placement.sandbox))?;

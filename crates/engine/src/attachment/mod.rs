@@ -187,9 +187,9 @@ impl<'h> Attachment<'h> {
         tags::link_of(self.host, &self.key, Some(&self.record))
     }
 
-    /// Its interface in `namespace`, if that is a stacked link which is proven to be its own.
-    pub fn stacked_link(&self, namespace: &Namespace) -> Result<Option<Link>> {
-        tags::stacked_link_of(namespace, &self.key, &self.record)
+    /// Its interface in `namespace`, if that is a standalone link which is proven to be its own.
+    pub fn standalone_link(&self, namespace: &Namespace) -> Result<Option<Link>> {
+        tags::standalone_link_of(namespace, &self.key, &self.record)
     }
 
     pub fn may_write_inside(&self) -> bool {

@@ -4,13 +4,16 @@
 //! addresses. They are unique, survive a rename, and vanish with the container's namespace. Where no
 //! end is on the host, the container's interface has a name for the attachment, and if it is ours,
 //! those for the addresses too.
+//!
+//! A device that the host has lent gets none, and the container's `lo` bears its tags. The device outlasts
+//! the namespace, and before Linux 6.6 a link's alternative names stay behind when it moves.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use cni::{AttachmentId, Key, digest};
-use kernel::{Link, Mac, Namespace, RouteSocket};
+use kernel::{LOOPBACK_INDEX, Link, Mac, Namespace, RouteSocket};
 use model::{Record, Tag};
 
 use crate::error::best_effort;
@@ -73,6 +76,22 @@ pub(crate) fn keys_inside(link: &Link) -> impl Iterator<Item = Key> {
     names(link).filter_map(|name| Key::parse(name.strip_prefix(INNER_PREFIX)?))
 }
 
+/// The same, with the one whose device it is.
+pub(crate) fn keys_of(namespace: &Namespace, link: &Link) -> Result<Vec<Key>> {
+    let mut keys = Vec::from_iter(keys_inside(link));
+    if !link.alias.is_empty()
+        && let Some(loopback) = namespace.route_socket().link_at(LOOPBACK_INDEX)?
+    {
+        let has_it = |key: &Key| {
+            loopback
+                .alternative_names
+                .contains(&(device_prefix(key) + &link.alias))
+        };
+        keys.extend(keys_inside(&loopback).filter(has_it));
+    }
+    Ok(keys)
+}
+
 pub(crate) fn addresses_on(link: &Link, network: &str) -> Vec<IpAddr> {
     let prefix = address_prefix(network);
     let parse = |name: &str| name.strip_prefix(&prefix)?.replace('_', ":").parse().ok();
@@ -87,8 +106,8 @@ pub(crate) fn is_full(link: &Link) -> bool {
         > ADDRESS_LIMIT
 }
 
-/// A tagged link's addresses. If it is full, all in its container's namespace count too. `inside` is
-/// the ID of that namespace, for a link that is there and not on the host.
+/// A tagged link's addresses. If it is full, or stands for a device, all in its container's namespace count
+/// too. `inside` is the ID of that namespace, for a link that is there and not on the host.
 pub(crate) fn all_addresses_of(
     host: &Host,
     link: &Link,
@@ -96,7 +115,8 @@ pub(crate) fn all_addresses_of(
     network: &str,
 ) -> Result<Vec<IpAddr>> {
     let mut addresses = addresses_on(link, network);
-    if let Some(namespace) = inside.or(link.peer_namespace).filter(|_| is_full(link)) {
+    let lacks_tags = is_full(link) || link.index == LOOPBACK_INDEX;
+    if let Some(namespace) = inside.or(link.peer_namespace).filter(|_| lacks_tags) {
         let present = host.socket.addresses_in(namespace)?.into_iter().flatten();
         addresses.extend(Vec::from_iter(
             present.filter(|one| !addresses.contains(one)),
@@ -131,26 +151,65 @@ pub fn link_of(host: &Host, key: &Key, record: Option<&Record>) -> Result<Option
     Ok(host.socket.link_named(&name)?.filter(is_ours))
 }
 
-/// The name under which a stacked link is made. It gets the interface's once it has its tag.
+/// The name under which a standalone link is made. It gets the interface's once it has its tag.
 pub(crate) fn draft_name(key: &Key) -> String {
     format!("hf{}", digest(format!("draft {key}"), 13))
 }
 
-pub(crate) fn stacked_link_of(
+fn device_prefix(key: &Key) -> String {
+    format!("holdfast_device_{key}_")
+}
+
+pub(crate) fn standalone_link_of(
     namespace: &Namespace,
     key: &Key,
     record: &Record,
 ) -> Result<Option<Link>> {
     let socket = namespace.route_socket();
-    let mut link = socket.link_known_as(&inner_name(key))?;
-    if link.is_none() {
-        link = socket.link_named(&draft_name(key))?;
+    match socket.link_known_as(&inner_name(key))? {
+        Some(loopback) if loopback.index == LOOPBACK_INDEX => {
+            let prefix = device_prefix(key);
+            let lent = names(&loopback).find_map(|name| name.strip_prefix(&prefix));
+            return Ok(socket
+                .links()?
+                .into_iter()
+                .find(|link| Some(&*link.alias) == lent));
+        }
+        None => {}
+        tagged => return Ok(tagged),
     }
+    let draft = socket.link_named(&draft_name(key))?;
     // Before Linux 5.5, the record and the name are all that there is to go by.
-    if link.is_none() && record.stacked().is_some() && !socket.has_alternative_names()? {
-        link = socket.link_named(&record.id.ifname)?;
+    match record.standalone() {
+        Some(kind) if draft.is_none() && !socket.has_alternative_names()? => Ok(socket
+            .link_named(&record.id.ifname)?
+            .filter(|link| kind.driver().could_have_made(link))),
+        _ => Ok(draft),
     }
-    Ok(link.filter(|link| link.stacking.is_some()))
+}
+
+/// Says on the container's `lo` that it has the host's device of this name, or one with no link.
+pub(crate) fn tag_for_device(namespace: &Namespace, key: &Key, name: Option<&str>) -> Result<()> {
+    let socket = namespace.route_socket();
+    // A device that a foreign plugin has moved may bear the tag itself.
+    let bearer = socket.link_known_as(&inner_name(key))?;
+    let Some(loopback) = socket
+        .link_at(LOOPBACK_INDEX)?
+        .filter(|_| bearer.is_none_or(|link| link.index == LOOPBACK_INDEX))
+    else {
+        return Ok(());
+    };
+    let prefix = device_prefix(key);
+    let mut wanted = Vec::from_iter(name.map(|name| format!("{prefix}{name}")));
+    remove_names(socket, &loopback, |one| {
+        one.starts_with(&prefix) && wanted.iter().all(|kept| kept != one)
+    })?;
+    wanted.push(inner_name(key));
+    wanted.retain(|name| !loopback.alternative_names.contains(name));
+    if !wanted.is_empty() {
+        socket.add_names(&loopback, &wanted)?;
+    }
+    Ok(())
 }
 
 /// Every link that is tagged inside a container. This reads each namespace.
@@ -204,8 +263,8 @@ pub(crate) fn tag(
     Ok(if is_tagged { Tag::OnHost } else { Tag::Nowhere })
 }
 
-/// The same, for a stacked link of ours.
-pub(crate) fn tag_stacked(
+/// The same, for a standalone link of ours.
+pub(crate) fn tag_standalone(
     namespace: &Namespace,
     link: &Link,
     id: &AttachmentId,
@@ -237,7 +296,7 @@ fn set_names(socket: &RouteSocket, link: &Link, wanted: Vec<String>) -> Result<b
     Ok(is_tagged)
 }
 
-/// What to record for a stacked link of ours, which has no address until it has its tag.
+/// What to record for a standalone link of ours, which has no address until it has its tag.
 pub(crate) fn expected_inside(host: &Host, namespace: &Namespace) -> Result<Tag> {
     if !host.socket.has_alternative_names()? {
         return Ok(Tag::Nowhere);
@@ -278,8 +337,11 @@ pub fn untag(socket: &RouteSocket, link: &Link, id: &AttachmentId) -> Result<()>
         [attachment_name(&key), inner_name(&key)],
         address_prefix(&id.network),
     );
+    let device = device_prefix(&key);
     remove_names(socket, link, |name| {
-        own.iter().any(|one| one == bare(name)) || bare(name).starts_with(&addresses)
+        own.iter().any(|one| one == bare(name))
+            || bare(name).starts_with(&addresses)
+            || name.starts_with(&device)
     })
 }
 

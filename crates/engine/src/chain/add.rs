@@ -84,7 +84,7 @@ fn begin(
         .as_ref()
         .is_none_or(|input| input.inside(ifname).is_none());
     placement::place_for_add(attachment, target, Some(namespace))?;
-    let has_link = attachment.link()?.is_some() || attachment.stacked_link(namespace)?.is_some();
+    let has_link = attachment.link()?.is_some() || attachment.standalone_link(namespace)?.is_some();
     let was_alive = has_link || !liveness::is_gone(host, &attachment.key, &before)?;
     let has_begun = !before.chains.is_empty()
         && (was_here || before.placement.cookie == attachment.record.placement.cookie);

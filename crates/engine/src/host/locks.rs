@@ -24,12 +24,15 @@ pub(crate) enum Shared {
     Boots = 0,
     /// The host's rules, and the index of ports.
     Rules = 1,
+    /// The devices that the host lends, while they are on the host.
+    Devices = 2,
 }
 
 pub(crate) fn lock(host: &Host, what: Shared) -> Result<Lock> {
     let name = match what {
         Shared::Boots => "the list of boots",
         Shared::Rules => "the host's rules",
+        Shared::Devices => "the host's devices",
     };
     Ok(host.locks.acquire(what as u64, || name.into())?)
 }

@@ -87,7 +87,7 @@ pub fn make_directory(path: &Path) -> Result<()> {
         .map_err(journal::Error::on("make", path))?)
 }
 
-pub(crate) fn list(directory: &Path) -> Result<Vec<String>> {
+pub fn list(directory: &Path) -> Result<Vec<String>> {
     Ok(RealDisk
         .list(directory)
         .map_err(journal::Error::on("list", directory))?)

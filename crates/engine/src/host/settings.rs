@@ -16,7 +16,7 @@ pub(crate) const REPAIRING: &str = "HOLDFAST_INTERNAL_REPAIRING";
 #[derive(Clone)]
 pub struct Settings {
     operators: settings::Settings,
-    pub(crate) is_diagnosing: bool,
+    pub is_diagnosing: bool,
     /// The lock of a call of ours that this program runs beneath.
     pub(crate) loan: Option<Loan>,
     /// Whether that call is a repair.

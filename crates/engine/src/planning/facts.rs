@@ -213,6 +213,10 @@ impl HostFacts for Lookup<'_> {
         Ok(self.socket_on(Side::Container)?.routing_rules()?)
     }
 
+    fn links_in_container(&self) -> cni::Result<Vec<Link>> {
+        Ok(self.socket_on(Side::Container)?.links()?)
+    }
+
     fn sysctl(&self, path: &str) -> cni::Result<Reading> {
         Ok(self.namespace()?.read_sysctl(path)?)
     }

@@ -8,7 +8,7 @@ use model::{Hints, Ipam, Wiring};
 use crate::attachment::unmanaged::{self, UnmanagedLink};
 use crate::attachment::{Attachment, ends, tags};
 use crate::planning::request::Request;
-use crate::resources::leases;
+use crate::resources::{leases, standalone};
 use crate::{Host, Result};
 
 /// Says of an untagged link on the host whether it is a veth that is wired as the hints have it.
@@ -16,7 +16,7 @@ fn wiring_test(host: &Host, hints: &Hints) -> Result<Option<impl Fn(&Link) -> bo
     let (is_a_port, bridge) = match &hints.wiring {
         Some(Wiring::Bridge(name)) => (true, host.socket.link_named(name)?),
         Some(Wiring::Routed) => (false, None),
-        Some(Wiring::Stacked(_)) | None => return Ok(None),
+        Some(Wiring::Standalone(_)) | None => return Ok(None),
     };
     let master = bridge.map(|bridge| bridge.index);
     Ok(Some(move |link: &Link| {
@@ -62,8 +62,8 @@ pub(super) fn untagged_veth(
     }
 }
 
-/// The same, for a stacked link. Where there are leases, it must match one or the result.
-pub(super) fn untagged_stacked(
+/// The same, for a standalone link. Where there are leases, it must match one or the result.
+pub(super) fn untagged_standalone(
     namespace: &Namespace,
     ifname: &str,
     hints: &Hints,
@@ -72,14 +72,14 @@ pub(super) fn untagged_stacked(
     let Some(driver) = hints.driver() else {
         return Ok(None);
     };
-    let fits = |link: &Link| link.kind == driver.name() && tags::keys_inside(link).count() == 0;
+    let fits = |link: &Link| driver.could_have_made(link);
     let Some(link) = namespace.route_socket().link_named(ifname)?.filter(fits) else {
         return Ok(None);
     };
     let present = ends::addresses_inside(namespace, ifname)?;
     let mut expected = leased.iter().copied().chain(hints.previous_addresses());
     let is_proven = hints.lease_directory.is_none() || expected.any(|one| present.contains(&one));
-    Ok(is_proven.then_some(link))
+    Ok((is_proven && tags::keys_of(namespace, &link)?.is_empty()).then_some(link))
 }
 
 /// For ADD: tags the link that the reference plugins gave this attachment, if it has the addresses to
@@ -116,8 +116,10 @@ pub(crate) fn tag_reference_link(
     if let Some(link) = untagged_veth(host, ifname, &hints, &leased, Some(namespace))? {
         tags::tag(host, &link, id, &addresses)?;
     }
-    if let Some(link) = untagged_stacked(namespace, ifname, &hints, &leased)? {
-        tags::tag_stacked(namespace, &link, id, &addresses)?;
+    if let Some((link, driver)) =
+        untagged_standalone(namespace, ifname, &hints, &leased)?.zip(hints.driver())
+    {
+        standalone::tag(attachment, namespace, &link, driver, &addresses)?;
     }
     Ok(())
 }

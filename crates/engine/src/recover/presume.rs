@@ -9,12 +9,12 @@ use model::{ClaimTimes, Difference, Edit, Ipam, Part, Problem, Resource, Scope, 
 use netfilter::Purpose;
 
 use crate::attachment::finder::Adoption;
-use crate::attachment::{Attachment, location, tags};
+use crate::attachment::{Attachment, location};
 use crate::host::clock;
 use crate::planning::facts::Lookup;
 use crate::planning::request::Request;
 use crate::recover::links;
-use crate::resources::{Options, leases, rules};
+use crate::resources::{Options, leases, rules, standalone};
 use crate::transition::{self, Report, placement};
 use crate::{Error, Result};
 
@@ -43,7 +43,7 @@ pub fn presume(
         adoption.host_end =
             links::untagged_veth(attachment.host, ifname, hints, &leased, namespace)?;
         if let Some(namespace) = namespace {
-            adoption.stacked = links::untagged_stacked(namespace, ifname, hints, &leased)?;
+            adoption.standalone = links::untagged_standalone(namespace, ifname, hints, &leased)?;
         }
     }
     let granted = previous.map(|previous| CniResult {
@@ -153,7 +153,7 @@ pub(crate) fn may_repair(attachment: &Attachment, part: Part, options: Options) 
         return Ok(true);
     }
     let has_adopted_a_link =
-        (options.adoption).is_some_and(|one| one.host_end.is_some() || one.stacked.is_some());
+        (options.adoption).is_some_and(|one| one.host_end.is_some() || one.standalone.is_some());
     if (part.gives_addresses() && leases::holds_a_lease(attachment)?)
         || has_adopted_a_link
         || attachment.link()?.is_some()
@@ -161,7 +161,7 @@ pub(crate) fn may_repair(attachment: &Attachment, part: Part, options: Options) 
         return Ok(true);
     }
     match options.namespace {
-        Some(namespace) if attachment.stacked_link(namespace)?.is_some() => Ok(true),
+        Some(namespace) if attachment.standalone_link(namespace)?.is_some() => Ok(true),
         Some(namespace) if part.is_an_adjustment() => {
             let ifname = &attachment.record.id.ifname;
             Ok(namespace.route_socket().link_named(ifname)?.is_some())
@@ -185,11 +185,13 @@ pub fn record_and_repair(
     transition::repair(attachment, scope, options)
 }
 
-/// Nothing in a record proves a stacked link, so without its tag the container would count as dead.
+/// Nothing in a record proves a standalone link, so without its tag the container would count as dead.
 fn tag_adopted_link(attachment: &Attachment, options: Options) -> Result<()> {
-    let adopted = options.adoption.and_then(|one| one.stacked.as_ref());
-    let Some((link, namespace)) = adopted.zip(options.namespace) else {
-        return Ok(());
-    };
-    tags::tag_stacked(namespace, link, &attachment.record.id, &[])
+    let adopted = options.adoption.and_then(|one| one.standalone.as_ref());
+    match (adopted, options.namespace, attachment.record.standalone()) {
+        (Some(link), Some(namespace), Some(kind)) => {
+            standalone::tag(attachment, namespace, link, kind.driver(), &[])
+        }
+        _ => Ok(()),
+    }
 }

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use kernel::{Link, Namespace, RoutingRule};
-use model::{Edit, Hints, Overrides, Part, SourceRouting, Tables};
+use kernel::{Driver, Link, Namespace, RoutingRule};
+use model::{Edit, Hints, Overrides, Part, PolicyRouting, Tables, Vrf};
 use netfilter::{ChainName, Forwarding, IngressPolicy};
 
 use super::links;
@@ -56,13 +56,33 @@ pub(crate) fn remains(
         };
         remains.presumed.push(Edit::Override(overrides));
     }
-    if let Some(tables) = hints.source_tables.filter(|_| lacks(Part::SourceRouting)) {
+    if let Some(tables) = hints.source_tables.filter(|_| lacks(Part::PolicyRouting)) {
         remains.open_namespace(attachment)?;
         if let Some(namespace) = &remains.namespace {
             let rules = routing_rules(attachment, namespace, tables)?;
-            remains.presumed.push(Edit::RouteBySource(SourceRouting {
+            remains.presumed.push(Edit::RouteByPolicy(PolicyRouting {
                 rules,
-                ..SourceRouting::default()
+                ..PolicyRouting::default()
+            }));
+        }
+    }
+    if let Some(name) = hints.vrf.clone().filter(|_| lacks(Part::PolicyRouting)) {
+        remains.open_namespace(attachment)?;
+        if let Some(namespace) = &remains.namespace
+            && let Some(table) = namespace
+                .route_socket()
+                .link_named(&name)?
+                .and_then(|link| link.table)
+            && !ends::is_anothers(
+                attachment.host,
+                namespace,
+                &record.id.ifname,
+                &attachment.key,
+            )?
+        {
+            remains.presumed.push(Edit::RouteByPolicy(PolicyRouting {
+                vrf: Some(Vrf { name, table }),
+                ..PolicyRouting::default()
             }));
         }
     }
@@ -76,7 +96,10 @@ fn find_interface(attachment: &Attachment, hints: &Hints, remains: &mut Remains)
     } = attachment;
     let (ifname, leased) = (&record.id.ifname, remains.addresses.clone());
     let is_recorded = record.makes_interface();
-    let is_stacked = record.stacked().is_some() || (!is_recorded && hints.driver().is_some());
+    if !is_recorded {
+        remains.driver = hints.driver();
+    }
+    let driver = remains.driver;
     if !is_recorded {
         remains.open_namespace(attachment)?;
         // One that is not there has given nothing.
@@ -85,14 +108,14 @@ fn find_interface(attachment: &Attachment, hints: &Hints, remains: &mut Remains)
             .clone()
             .filter(|ipam| ipam.locate().is_ok());
         remains.presumed.extend(ipam.map(Edit::ExternalIpam));
-        match &remains.namespace {
-            Some(namespace) if is_stacked => {
-                remains.links.stacked = match attachment.stacked_link(namespace)? {
-                    None => links::untagged_stacked(namespace, ifname, hints, &leased)?,
-                    tagged => tagged,
+        match (&remains.namespace, driver) {
+            (Some(namespace), Some(driver)) => {
+                remains.links.standalone = match attachment.standalone_link(namespace)? {
+                    None => links::untagged_standalone(namespace, ifname, hints, &leased)?,
+                    tagged => tagged.filter(|link| driver.could_have_made(link)),
                 };
             }
-            namespace if attachment.link()?.is_none() => {
+            (namespace, _) if attachment.link()?.is_none() => {
                 remains.links.host_end =
                     links::untagged_veth(host, ifname, hints, &leased, namespace.as_ref())?;
             }
@@ -101,9 +124,13 @@ fn find_interface(attachment: &Attachment, hints: &Hints, remains: &mut Remains)
     }
     // The search reads every namespace, so it takes a sign that the journal has been lost.
     let is_lost = !leased.is_empty() || attachment.is_damaged();
-    if is_stacked && is_lost && remains.links.stacked.is_none() {
-        let is_ours =
-            |link: &Link| link.stacking.is_some() && tags::keys_inside(link).any(|one| one == *key);
+    if let Some(driver) = driver.filter(|&one| one != Driver::Device)
+        && is_lost
+        && remains.links.standalone.is_none()
+    {
+        let is_ours = |link: &Link| {
+            driver.could_have_made(link) && tags::keys_inside(link).any(|one| one == *key)
+        };
         remains.links.remote = tags::links_inside(host)?
             .into_iter()
             .find(|(_, link)| is_ours(link));

@@ -5,7 +5,7 @@ use kernel::sysctl::Setting;
 use kernel::{Family, LinkChange};
 use model::{Difference, LinkId, Mode, Problem};
 
-use super::{Found, Site, link, refusal, stacked};
+use super::{Found, Site, link, refusal, standalone};
 use crate::Result;
 use crate::attachment::Attachment;
 
@@ -50,7 +50,7 @@ pub(super) fn correct(
                 // Containers will remember it, so it must not follow the bridge's ports.
                 socket.change(link, LinkChange::Mac(link.mac))?;
             }
-            stacked::once_free(|| {
+            standalone::once_free(|| {
                 socket.add_address(link, address.network, address.detects_duplicates)
             })
         }

@@ -108,7 +108,9 @@ pub(crate) fn tag_foreign_link(
 /// Takes our tag off a device that outlasts its container. One that was made for it goes with it.
 pub(crate) fn untag_device(attachment: &mut Attachment) -> Result<()> {
     let (host, name) = (attachment.host, tags::inner_name(&attachment.key));
-    if !matches!(attachment.record.placement.origin.tag, Tag::InNamespace(_)) {
+    if attachment.record.makes_interface()
+        || !matches!(attachment.record.placement.origin.tag, Tag::InNamespace(_))
+    {
         return Ok(());
     }
     if let Some(returned) = host.socket.link_known_as(&name)? {

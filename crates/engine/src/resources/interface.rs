@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use kernel::{Family, Link, Namespace, RouteSocket};
+use kernel::{Driver, Family, Link, Namespace, RouteSocket};
 use model::Evidence;
 
 use crate::Result;
@@ -56,13 +56,13 @@ impl<'a> Interface<'a> {
         let adopted = options.adoption.cloned().unwrap_or_default();
         let remote = adopted.remote.map(|(id, link)| at(Place::Remote(id))(link));
         let inside = |link: Option<Link>| Some(at(Place::Inside(options.namespace?))(link?));
-        if attachment.record.stacked().is_none() {
+        if attachment.record.standalone().is_none() {
             let on_host = attachment.link()?.or(adopted.host_end).map(at(Place::Host));
-            return Ok(on_host.or_else(|| inside(adopted.stacked)).or(remote));
+            return Ok(on_host.or_else(|| inside(adopted.standalone)).or(remote));
         }
         let tagged = options
             .namespace
-            .map(|namespace| attachment.stacked_link(namespace));
+            .map(|namespace| attachment.standalone_link(namespace));
         match inside(tagged.transpose()?.flatten()) {
             None => Ok(Self::remote(attachment)?.or(remote)),
             found => Ok(found),
@@ -88,8 +88,12 @@ impl<'a> Interface<'a> {
             return Ok(None);
         };
         let link = host.socket.link_in(id, &tags::inner_name(key))?;
-        let stacked = link.filter(|link| link.stacking.is_some());
-        Ok(stacked.map(|link| Self {
+        // A foreign plugin may have lent it a stacked link of the host's.
+        let is_its_own = |link: &Link| match record.standalone() {
+            Some(kind) => kind.driver() != Driver::Device,
+            None => link.stacking.is_some() && !Driver::Device.could_have_made(link),
+        };
+        Ok(link.filter(is_its_own).map(|link| Self {
             link,
             place: Place::Remote(id),
         }))

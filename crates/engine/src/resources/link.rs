@@ -4,7 +4,7 @@ use kernel::sysctl::Setting;
 use kernel::{BRIDGE_PORT_LIMIT, During, Family, Link, LinkChange, Mac, PortFlags, VethEnd};
 use model::{Difference, ETHERNET_MTU, LinkId, LinkKind, LinkSpec, LinkState, Mode, Problem, Side};
 
-use super::{Found, Site, refusal, stacked};
+use super::{Found, Site, refusal, standalone};
 use crate::attachment::finder::Finder;
 use crate::attachment::{Attachment, location};
 use crate::{Error, Host, Result};
@@ -18,8 +18,19 @@ pub(super) fn observe_once(site: &mut Site, attachment: &Attachment, id: &LinkId
 
 pub(super) fn observe(site: &mut Site, attachment: &Attachment, id: &LinkId) -> Result<()> {
     let Some(state) = state_of(site, attachment, id)? else {
+        site.observed.links.remove(id);
         return Ok(());
     };
+    if let (LinkState::Present(link), Some(socket)) = (&state, site.socket_of(id))
+        && site
+            .spec
+            .link(id)
+            .is_some_and(|wanted| wanted.master.is_some())
+    {
+        site.observed.master = link
+            .master
+            .map_or(Ok(None), |index| socket.link_at(index))?;
+    }
     if let Some(port) = site.spec.link(id).and_then(|wanted| wanted.port.as_ref()) {
         observe_once(site, attachment, &LinkId::Shared(port.bridge.clone()))?;
         let former = site
@@ -66,8 +77,8 @@ pub(super) fn make(
     };
     let namespace = || site.options.namespace.ok_or_else(|| refusal(difference));
     match (id, &wanted.kind, bridge_of(site, wanted)) {
-        (_, Some(LinkKind::Stacked(how)), _) => {
-            stacked::make(attachment, namespace()?, how, wanted)
+        (_, Some(LinkKind::Standalone(how)), _) => {
+            standalone::make(attachment, namespace()?, how, wanted)
         }
         (LinkId::Shared(name), &Some(LinkKind::Bridge { mac, mtu }), _) => {
             socket.create_bridge(name, mac, mtu, wanted.filters_vlans)?;
@@ -136,12 +147,23 @@ pub(super) fn correct(
     match &difference.problem {
         Problem::Renamed(_) => {
             socket.change(link, LinkChange::Down)?;
-            match site.options.namespace {
-                Some(namespace) if link.stacking.is_some() => {
-                    stacked::give_name(attachment, namespace, link)?
+            match site.options.namespace.zip(site.spec.standalone()) {
+                Some((namespace, kind)) => {
+                    standalone::give_name(attachment, namespace, link, kind.driver())?
                 }
                 _ => socket.change(link, LinkChange::Name(&attachment.record.id.ifname))?,
             }
+        }
+        Problem::NotAPortOf(name) if wanted.master.is_some() => {
+            let missing = || {
+                Error::Refused(format!(
+                    "the container has no bridge {name}: have an earlier network make it"
+                ))
+            };
+            socket.change(
+                link,
+                LinkChange::Master(&socket.link_named(name)?.ok_or_else(missing)?),
+            )?;
         }
         Problem::NotAPortOf(_) => {
             let bridge = bridge_of(site, wanted).ok_or_else(|| refusal(difference))?;
@@ -179,7 +201,7 @@ pub(super) fn correct(
                 sysctls.map(|one| Setting::of_link(one.family, &link.name, &one.name, one.on));
             configure(site, id, &Vec::from_iter(settings))?;
         }
-        Problem::Down => stacked::once_free(|| socket.change(link, LinkChange::Up))?,
+        Problem::Down => standalone::once_free(|| socket.change(link, LinkChange::Up))?,
         _ => return Err(refusal(difference)),
     }
     Ok(())

@@ -3,7 +3,9 @@
 mod address;
 pub(crate) mod backup;
 pub(crate) mod delegates;
+pub mod device;
 pub(crate) mod final_result;
+pub(crate) mod grant;
 pub(crate) mod ifb;
 pub(crate) mod interface;
 pub mod leases;
@@ -13,13 +15,14 @@ mod rate_limits;
 pub(crate) mod ready;
 mod route;
 pub mod rules;
-mod stacked;
+pub(crate) mod standalone;
 mod sysctl;
 pub(crate) mod tag;
 pub(crate) mod unleased;
+mod vrf;
 
 use kernel::{Link, Namespace, RouteSocket};
-use model::{Difference, LinkId, LinkSpec, Mode, Observed, Removal, Resource, Spec};
+use model::{Difference, LinkId, LinkSpec, Mode, Observed, Problem, Removal, Resource, Spec};
 
 use crate::attachment::Attachment;
 use crate::attachment::finder::Adoption;
@@ -83,9 +86,9 @@ impl<'a> Site<'a> {
             }
             Resource::Overrides => overrides::observe(self, attachment)?,
             Resource::RateLimits => rate_limits::observe(self, attachment)?,
-            Resource::SourceRouting => {
-                link::observe_once(self, attachment, &LinkId::Container)?;
-                route::observe_source_routing(self)?;
+            Resource::PolicyRouting => {
+                vrf::observe(self, attachment)?;
+                route::observe_policy_routing(self)?;
             }
             Resource::FinalResult => final_result::observe(self, attachment)?,
             Resource::Rules(_) | Resource::Tag | Resource::Delegate => {}
@@ -105,7 +108,12 @@ impl<'a> Site<'a> {
                 address::correct(self, id, &found, difference)
             }
             (Resource::Routes(id), _) => route::correct(self, id, difference),
-            (Resource::SourceRouting, _) => route::correct(self, &LinkId::Container, difference),
+            (Resource::PolicyRouting, _) => match &difference.problem {
+                Problem::NotInVrf(wanted) | Problem::VrfDown(wanted) => {
+                    vrf::join(self, wanted, difference)
+                }
+                _ => route::correct(self, &LinkId::Container, difference),
+            },
             (Resource::Overrides, _) => overrides::correct(self, attachment, difference),
             (Resource::RateLimits, _) => rate_limits::correct(self, difference),
             (&Resource::IpForwarding(family), _) => sysctl::turn_on_forwarding(self.host, family),
@@ -116,6 +124,7 @@ impl<'a> Site<'a> {
     /// Removes something of its spec from a link, if that is in reach.
     pub fn remove(&mut self, attachment: &Attachment, removal: &Removal) -> Result<()> {
         match removal {
+            Removal::Vrf(name) => vrf::leave(self, attachment, name),
             Removal::MovedRoutes(routes) => route::put_back(self, attachment, routes),
             Removal::TableRoutes(routes) => {
                 route::remove(self, attachment, &LinkId::Container, routes)

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use ipnetwork::IpNetwork;
-use kernel::{LinkChange, RouteSocket};
-use model::{LinkId, LinkSpec};
+use kernel::{Family, Link, LinkChange, MAIN_TABLE, Route, RouteSocket};
+use model::LinkId;
 
-use super::{Found, Site};
+use super::{Found, Site, interface};
 use crate::attachment::Attachment;
 use crate::{Error, Result};
 
@@ -24,26 +24,19 @@ pub(crate) fn await_traffic(site: &Site, attachment: &Attachment) -> Result<()> 
     // A parent's carrier is not ours to wait for, and until it comes no address is tried.
     let is_due = match &outside {
         Some(_) => inside.wanted.up && (is_ours || inside.link.up),
-        None => site.spec.stacked().is_some() && inside.socket.refresh(inside.link)?.running,
+        None => site.spec.standalone().is_some() && inside.socket.refresh(inside.link)?.running,
     };
     if !is_due {
         return Ok(());
     }
-    let mut awaited = None;
-    deadline::poll(LIMIT, || {
-        awaited =
-            (outside.as_ref()).map_or(Ok(None), |outside| unready_veth(site, outside, &inside))?;
-        if awaited.is_none() && has_ipv6 {
-            awaited = unusable_address(inside.socket, inside.wanted)?;
+    wait_while(|| {
+        match (outside.as_ref()).map_or(Ok(None), |outside| unready_veth(site, outside, &inside))? {
+            None if has_ipv6 => {
+                unusable_address(inside.socket, inside.link, inside.wanted.networks())
+            }
+            awaited => Ok(awaited),
         }
-        Ok::<_, Error>(awaited.is_none())
     })?;
-    if let Some(awaited) = awaited {
-        let seconds = LIMIT.as_secs();
-        return Err(Error::Refused(format!(
-            "waited {seconds} s in vain for {awaited}"
-        )));
-    }
     if is_ours && !inside.wanted.addresses.is_empty() && inside.link.has_own_mac() {
         // Setting a MAC, even the same one, makes the kernel announce the link's addresses.
         let mac = inside.socket.refresh(inside.link)?.mac;
@@ -67,16 +60,52 @@ fn unready_veth(site: &Site, outside: &Found, inside: &Found) -> Result<Option<S
     if !(inside_runs && port.running && gateway_runs) {
         return Ok(Some(format!("the veth {} to come up", port.name)));
     }
-    unusable_address(host, gateway.map_or(outside.wanted, |(_, link)| link))
+    unusable_address(
+        host,
+        &port,
+        gateway.map_or(outside.wanted, |(_, link)| link).networks(),
+    )
 }
 
-fn unusable_address(socket: &RouteSocket, link: &LinkSpec) -> Result<Option<String>> {
-    for address in link.networks().filter(IpNetwork::is_ipv6) {
-        if !socket.receives(address.ip())? {
+fn unusable_address(
+    socket: &RouteSocket,
+    link: &Link,
+    addresses: impl Iterator<Item = IpNetwork>,
+) -> Result<Option<String>> {
+    for address in addresses.filter(IpNetwork::is_ipv6) {
+        // In a VRF, the route that delivers it is in that one's table.
+        let is_its_route =
+            |route: &Route| route.destination == address.ip().into() && route.table() != MAIN_TABLE;
+        let is_usable = socket.receives(address.ip())?
+            || (link.master.is_some() && socket.routes(link, Family::V6)?.iter().any(is_its_route));
+        if !is_usable {
             return Ok(Some(format!(
                 "the address {address} to become usable; another host may have it"
             )));
         }
     }
     Ok(None)
+}
+
+/// For a link that has been down for a moment. The kernel then tries its IPv6 addresses anew.
+pub(super) fn await_addresses(socket: &RouteSocket, link: &Link) -> Result<()> {
+    let link = socket.refresh(link)?;
+    let mut addresses = socket.addresses_on(&link, Family::V6)?;
+    addresses.retain(|one| link.running && !interface::is_link_local(one.ip()));
+    wait_while(|| unusable_address(socket, &link, addresses.iter().copied()))
+}
+
+/// `awaited` says what is still lacking.
+fn wait_while(mut awaited: impl FnMut() -> Result<Option<String>>) -> Result<()> {
+    let mut last = None;
+    deadline::poll(LIMIT, || {
+        last = awaited()?;
+        Ok::<_, Error>(last.is_none())
+    })?;
+    let seconds = LIMIT.as_secs();
+    last.map_or(Ok(()), |what| {
+        Err(Error::Refused(format!(
+            "waited {seconds} s in vain for {what}"
+        )))
+    })
 }

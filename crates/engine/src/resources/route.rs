@@ -28,7 +28,7 @@ pub(super) fn observe(site: &mut Site, id: &LinkId) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn observe_source_routing(site: &mut Site) -> Result<()> {
+pub(super) fn observe_policy_routing(site: &mut Site) -> Result<()> {
     let Some((socket, link)) = site.reach(&LinkId::Container) else {
         return Ok(());
     };

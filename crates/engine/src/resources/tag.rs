@@ -3,7 +3,7 @@
 use kernel::{Family, Route};
 use model::{LinkId, Mode};
 
-use super::{Site, link};
+use super::{Site, link, standalone};
 use crate::Result;
 use crate::attachment::{Attachment, ends, tags};
 use crate::resources::interface;
@@ -46,8 +46,8 @@ pub(crate) fn apply(site: &mut Site, attachment: &Attachment) -> Result<()> {
             site.host.socket.remove_route(&link, &route)?;
         }
     }
-    match bearer {
-        LinkId::HostEnd => {
+    match spec.standalone() {
+        None => {
             // A static address is the operator's word, and two may have it, as in a rolling update.
             for address in wanted
                 .clone()
@@ -60,6 +60,6 @@ pub(crate) fn apply(site: &mut Site, attachment: &Attachment) -> Result<()> {
             }
             tags::tag(site.host, &link, id, &wanted).map(drop)
         }
-        _ => tags::tag_stacked(namespace, &link, id, &wanted),
+        Some(kind) => standalone::tag(attachment, namespace, &link, kind.driver(), &wanted),
     }
 }

@@ -45,12 +45,12 @@ pub(crate) struct Transaction<'a, 'h> {
 pub(super) struct Start {
     pub was_alive: bool,
     pub had_host_end: bool,
-    pub had_stacked_link: bool,
+    pub had_standalone_link: bool,
 }
 
 impl Start {
     pub fn had_link(self) -> bool {
-        self.had_host_end || self.had_stacked_link
+        self.had_host_end || self.had_standalone_link
     }
 }
 
@@ -106,7 +106,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
         let count = requests.len();
         let mut previous = None;
         // The container's other networks may be choosing their routing tables just now.
-        let chooses_tables = requests.iter().any(|one| one.part == Part::SourceRouting);
+        let chooses_tables = requests.iter().any(|one| one.part == Part::PolicyRouting);
         let _lock = self
             .namespace
             .filter(|_| chooses_tables)

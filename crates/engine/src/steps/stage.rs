@@ -70,13 +70,15 @@ impl Transaction<'_, '_> {
             _ => placement::place_for_repair(self.attachment, self.target, self.namespace)?,
         }
         let attachment = &*self.attachment;
-        let may_be_stacked =
-            request.hints.driver().is_some() || self.attempt.found.stacked().is_some();
+        let may_be_standalone =
+            request.hints.driver().is_some() || self.attempt.found.standalone().is_some();
         let mut start = Start {
             was_alive: true,
             had_host_end: attachment.link()?.is_some(),
-            had_stacked_link: match self.namespace {
-                Some(namespace) if may_be_stacked => attachment.stacked_link(namespace)?.is_some(),
+            had_standalone_link: match self.namespace {
+                Some(namespace) if may_be_standalone => {
+                    attachment.standalone_link(namespace)?.is_some()
+                }
                 _ => false,
             },
         };
@@ -107,7 +109,7 @@ impl Transaction<'_, '_> {
                 None => (start.had_host_end, Tag::OnHost),
                 Some(_) => {
                     let tag = tags::expected_inside(self.attachment.host, namespace)?;
-                    (start.had_stacked_link, tag)
+                    (start.had_standalone_link, tag)
                 }
             };
             if !had_it {
@@ -171,7 +173,7 @@ impl Transaction<'_, '_> {
         let addresses =
             reclaim::lease(self.attachment, request.name, &wanted, &asked.asked, links)?;
         if former.iter().any(|address| !addresses.contains(address)) {
-            let mut next = self.attachment.record.without(&[Part::SourceRouting]);
+            let mut next = self.attachment.record.without(&[Part::PolicyRouting]);
             next.forget_uses_of_addresses();
             self.staged = Some((next, Scope::EMPTY));
         }

@@ -64,7 +64,7 @@ pub(crate) fn apply(
 }
 
 pub(crate) fn chooses_tables(record: &Record, scope: &Scope) -> bool {
-    scope.contains(&Resource::SourceRouting) && record.has(Part::SourceRouting)
+    scope.contains(&Resource::PolicyRouting) && record.has(Part::PolicyRouting)
 }
 
 /// The same, and logs what it has corrected.

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use cni::{CniResult, Invocation, Verb};
-use kernel::Namespace;
+use kernel::{Driver, Namespace};
 use model::{
-    Chain, Difference, Mandate, Mode, Observed, Part, Record, Removal, Resource, Spec, Step,
+    Chain, Difference, Mandate, Mode, Observed, Part, Record, Removal, Resource, Spec, Standalone,
+    Step,
 };
 use netfilter::Purpose;
 
@@ -17,10 +18,12 @@ use crate::error::{best_effort, despite_the_disk};
 use crate::resources::interface::{Interface, Wait};
 use crate::resources::leases::{self, Former, Preferences};
 use crate::resources::rules::{self, StaleFlows, Subject, release, zone};
-use crate::resources::{Options, Site, final_result, ifb, link, ready, tag, unleased};
+use crate::resources::{
+    Options, Site, device, final_result, grant, ifb, link, ready, tag, unleased,
+};
 use crate::transition::reclaim;
 use crate::transition::remains::Remains;
-use crate::{Links, Result};
+use crate::{Error, Links, Result};
 
 pub(crate) struct Linux<'a, 'h> {
     attachment: &'a mut Attachment<'h>,
@@ -30,6 +33,8 @@ pub(crate) struct Linux<'a, 'h> {
     flows: StaleFlows,
     /// The addresses that a deleted link was tagged with.
     untagged: Vec<IpAddr>,
+    /// Whether its IPAM plugin has confirmed its addresses, once that has been asked.
+    is_granted: Option<bool>,
 }
 
 impl<'a, 'h> Linux<'a, 'h> {
@@ -45,6 +50,7 @@ impl<'a, 'h> Linux<'a, 'h> {
             remains: None,
             flows: StaleFlows::default(),
             untagged: Vec::new(),
+            is_granted: None,
         };
         let outcome = work(&mut linux);
         let cleared = linux.flows.clear(linux.attachment.host);
@@ -91,7 +97,10 @@ impl<'a, 'h> Linux<'a, 'h> {
     }
 
     fn delete_interface(&mut self) -> Result<()> {
-        if let Some(interface) = Interface::find(self.attachment, self.options)? {
+        let recorded = self.attachment.record.standalone().map(Standalone::driver);
+        if self.remains.map_or(recorded, |remains| remains.driver) == Some(Driver::Device) {
+            device::give_back(self.attachment, self.options)?;
+        } else if let Some(interface) = Interface::find(self.attachment, self.options)? {
             self.untagged = tags::addresses_on(&interface.link, &self.attachment.record.id.network);
             interface.delete(self.attachment, self.wait())?;
         }
@@ -173,6 +182,16 @@ impl Kernel for Linux<'_, '_> {
     }
 
     fn correct(&mut self, difference: &Difference, view: &mut View) -> Result<()> {
+        if self.options.mode == Mode::Repair && grant::is_needed_for(difference) {
+            if self.is_granted.is_none() {
+                let confirmed = grant::confirm(self.attachment, view.after);
+                self.is_granted = Some(confirmed.is_ok());
+                confirmed?;
+            }
+            if self.is_granted == Some(false) {
+                return Err(Error::Differences(vec![difference.clone()]));
+            }
+        }
         self.site(view).correct(self.attachment, difference)
     }
 

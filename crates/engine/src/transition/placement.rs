@@ -4,7 +4,7 @@ use std::env;
 
 use cni::Target;
 use kernel::Namespace;
-use model::{Evidence, Mandate, Mode, Origin, Part, Record, Tag};
+use model::{Evidence, Mandate, Mode, Origin, Part, Record, Standalone, Tag};
 
 use crate::attachment::phase::Phase;
 use crate::attachment::tags::{self, DYING};
@@ -12,6 +12,7 @@ use crate::attachment::{Attachment, ends, liveness, location, stranded};
 use crate::error::despite_the_disk;
 use crate::host::{clock, run_directory, state_directory};
 use crate::resources::interface::{Interface, Wait};
+use crate::resources::{Options, device};
 use crate::transition::calls;
 use crate::{Error, Result};
 
@@ -101,7 +102,7 @@ fn place(
     }
     let has_moved = !location::is_placed_in(attachment, &target.sandbox, namespace)?;
     let tag = match namespace {
-        Some(namespace) if attachment.record.stacked().is_some() => {
+        Some(namespace) if attachment.record.standalone().is_some() => {
             tags::expected_inside(host, namespace)?
         }
         _ => match present_tag(attachment)? {
@@ -169,8 +170,8 @@ fn present_tag(attachment: &Attachment) -> Result<Tag> {
         return Ok(Tag::OnHost);
     }
     Ok(match record.placement.origin.evidence(&host.here) {
-        Evidence::TagIn(id) if record.stacked().is_some() => Tag::InNamespace(id),
-        Evidence::Died if record.stacked().is_some() => Tag::OnHost,
+        Evidence::TagIn(id) if record.standalone().is_some() => Tag::InNamespace(id),
+        Evidence::Died if record.standalone().is_some() => Tag::OnHost,
         Evidence::TagIn(id) if !liveness::is_gone(host, &attachment.key, record)? => {
             Tag::InNamespace(id)
         }
@@ -186,11 +187,12 @@ fn await_end_elsewhere(attachment: &Attachment, namespace: &Namespace) -> Result
     // The runtime says where a container is. One that has only moved its own link has not left.
     let has_left = record.placement.cookie.is_none()
         || record.placement.cookie != location::cookie_of(Some(namespace))?;
-    if has_left
-        && liveness::is_forsaken(host, record)?
-        && let Some(interface) = Interface::forsaken(attachment)?
-    {
-        interface.delete(attachment, Wait::UntilFreed)?;
+    if has_left && liveness::is_forsaken(host, record)? {
+        if let Some(Standalone::Device(_)) = record.standalone() {
+            device::give_back(attachment, Options::new(Mode::Delete, None))?;
+        } else if let Some(interface) = Interface::forsaken(attachment)? {
+            interface.delete(attachment, Wait::UntilFreed)?;
+        }
     }
     if deadline::poll(DYING, || {
         location::lives_outside(attachment, namespace).map(|lives| !lives)

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use cni::CniResult;
-use kernel::Namespace;
-use model::{Edit, LinkId, Part};
+use kernel::{Driver, Namespace};
+use model::{Edit, LinkId, Part, Standalone};
 
 use crate::Result;
 use crate::attachment::finder::Adoption;
@@ -24,6 +24,8 @@ pub(crate) struct Remains {
     pub addresses: Vec<IpAddr>,
     pub lease_directories: Vec<PathBuf>,
     pub links: Adoption,
+    /// Of its interface, if that is no veth.
+    pub driver: Option<Driver>,
     /// `None` if it has gone, and all in it with it, or if nothing is to be done there.
     pub namespace: Option<Namespace>,
     /// Its path.
@@ -45,6 +47,7 @@ impl Remains {
         let mut remains = Self {
             parts: parts.into(),
             sandbox: sandbox.into(),
+            driver: record.standalone().map(Standalone::driver),
             ..Self::default()
         };
         if parts.contains(&Part::Leases) {

@@ -94,7 +94,7 @@ impl<K: Kernel> Walk<'_, K> {
         match resource {
             _ if self.mode == Mode::Check => Ok(()),
             Resource::Link(id) if self.is_the_interface(resource) => {
-                // A stacked link that is out of reach may well be there.
+                // A standalone link that is out of reach may well be there.
                 let observed = &self.view.observed;
                 self.report.is_unfit_for_rules |=
                     observed.links.contains_key(id) && observed.link(id).is_none();
@@ -208,7 +208,7 @@ impl<K: Kernel> Walk<'_, K> {
             }
             Resource::Addresses(LinkId::Container)
             | Resource::Routes(LinkId::Container | LinkId::HostEnd)
-            | Resource::SourceRouting => !is_unfit,
+            | Resource::PolicyRouting => !is_unfit,
             _ => true,
         }
     }

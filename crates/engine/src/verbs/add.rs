@@ -71,7 +71,7 @@ fn lock<'h>(host: &'h Host, target: &Target) -> Result<Attachment<'h>> {
     Ok(attachment)
 }
 
-fn refuse_bad_settings(host: &Host, target: &Target) -> Result<()> {
+pub fn refuse_bad_settings(host: &Host, target: &Target) -> Result<()> {
     // An ADD around this one would have refused by now, so this is part of a repair.
     if host.settings.loan.is_some() {
         return Ok(());

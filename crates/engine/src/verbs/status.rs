@@ -6,6 +6,7 @@ use ipam::{LeaseDirectory, RangeSet};
 use journal::Store;
 use model::{Definition, Ipam, Part, Plugin};
 
+use crate::host::store;
 use crate::planning::needs;
 use crate::resources::leases;
 use crate::{Error, Host, Links, List, Result};
@@ -23,7 +24,9 @@ pub fn status(host: &Host, definition: &Definition, config: &Config) -> Result<(
     }
     match plugin.ipam() {
         // `doctor` asks in the newest version whatever the list's is, and the delegate may be older.
-        Ipam::External(ipam) if host.settings.is_diagnosing => {
+        Ipam::External(ipam)
+            if host.settings.is_diagnosing && !store::is_our_program(ipam).unwrap_or_default() =>
+        {
             ipam.locate().map(drop).map_err(unavailable)
         }
         Ipam::External(ipam) => status_of(ipam),

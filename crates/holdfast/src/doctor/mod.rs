@@ -4,6 +4,7 @@ mod attachments;
 mod broken;
 mod capacity;
 mod configs;
+mod dhcp;
 mod drops;
 mod firewall;
 mod leftovers;
@@ -54,6 +55,7 @@ pub fn findings(host: &Host, inventory: &Inventory) -> Vec<Finding> {
         ("containers", Ok(broken::check(host, inventory))),
         ("attachments", attachments::check(host, inventory)),
         ("capacity", capacity::check(host, inventory)),
+        ("DHCP leases", dhcp::check(host, inventory)),
         ("firewall", firewall::check(host, inventory)),
         ("routes", neighbours::check(host, inventory)),
         ("leftovers", leftovers::check(host, inventory)),

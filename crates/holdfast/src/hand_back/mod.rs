@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use anstyle::Style;
 use anyhow::{Result, bail};
 use cni::cache::CachedCall;
+use dhcp::{Keys, Leases, Renewer};
 use engine::Host;
 use model::{BackendKind, Record};
 use ops::{Fate, Run};
@@ -122,6 +123,7 @@ pub fn finish(mut progress: Progress, places: &Places, run: Run) -> Result<ExitC
     output::print(&format!("{tally}\n"))?;
     let exposed = ops::leave_host(host, run)?;
     output::print(&closing(&words, &exposed, &handed))?;
+    output::print(&renewals(host, run)?)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -219,6 +221,41 @@ fn hand_back(
         notes.push(format!("its CHECK will fail: another has {ports}"));
     }
     Ok((fate, notes))
+}
+
+/// Hands the DHCP leases back, and says who renews them.
+fn renewals(host: &Host, run: Run) -> Result<String> {
+    let leases = Leases::below(host.state_directory());
+    let renewers = match run {
+        Run::Real => dhcp::hand_back(&leases)?,
+        Run::Dry => dhcp::survey(&leases)?
+            .iter()
+            .map(|(lease, _)| Ok(dhcp::renewer_at(&Keys::socket(&lease.call.config()?))))
+            .collect::<Result<_>>()?,
+    };
+    let again =
+        "Once the reference's daemon runs, run holdfast hand-back again to give them to that";
+    let line = |(renewer, words): (Renewer, &str)| {
+        let number = renewers.iter().filter(|&&one| one == renewer).count();
+        let leases = count(number, "DHCP lease");
+        let text = match renewer {
+            Renewer::Reference => format!("{words} {leases}"),
+            _ => format!("{words} {leases}. {again}"),
+        };
+        (number > 0).then(|| output::labelled(&styled(DOUBTFUL, "note: "), output::PLAIN, &text))
+    };
+    let all = [
+        (
+            Renewer::Reference,
+            "until it restarts, the reference's dhcp daemon renews",
+        ),
+        (
+            Renewer::Ours,
+            "until it stops, Holdfast's dhcp daemon renews",
+        ),
+        (Renewer::Nobody, "no dhcp daemon runs, so nothing renews"),
+    ];
+    Ok(all.into_iter().filter_map(line).collect())
 }
 
 fn closing(words: &Words, exposed: &[String], handed: &[Record]) -> String {

@@ -72,6 +72,12 @@ pub fn plugins_needed_by<'a>(records: impl Iterator<Item = &'a Record>) -> BTree
     for record in records {
         needed.extend(record.steps.iter().map(|step| &*step.slot.plugin));
         needed.extend(record.leases().map(|_| host_local::NAME));
+        needed.extend(
+            record
+                .external_ipam()
+                .map(|one| &*one.plugin)
+                .filter(|&name| name == dhcp::PLUGIN),
+        );
     }
     // The reference has none, and ours needs no journal.
     needed.remove(checkpoint::DEFINITION.name);

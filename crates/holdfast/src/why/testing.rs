@@ -38,6 +38,7 @@ pub fn host() -> HostFacts {
         host.links.insert(index, link);
         host.local.push(network);
         host.addresses.push(Address {
+            lifetime: None,
             link: index,
             network,
             has_subnet_route: true,

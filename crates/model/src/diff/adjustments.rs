@@ -8,7 +8,7 @@ use kernel::{Link, RootQueue, Route, RoutingRule, TokenBucket};
 use super::Comparison;
 use super::routes::route_problems;
 use crate::{
-    Direction, LinkId, LinkState, Mode, Overrides, Problem, Queues, RateLimits, SourceRouting,
+    Direction, LinkId, LinkState, Mode, Overrides, PolicyRouting, Problem, Queues, RateLimits, Vrf,
 };
 
 impl Comparison<'_> {
@@ -50,16 +50,43 @@ impl Comparison<'_> {
         self.adjustment(&LinkId::HostEnd, |_| wanted.problems(&self.observed.queues))
     }
 
-    pub(super) fn source_routing(&self) -> Vec<Problem> {
+    pub(super) fn policy_routing(&self) -> Vec<Problem> {
         let (id, rules) = (&LinkId::Container, &self.observed.routing_rules);
-        let Some(wanted) = &self.spec.source_routing else {
+        let Some(wanted) = &self.spec.policy_routing else {
             return Vec::new();
         };
         let routes = self.observed.routes.get(id).map_or(&[][..], Vec::as_slice);
         let unwanted = (self.spec.link(id)).map_or(&[][..], |link| &link.unwanted_routes);
-        let is_new = self.before.source_routing != self.spec.source_routing;
+        let is_new = self.before.policy_routing != self.spec.policy_routing;
         let mode = if is_new { Mode::Add } else { self.mode };
-        self.adjustment(id, |_| wanted.problems(routes, rules, unwanted, mode))
+        // The kernel puts the routes that it gives a link in the table of the link's VRF.
+        let in_vrf = |&route: &Route| {
+            wanted
+                .vrf
+                .as_ref()
+                .map_or(route, |vrf| route.in_table(vrf.table))
+        };
+        let unwanted = Vec::from_iter(unwanted.iter().map(in_vrf));
+        self.adjustment(id, |link| {
+            match wanted
+                .vrf
+                .as_ref()
+                .and_then(|vrf| self.vrf_problem(vrf, link))
+            {
+                Some(problem) => vec![problem],
+                None => wanted.problems(routes, rules, &unwanted, mode),
+            }
+        })
+    }
+
+    fn vrf_problem(&self, wanted: &Vrf, member: &Link) -> Option<Problem> {
+        let problem = match &self.observed.vrf {
+            Some(vrf) if vrf.table != Some(wanted.table) => Problem::NotAVrf,
+            Some(vrf) if !vrf.up => Problem::VrfDown,
+            Some(vrf) if member.master == Some(vrf.index) => return None,
+            _ => Problem::NotInVrf,
+        };
+        Some(problem(wanted.clone()))
     }
 }
 
@@ -130,7 +157,7 @@ fn limit(direction: Direction, wanted: TokenBucket, actual: &RootQueue) -> Optio
     })
 }
 
-impl SourceRouting {
+impl PolicyRouting {
     /// `unwanted` are other routes that the interface is not to have.
     fn problems(
         &self,

@@ -13,13 +13,13 @@ impl Comparison<'_> {
             {
                 Problem::NotABridge
             }
-            (Some(LinkState::Present(link)), Some(LinkKind::Stacked(stacked)))
-                if link.stacking != Some(stacked.stacking) =>
+            (Some(LinkState::Present(link)), Some(LinkKind::Standalone(kind)))
+                if !kind.is_met_by(link) =>
             {
-                Problem::NotStackedAs(stacked.stacking)
+                Problem::OtherKindThan(kind.clone())
             }
             (Some(LinkState::Present(link)), _) => return self.attributes(id, wanted, link),
-            (Some(LinkState::Missing), Some(LinkKind::Bridge { .. } | LinkKind::Stacked(_))) => {
+            (Some(LinkState::Missing), Some(LinkKind::Bridge { .. } | LinkKind::Standalone(_))) => {
                 Problem::LinkMissing
             }
             (Some(LinkState::Missing), Some(LinkKind::Veth { peer, .. })) => {
@@ -43,6 +43,14 @@ impl Comparison<'_> {
         }
         if let Some(port) = &wanted.port {
             problems.extend(self.membership(id, former.port.as_ref().unwrap_or(port), port, link));
+        }
+        if let Some(name) = wanted.master.as_ref().filter(|name| {
+            self.observed
+                .master
+                .as_ref()
+                .is_none_or(|master| master.name != ***name)
+        }) {
+            problems.push(Problem::NotAPortOf(name.clone()));
         }
         if let Some(mac) = self
             .in_force(former.mac, wanted.mac)

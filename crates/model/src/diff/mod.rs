@@ -94,7 +94,7 @@ impl Comparison<'_> {
             },
             (Resource::Overrides, _) => self.overrides(),
             (Resource::RateLimits, _) => self.rate_limits(),
-            (Resource::SourceRouting, _) => self.source_routing(),
+            (Resource::PolicyRouting, _) => self.policy_routing(),
             (Resource::FinalResult, _) => self.final_result(),
             _ => Vec::new(),
         }

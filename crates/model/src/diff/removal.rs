@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cni::Invocation;
+use cni::{Invocation, LinkName};
 use ipnetwork::IpNetwork;
 use kernel::{Route, RoutingRule};
 
@@ -14,7 +14,9 @@ use crate::{LinkId, LinkSetting, Part, Spec, Sysctl};
 pub enum Removal {
     /// Those of these parts, in one batch.
     Rules(Vec<Part>),
-    /// Routes that source routing took from the main table go back there.
+    /// The interface leaves this VRF, which goes with its last member.
+    Vrf(LinkName),
+    /// Routes that were taken from the main table go back there.
     MovedRoutes(Vec<Route>),
     TableRoutes(Vec<Route>),
     RoutingRule(RoutingRule),
@@ -44,8 +46,8 @@ impl Removal {
     pub fn holds_back(&self) -> &'static [Part] {
         match self {
             Self::Rules(_) => &[Part::Leases, Part::Interface, Part::Forwarding, Part::Ports],
-            Self::MovedRoutes(_) | Self::TableRoutes(_) | Self::RoutingRule(_) => {
-                &[Part::SourceRouting]
+            Self::Vrf(_) | Self::MovedRoutes(_) | Self::TableRoutes(_) | Self::RoutingRule(_) => {
+                &[Part::PolicyRouting]
             }
             Self::Sysctls(_) | Self::Setting(_) | Self::Backup(_) => &[Part::Overrides],
             Self::IngressLimit | Self::Redirects | Self::Ifb => &[Part::RateLimits],
@@ -75,7 +77,7 @@ pub fn removals(before: &Spec, after: &Spec, cleared: &[Part], mode: Mode) -> Ve
     ];
     let rules = Vec::from_iter(rules.into_iter().flatten());
     let mut all = Vec::from_iter((!rules.is_empty()).then_some(Removal::Rules(rules)));
-    all.extend(source_routing(before, after, mode));
+    all.extend(policy_routing(before, after, mode));
     all.extend(overrides(before, after));
     all.extend(rate_limits(
         before,
@@ -129,12 +131,13 @@ fn unless_empty<T>(items: Vec<T>, removal: impl FnOnce(Vec<T>) -> Removal) -> Op
     (!items.is_empty()).then(|| removal(items))
 }
 
-fn source_routing(before: &Spec, after: &Spec, mode: Mode) -> Vec<Removal> {
-    let Some(old) = &before.source_routing else {
+fn policy_routing(before: &Spec, after: &Spec, mode: Mode) -> Vec<Removal> {
+    let Some(old) = &before.policy_routing else {
         return Vec::new();
     };
-    let new = after.source_routing.clone().unwrap_or_default();
-    let mut all = Vec::new();
+    let new = after.policy_routing.clone().unwrap_or_default();
+    let left = old.vrf.clone().filter(|_| old.vrf != new.vrf);
+    let mut all = Vec::from_iter(left.map(|vrf| Removal::Vrf(vrf.name)));
     // After a DEL the routes go with the interface. In the main table, they would meanwhile draw traffic
     // from the container's other networks.
     if mode != Mode::Delete {

@@ -91,7 +91,7 @@ impl Comparison<'_> {
     /// Whether a link's routes do their work in `table` too. A later plugin may have moved them, to
     /// route by source or into a VRF. On the host, that is the operator's to arrange.
     fn stands_in_for_main(&self, id: &LinkId, wanted: &LinkSpec, table: u32) -> bool {
-        let own = (self.spec.source_routing.iter()).flat_map(|routing| &routing.rules);
+        let own = (self.spec.policy_routing.iter()).flat_map(|routing| &routing.rules);
         let mut rules = self.observed.routing_rules.iter().chain(own);
         let is_for_the_link = |source| wanted.networks().any(|one| Some(one.ip()) == source);
         !id.is_in_container()

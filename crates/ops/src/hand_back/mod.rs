@@ -13,10 +13,11 @@ use cni::cache::CachedCall;
 use engine::attachment::phase::Phase;
 use engine::attachment::{Attachment, journals, liveness, location, tags, unmanaged};
 use engine::host::{events, store};
+use engine::resources::device;
 use engine::transition::reclaim;
 use engine::{Action, Error, Host, Result};
 use ipam::LeaseDirectory;
-use model::{BackendKind, Claim, Evidence, Record, Spec, Tag};
+use model::{BackendKind, Claim, Evidence, Record, Spec, Standalone, Tag};
 use netfilter::{Backend, Flavour, HostPort, Plan};
 
 use crate::run::Run;
@@ -205,6 +206,9 @@ fn let_go(attachment: &mut Attachment, words: &str) -> Result<()> {
         && let Some(link) = socket.link_known_as(&tags::inner_name(&attachment.key))?
     {
         tags::untag(socket, &link, &record.id)?;
+    }
+    if let Some(Standalone::Device(_)) = record.standalone() {
+        device::forget(host, &record.id)?;
     }
     attachment.record = Record::new(record.id.clone());
     attachment.save()?;

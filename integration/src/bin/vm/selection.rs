@@ -3,13 +3,14 @@
 /// Test binaries, each with its filters.
 pub type Selection = &'static [(&'static str, &'static [&'static str])];
 
-/// What needs VLAN filtering or ipvlan, and the main scenarios for the fallbacks' sake.
+/// What needs VLANs, ipvlan, VRFs or dummy links, and the main scenarios for the fallbacks' sake.
 pub const X86: Selection = &[
     (
         "compat",
         &[
             "vlan::",
             "ipvlan_in_each_mode",
+            "vlan_dummy_and_vrf",
             "the_spoof_check_passes_only_the_containers_own_mac::iptables_nft",
             "their_containers_pass_check_and_del_leaves_nothing::iptables_nft",
         ],
@@ -28,8 +29,19 @@ pub const X86: Selection = &[
             "names_and_address_can_be_used_again_as_soon_as_del_returns",
         ],
     ),
-    ("crash", &["fixtures::vlans", "on_an_ipvlan"]),
-    ("plugins", &["::ipvlan::", "bandwidth::each_", "others::"]),
+    ("crash", &["fixtures::vlans", "on_an_ipvlan", "on_a_dummy"]),
+    (
+        "plugins",
+        &[
+            "::ipvlan::",
+            "bandwidth::each_",
+            "others::",
+            "vrf::",
+            "promises::dummy::all_",
+            "takeover::dummy::the_references_container_is_repaired",
+            "host_device::it_comes_back",
+        ],
+    ),
     ("soak", &["repair_heals_everything::iptables_nft"]),
     ("upgrade", &["journals::vlans"]),
     ("why", &["healthy::vlans", "the_application_sees_no_probe"]),

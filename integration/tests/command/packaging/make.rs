@@ -23,7 +23,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
     let host = need!(bare_host());
     let root = Path::new("/run/with space");
     let (plugins, staged) = (root.join("opt/cni/bin"), "DESTDIR=/run/with space");
-    for name in ["bridge", "vlan"] {
+    for name in ["bridge", "weave-net"] {
         host.write(plugins.join(name), "the reference");
     }
     let running = host.enter(|| File::open(plugins.join("bridge"))).unwrap();
@@ -35,7 +35,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
         [
             &[".before-holdfast/bridge"],
             &product::PLUGINS[..],
-            &["vlan"]
+            &["weave-net"]
         ]
         .concat()
     );
@@ -43,6 +43,8 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
         files_under(&host, &root.join("usr/local")),
         [
             "bin/holdfast",
+            "lib/systemd/system/holdfast-dhcp.service",
+            "lib/systemd/system/holdfast-dhcp.socket",
             "lib/systemd/system/holdfast-watch.service",
             "share/bash-completion/completions/holdfast",
             "share/fish/vendor_completions.d/holdfast.fish",
@@ -62,7 +64,7 @@ fn make_install_replaces_each_plugin_whole_and_uninstall_undoes_it() {
     host.make(&["uninstall", staged]);
     assert_eq!(
         files_under(&host, root),
-        ["bridge", "portmap", "vlan"].map(|name| format!("opt/cni/bin/{name}"))
+        ["bridge", "portmap", "weave-net"].map(|name| format!("opt/cni/bin/{name}"))
     );
     assert_eq!(host.read(plugins.join("bridge")), "the reference");
     host.assert_works(&bystander);

@@ -59,7 +59,7 @@ impl Root {
     /// of them stays in `/run/theirs`.
     pub fn install_theirs(&self, version: u32) -> Result<(), Missing> {
         let reference = tools::reference_plugins()?;
-        let names = product::PLUGINS.join(" ").replace("checkpoint", "vlan");
+        let names = product::PLUGINS.join(" ").replace("checkpoint", "");
         self.host.sh(&format!(
             "rm -rf /run/theirs /run/built; mkdir -p /run/theirs{PLUGIN_DIR} /run/built
              cd '{}'; cp {names} /run/theirs{PLUGIN_DIR}

@@ -13,8 +13,9 @@ use super::{Running, reference};
 type Facts = BTreeMap<String, String>;
 
 /// What `ip -details link` says that a configuration decides. The rest is chance and counters.
-const LINK_FACTS: [&str; 15] = [
+const LINK_FACTS: [&str; 23] = [
     "/flags",
+    "/ifalias",
     "/mtu",
     "/operstate",
     "/master",
@@ -23,6 +24,13 @@ const LINK_FACTS: [&str; 15] = [
     "/inet6_addr_gen_mode",
     "/linkinfo/info_kind",
     "/linkinfo/info_data/mode",
+    "/linkinfo/info_data/id",
+    "/linkinfo/info_data/table",
+    "/linkinfo/info_data/type",
+    "/linkinfo/info_data/multi_queue",
+    "/linkinfo/info_data/persist",
+    "/linkinfo/info_data/user",
+    "/linkinfo/info_data/group",
     "/linkinfo/info_data/vlan_filtering",
     "/linkinfo/info_data/stp_state",
     "/linkinfo/info_slave_data/state",

@@ -1,7 +1,7 @@
 //! A throwaway host with a system running on it, and the workload's files.
 
 use anyhow::ensure;
-use holdfast_integration::{Host, HostOptions, Missing, Network, tools};
+use holdfast_integration::{CNI_PATH, Host, HostOptions, Missing, Network, tools};
 
 use super::system::{System, lists_dir};
 use super::{eventually, workload};
@@ -43,6 +43,12 @@ impl Machine {
 
     pub fn start_watch(&self) {
         self.system().start("watch", "holdfast watch");
+    }
+
+    pub fn start_dhcp_daemon(&self) {
+        self.system()
+            .start("dhcp", &format!("{CNI_PATH}/dhcp daemon"));
+        self.host.wait_for_dhcp_daemon();
     }
 
     /// Waits until no container holds a link, lease, rule or journal.

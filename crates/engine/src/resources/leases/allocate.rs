@@ -181,7 +181,9 @@ fn addresses_in_use(attachment: &Attachment) -> Result<Vec<IpAddr>> {
         Tag::OnHost | Tag::Nowhere => (attachment.link()?, None),
     };
     let addresses = |link| tags::all_addresses_of(host, &link, inside, &record.id.network);
-    link.map_or(Ok(Vec::new()), addresses)
+    // A `lo` that stands for a device cannot tell its addresses from another's.
+    link.filter(|link| link.index != kernel::LOOPBACK_INDEX)
+        .map_or(Ok(Vec::new()), addresses)
 }
 
 /// A container that runs keeps its addresses, unless it asks for others.

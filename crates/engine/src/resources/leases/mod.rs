@@ -40,7 +40,7 @@ impl Links {
     pub(crate) fn of(hints: &Hints) -> Self {
         match hints.wiring {
             Some(Wiring::Bridge(_) | Wiring::Routed) => Self::Veths,
-            Some(Wiring::Stacked(_)) | None => Self::Any,
+            Some(Wiring::Standalone(_)) | None => Self::Any,
         }
     }
 }

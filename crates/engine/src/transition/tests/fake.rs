@@ -143,7 +143,10 @@ impl Fake {
         self.has(&Object::Link(id.clone())).then(|| Link {
             index: INDEX,
             name: self.record.id.ifname.clone(),
-            kind: Link::BRIDGE.into(),
+            kind: spec
+                .standalone()
+                .map_or(Link::BRIDGE, |kind| kind.driver().name())
+                .into(),
             mac: Mac::default(),
             mtu: mtu.unwrap_or(DEFAULT_MTU),
             up: self.has(&Object::Up(id.clone())),
@@ -153,7 +156,7 @@ impl Fake {
                 hairpin: self.has(&Object::Hairpin),
                 isolated: false,
             },
-            stacking: spec.stacked().map(|_| STACKING),
+            stacking: spec.standalone().map(|_| STACKING),
             ..Link::default()
         })
     }
@@ -172,6 +175,7 @@ impl Fake {
                     link: INDEX,
                     network,
                     has_subnet_route: true,
+                    lifetime: None,
                 }),
                 Object::Route(_, route) => routes.push(route),
                 _ => {}
@@ -438,7 +442,7 @@ impl Kernel for Fake {
             Removal::Mtu(id) => self.set_mtu(id, DEFAULT_MTU),
             Removal::Grant(_) => self.delete(&Object::Grant),
             Removal::Interface => self.delete(&Object::Link(LinkId::Container)),
-            Removal::DeviceTag => {}
+            Removal::DeviceTag | Removal::Vrf(_) => {}
         }
         Ok(())
     }

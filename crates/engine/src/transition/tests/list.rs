@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use kernel::{Family, Mac, PortFlags, Route, RoutingRule, TokenBucket};
 use model::{
     Address, Attribute, BridgePort, Direction, Edit, EgressLimit, FinalResult, Hold, Leases,
-    LinkId, LinkKind, LinkSetting, Overrides, RateLimits, Record, Side, SourceRouting, Stacked,
+    LinkId, LinkKind, LinkSetting, Overrides, PolicyRouting, RateLimits, Record, Side, Stacked,
     Sysctl,
 };
 use netfilter::{
@@ -213,7 +213,10 @@ impl List {
                     stacking: STACKING,
                     broadcast_queue: None,
                 };
-                vec![Edit::Make(LinkId::Container, LinkKind::Stacked(stacked))]
+                vec![Edit::Make(
+                    LinkId::Container,
+                    LinkKind::Standalone(model::Standalone::Stacked(stacked)),
+                )]
             }
         });
         for id in self.own_links() {
@@ -299,10 +302,11 @@ impl List {
         let moved = self.main_routes();
         let routes = moved.iter().map(|route| route.in_table(TABLE)).collect();
         (self.routes_by_source).then(|| {
-            Edit::RouteBySource(SourceRouting {
+            Edit::RouteByPolicy(PolicyRouting {
                 rules: self.routing_rules(),
                 routes,
                 moved,
+                vrf: None,
             })
         })
     }

@@ -9,7 +9,7 @@ use netfilter::Purpose;
 
 pub const DEFAULT_MTU: u32 = 1500;
 pub const DEFAULT_SYSCTL: &str = "0";
-/// Of every stacked link.
+/// Of every standalone link.
 pub const STACKING: Stacking = Stacking::Macvlan(MacvlanMode::Bridge);
 
 /// A value that is at its default has none.

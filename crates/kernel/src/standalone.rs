@@ -1,22 +1,27 @@
-//! Links that are stacked on a parent, and share its wire.
+//! Links with no end on the host. Some are stacked on a parent, and share its wire.
 
 use std::fmt;
 
 use netlink_packet_route::link::{
-    InfoData, InfoIpVlan, InfoKind, InfoMacVlan, LinkAttribute, LinkInfo,
+    InfoData, InfoIpVlan, InfoKind, InfoMacVlan, InfoVlan, InfoVrf, LinkAttribute, LinkInfo,
 };
 
 use crate::link::link_message;
 use crate::netlink::Attributes;
 use crate::{During, Link, Mac, Namespace, Result, RouteSocket};
 
-/// IFLA_MACVLAN_MODE and IFLA_IPVLAN_MODE.
+/// IFLA_MACVLAN_MODE, IFLA_IPVLAN_MODE and IFLA_VLAN_ID.
 const MODE: u16 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Driver {
     Macvlan,
     Ipvlan,
+    Vlan,
+    Dummy,
+    Tap,
+    /// Any, for a device that the host lends.
+    Device,
 }
 
 /// Numbered as in linux/if_link.h.
@@ -40,6 +45,7 @@ pub enum IpvlanMode {
 pub enum Stacking {
     Macvlan(MacvlanMode),
     Ipvlan(IpvlanMode),
+    Vlan(u16),
 }
 
 impl Driver {
@@ -48,6 +54,18 @@ impl Driver {
         match self {
             Self::Macvlan => "macvlan",
             Self::Ipvlan => "ipvlan",
+            Self::Vlan => "vlan",
+            Self::Dummy => "dummy",
+            Self::Tap => "tun",
+            Self::Device => "device",
+        }
+    }
+
+    /// A device that has been lent has its name on the host as its alias, as under the reference plugins.
+    pub fn could_have_made(self, link: &Link) -> bool {
+        match self {
+            Self::Device => !link.alias.is_empty(),
+            _ => link.kind == self.name(),
         }
     }
 }
@@ -70,6 +88,7 @@ impl Stacking {
         match self {
             Self::Macvlan(_) => Driver::Macvlan,
             Self::Ipvlan(_) => Driver::Ipvlan,
+            Self::Vlan(_) => Driver::Vlan,
         }
     }
 
@@ -96,18 +115,25 @@ impl Stacking {
     }
 
     pub(crate) fn read(kind: &str, data: Attributes) -> Option<Self> {
+        let short = || data.array(MODE).map(u16::from_ne_bytes);
         let has_mode = |stacking: &Self| match *stacking {
             Self::Macvlan(mode) => data.number(MODE) == Some(mode as u32),
-            Self::Ipvlan(mode) => data.array(MODE).map(u16::from_ne_bytes) == Some(mode as u16),
+            Self::Ipvlan(mode) => short() == Some(mode as u16),
+            Self::Vlan(_) => true,
         };
-        let mut all = Self::all().map(|(_, stacking)| stacking);
+        let mut all = Self::all()
+            .map(|(_, stacking)| stacking)
+            .chain(short().map(Self::Vlan));
         all.find(|one| one.driver().name() == kind && has_mode(one))
     }
 }
 
 impl fmt::Display for Stacking {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {} mode", self.driver().name(), self.mode())
+        match self {
+            Self::Vlan(id) => write!(f, "VLAN {id}"),
+            _ => write!(f, "{} in {} mode", self.driver().name(), self.mode()),
+        }
     }
 }
 
@@ -136,6 +162,7 @@ impl RouteSocket {
                 let options = vec![InfoIpVlan::Mode((mode as u16).into())];
                 (InfoKind::IpVlan, InfoData::IpVlan(options))
             }
+            Stacking::Vlan(id) => (InfoKind::Vlan, InfoData::Vlan(vec![InfoVlan::Id(id)])),
         };
         let mut attributes = vec![
             LinkAttribute::IfName(new.name.into()),
@@ -147,5 +174,22 @@ impl RouteSocket {
         attributes.extend(new.mtu.map(LinkAttribute::Mtu));
         self.create_as(link_message(0, attributes))
             .during(|| format!("make the {} on {:?}", new.stacking, new.parent.name))
+    }
+
+    /// It is down.
+    pub fn create_dummy(&self, name: &str) -> Result<()> {
+        let kind = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Dummy)]);
+        self.create_as(link_message(
+            0,
+            vec![LinkAttribute::IfName(name.into()), kind],
+        ))
+        .during(|| "make a dummy link".into())
+    }
+
+    pub fn create_vrf(&self, name: &str, table: u32) -> Result<()> {
+        let data = LinkInfo::Data(InfoData::Vrf(vec![InfoVrf::TableId(table)]));
+        let kind = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Vrf), data]);
+        self.create(vec![LinkAttribute::IfName(name.into()), kind])
+            .during(|| format!("make the vrf {name:?}"))
     }
 }

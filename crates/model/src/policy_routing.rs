@@ -1,18 +1,27 @@
-//! Routing what each of the container's addresses sends by a table of its own.
+//! Routing by other tables than the main one: a table for each of the container's addresses, or a VRF's.
 
+use cni::LinkName;
 use kernel::{MAIN_TABLE, Route, RoutingRule};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct SourceRouting {
+pub struct PolicyRouting {
     pub rules: Vec<RoutingRule>,
     /// The interface's routes in those tables, in the order in which they are added. None if the
     /// tables are another plugin's to fill. Any in the main table are to stay there.
     pub routes: Vec<Route>,
     /// Those that it had in the main table, and that these take the place of.
     pub moved: Vec<Route>,
+    pub vrf: Option<Vrf>,
 }
 
-impl SourceRouting {
+/// One in the container, which its other interfaces may share.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vrf {
+    pub name: LinkName,
+    pub table: u32,
+}
+
+impl PolicyRouting {
     /// The lowest that is given out.
     const FIRST_TABLE: u32 = 100;
 
@@ -25,6 +34,7 @@ impl SourceRouting {
         extend(&mut self.rules, later.rules);
         extend(&mut self.routes, later.routes);
         extend(&mut self.moved, later.moved);
+        self.vrf = later.vrf.or(self.vrf.take());
     }
 
     /// The first table that neither `present` nor its own rules lead to.
@@ -51,8 +61,10 @@ impl SourceRouting {
         let mut others = present
             .iter()
             .filter(|one| one.source.is_some() && !self.rules.contains(one));
+        // A VRF cannot change its table.
+        let is_the_vrfs = |table| self.vrf.as_ref().is_some_and(|vrf| vrf.table == table);
         others
-            .find(|one| self.fills(one.table))
+            .find(|one| self.fills(one.table) && !is_the_vrfs(one.table))
             .map(|one| one.table)
     }
 

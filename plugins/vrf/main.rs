@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    holdfast_plugins::serve(&holdfast_plugins::vrf::DEFINITION)
+}
