@@ -20,6 +20,7 @@ const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
+const CTA_FILTER_REPLY_FLAGS: u16 = 2;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_IP_V4_SRC: u16 = 1;
@@ -135,35 +136,42 @@ pub fn forget(socket: &Socket, flow: &UdpFlow) -> Result<()> {
 pub enum End {
     From(IpAddr),
     To(IpAddr),
+    /// Where NAT delivers them.
+    LedTo(IpAddr),
 }
 
 /// Has the kernel clear every UDP flow with this end that is sent to `port`, some thirty times
 /// faster than listing them. Returns false where it cannot: before Linux 6.12,
 /// and for IPv6 before 7.3, since earlier kernels may match the filter's address the wrong way round.
 pub fn forget_all(socket: &Socket, end: End, port: u16) -> Result<bool> {
-    let (End::From(address) | End::To(address)) = end;
+    let (End::From(address) | End::To(address) | End::LedTo(address)) = end;
     let family = Family::of(address);
     if family == Family::V6 && !machine::runs_at_least([7, 3]) {
         return Ok(false);
     }
-    let (address, by_address) = match end {
-        End::From(address) => (IPTuple::SourceAddress(address), BY_SOURCE),
-        End::To(address) => (IPTuple::DestinationAddress(address), BY_DESTINATION),
+    let source = || Tuple::Ip(vec![IPTuple::SourceAddress(address)]);
+    let destination = || Tuple::Ip(vec![IPTuple::DestinationAddress(address)]);
+    let (mut original, by_address, reply) = match end {
+        End::From(_) => (vec![source()], BY_SOURCE, None),
+        End::To(_) => (vec![destination()], BY_DESTINATION, None),
+        End::LedTo(_) => (Vec::new(), 0, Some([source()])),
     };
-    let tuple = [
-        Tuple::Ip(vec![address]),
-        Tuple::Proto(vec![
-            ProtoTuple::Protocol(Protocol::Udp),
-            ProtoTuple::DestinationPort(port),
-        ]),
-    ];
-    let flags = by_address | BY_PROTOCOL | BY_DESTINATION_PORT;
-    let filter = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, flags.to_ne_bytes().into());
+    original.push(Tuple::Proto(vec![
+        ProtoTuple::Protocol(Protocol::Udp),
+        ProtoTuple::DestinationPort(port),
+    ]));
+    let flags = |kind, flags: u32| DefaultNla::new(kind, flags.to_ne_bytes().into());
+    let mut filter = vec![flags(
+        CTA_FILTER_ORIG_FLAGS,
+        by_address | BY_PROTOCOL | BY_DESTINATION_PORT,
+    )];
     // An older kernel refuses the partial tuple; it does not take this for a plain flush.
-    let attributes = vec![
-        nested(CTA_TUPLE_ORIG, &tuple.as_slice()),
-        nested(CTA_FILTER, &filter),
-    ];
+    let mut attributes = vec![nested(CTA_TUPLE_ORIG, &original.as_slice())];
+    if let Some(reply) = reply {
+        attributes.push(nested(CTA_TUPLE_REPLY, &reply.as_slice()));
+        filter.push(flags(CTA_FILTER_REPLY_FLAGS, BY_SOURCE));
+    }
+    attributes.push(nested(CTA_FILTER, &filter.as_slice()));
     let outcome = socket
         .execute(&request(family, IPCTNL_MSG_CT_DELETE, attributes))
         .unless(&[libc::EINVAL, libc::EOPNOTSUPP])

@@ -20,7 +20,7 @@ fn table_of(key: &Key) -> Table {
 fn look(table: Table) -> Result<Option<(Socket, bool)>> {
     match Socket::netfilter().unless(&[libc::EPROTONOSUPPORT])? {
         Some(socket) if Client::is_served_by(&socket)? => {
-            let exists = Client(Some(&socket)).table_handle(table)?.is_some();
+            let exists = Client(Some(&socket)).has_table(table)?;
             Ok(Some((socket, exists)))
         }
         _ => Ok(None),

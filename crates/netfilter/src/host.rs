@@ -5,7 +5,7 @@ use kernel::netlink::Socket;
 use kernel::{During, Family};
 
 use crate::iptables::layout::admin_accept;
-use crate::iptables::{SavedFilter, Table, Tool};
+use crate::iptables::{Index, SavedFilter, Table, Tool};
 use crate::nft::Client;
 use crate::{Error, Flavour, Plan, Result};
 
@@ -16,18 +16,18 @@ use crate::{Error, Flavour, Plan, Result};
 pub struct Netfilter {
     socket: Option<Socket>,
     has_nftables: bool,
-    index: PathBuf,
+    index: Index,
 }
 
 impl Netfilter {
-    /// `index` is the stem of some files that it may keep until the host reboots.
+    /// `index` is a file that it may keep until the host reboots.
     pub fn open(index: PathBuf) -> Result<Self> {
         let socket = Socket::netfilter().unless(&[libc::EPROTONOSUPPORT])?;
         let has_nftables = socket.as_ref().map_or(Ok(false), Client::is_served_by)?;
         Ok(Self {
             socket,
             has_nftables,
-            index,
+            index: Index::new(index),
         })
     }
 

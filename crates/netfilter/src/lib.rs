@@ -23,7 +23,7 @@ pub use error::{Error, Result};
 pub use fault::{ElementProblem, Fault, Role};
 pub use firewalld::{Source, answers as firewalld_answers};
 pub use host::Netfilter;
-pub use iptables::{Containers, Expected, FilterRules, SavedFilter, SavedRule, Tool};
+pub use iptables::{Containers, FilterRules, SavedFilter, SavedRule, Tool};
 pub use owner::{Owner, OwnerMarker, Purpose};
 pub use plan::{Guard, Plan, PortConflict, ReferenceRules};
 pub use ruleset::Ruleset;

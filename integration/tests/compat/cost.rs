@@ -82,11 +82,13 @@ fn fifty_thousand_foreign_rules_are_never_read() {
 
 #[test]
 fn looking_for_the_references_leftovers_does_not_read_other_containers() {
-    assert_costs_nothing(Backend::Nftables, |host| {
-        for number in 0..40 {
-            host.start(publishing(&format!("other{number}"), 9000 + number));
-        }
-    });
+    for backend in [Backend::IptablesNft, Backend::Nftables] {
+        assert_costs_nothing(backend, |host| {
+            for number in 0..40 {
+                host.start(publishing(&format!("other{number}"), 9000 + number));
+            }
+        });
+    }
 }
 
 on_each_backend!(

@@ -76,7 +76,7 @@ impl Host {
             return Ok(netfilter);
         }
         // Nested hosts may share a `/run`.
-        let name = format!("forwarding-{}", self.here.host.unwrap_or_default());
+        let name = format!("rules-{}", self.here.host.unwrap_or_default());
         let opened = Netfilter::open(notes::run_directory().join(name))?;
         Ok(self.netfilter.get_or_init(|| opened))
     }

@@ -69,10 +69,7 @@ impl<'h> Member<'h> {
     fn repair_rules_alone(&mut self, flows: &mut StaleFlows) {
         for purpose in std::mem::take(&mut self.purposes) {
             self.purposes = vec![purpose];
-            let want = |batch: &mut Batch| {
-                batch.serve_only(&self.subject(), &self.purposes)?;
-                self.want(batch)
-            };
+            let want = |batch: &mut Batch| self.want(batch);
             match rules::change(self.attachment.host, flows, want) {
                 Ok(found) => self.note_rules(found),
                 Err(error) => self.report.errors.push(error),

@@ -226,7 +226,6 @@ impl Kernel for Linux<'_, '_> {
         let mut found = match mode {
             Mode::Check => rules::compare(host, &subject, purposes)?,
             _ => rules::change(host, &mut self.flows, |batch| {
-                batch.serve_only(&subject, purposes)?;
                 batch.want(&subject, purposes)
             })?,
         };

@@ -1,13 +1,16 @@
 //! The rules of one chain, in order. A shared chain has rules for every container, so they can be
 //! looked up by what they are about: a plan for many owners then need not search it for each.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use cni::Key;
+use kernel::Family;
 
+use super::index::Listing;
 use super::{Rule, Target, Test};
-use crate::{HostPort, Owner, Protocol};
+use crate::nft::ListedRule;
+use crate::{HostPort, Owner, Protocol, Result};
 
 /// Where a rule is kept, and so how to delete it.
 #[derive(Clone, PartialEq)]
@@ -23,6 +26,22 @@ pub(super) enum Site {
 pub(super) struct Entry {
     pub rule: Rule,
     pub site: Site,
+}
+
+impl Entry {
+    pub fn listed(chain: &str, listed: ListedRule, family: Family) -> Self {
+        Self {
+            rule: Rule::from_steps(chain, listed.rule, family),
+            site: Site::Handle(listed.handle),
+        }
+    }
+
+    pub fn handle(&self) -> Option<u64> {
+        match self.site {
+            Site::Handle(handle) => Some(handle),
+            Site::New | Site::Line(_) => None,
+        }
+    }
 }
 
 /// Something that a rule is about.
@@ -50,7 +69,13 @@ impl Topic {
         listed.chain([Self::AnyPort]).collect()
     }
 
-    fn all_of(rule: &Rule) -> Vec<Self> {
+    /// One that every rule which acts like `rule` is about.
+    pub(super) fn of_action(rule: &Rule) -> Option<Self> {
+        let jump = rule.jumps_to().map(|chain| Self::JumpTo(chain.into()));
+        jump.or(rule.subject().map(Self::Address))
+    }
+
+    pub(super) fn all_of(rule: &Rule) -> Vec<Self> {
         let mut topics = Vec::from_iter(rule.subject().map(Self::Address));
         topics.extend(Owner::named_in(&rule.comment).as_ref().map(Self::container));
         if let Some(chain) = rule.jumps_to() {
@@ -84,20 +109,75 @@ pub(super) struct Chain {
     entries: BTreeMap<Rank, Entry>,
     /// Made at the first look-up.
     by_topic: Option<HashMap<Topic, BTreeSet<Rank>>>,
+    /// While its rules are read one by one: where they are, and the handles of those that have been.
+    partial: Option<(Listing, HashSet<u64>)>,
 }
 
 impl FromIterator<Entry> for Chain {
     fn from_iter<T: IntoIterator<Item = Entry>>(entries: T) -> Self {
         Self {
             entries: (0..).zip(entries).collect(),
-            by_topic: None,
+            ..Self::default()
         }
     }
 }
 
 impl Chain {
-    pub fn len(&self) -> usize {
-        self.entries.len()
+    /// One of which no rule has been read yet.
+    pub fn indexed(listing: Listing) -> Self {
+        Self {
+            partial: Some((listing, HashSet::new())),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    /// Whether it is known to have a rule.
+    pub fn has_rules(&self) -> bool {
+        !self.entries.is_empty() || self.indexed_ranks() > 0
+    }
+
+    /// The ranks below this are kept for the rules that the index has.
+    fn indexed_ranks(&self) -> Rank {
+        (self.partial.as_ref()).map_or(0, |(listing, _)| listing.len() as Rank)
+    }
+
+    /// Has `read` fetch the rules about `topics` that are still unread. Returns false if the chain has
+    /// to be listed instead, since one of them has gone, or they are too many.
+    pub fn read_about(
+        &mut self,
+        topics: &[Topic],
+        mut read: impl FnMut(u64) -> Result<Option<Entry>>,
+    ) -> Result<bool> {
+        // The kernel searches the chain for each.
+        const MOST_READ: usize = 64;
+        let Some((listing, known)) = &mut self.partial else {
+            return Ok(true);
+        };
+        let mut unread = listing.about(topics);
+        unread.retain(|&(_, handle)| known.insert(handle));
+        if known.len() > MOST_READ {
+            return Ok(false);
+        }
+        for (rank, handle) in unread {
+            let Some(entry) = read(handle)? else {
+                return Ok(false);
+            };
+            self.put(rank as Rank, entry);
+        }
+        Ok(true)
+    }
+
+    /// The new rules that go ahead of all stored ones, and those that go behind. A partial chain has
+    /// no others.
+    pub fn new_at_each_end(&self) -> [Vec<&Entry>; 2] {
+        [self.entries.range(..0), self.entries.range(0..)].map(|end| {
+            let entries = end.map(|(_, entry)| entry);
+            entries.filter(|entry| entry.site == Site::New).collect()
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry> + Clone {
@@ -123,18 +203,24 @@ impl Chain {
         ranks.flatten().copied().collect()
     }
 
-    /// Puts a rule behind the first `position`. Only the two ends are quick.
+    /// Puts a rule behind the first `position`. Only the two ends are quick, and a partial chain
+    /// takes it nowhere else.
     pub fn insert(&mut self, position: usize, entry: Entry) {
-        let rank = if position >= self.len() {
-            (self.entries.last_key_value()).map_or(0, |(last, _)| last + 1)
-        } else if position == 0 {
-            (self.entries.first_key_value()).map_or(0, |(first, _)| first - 1)
+        let rank = if position == 0 {
+            (self.entries.first_key_value()).map_or(0, |(&first, _)| first.min(0)) - 1
+        } else if position >= self.entries.len() {
+            let next = (self.entries.last_key_value()).map_or(0, |(last, _)| last + 1);
+            next.max(self.indexed_ranks())
         } else {
             let mut entries: Vec<_> = std::mem::take(&mut self.entries).into_values().collect();
             entries.insert(position, entry);
             *self = entries.into_iter().collect();
             return;
         };
+        self.put(rank, entry);
+    }
+
+    fn put(&mut self, rank: Rank, entry: Entry) {
         if let Some(by_topic) = &mut self.by_topic {
             file_under_topics(by_topic, rank, &entry.rule);
         }

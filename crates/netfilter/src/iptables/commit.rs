@@ -1,32 +1,40 @@
 //! Makes the edits of iptables' tables.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
 
 use super::chain::{Chain, Entry, Site};
+use super::index::{Index, Slot};
 use super::layout::PORTS_PREFIX;
 use super::{Rule, Table, Tables};
 use crate::Flavour;
-use crate::nft::{Batch, Draft, Position};
+use crate::nft::{Batch, Draft, Echo, Position};
 use crate::{Result, program};
 
-/// Makes the edits of iptables-nft, in one batch with those of our own tables. `index` is the stem
-/// of the index's files.
-pub(crate) fn commit_with_nftables(
-    tables: &mut Tables,
-    mut draft: Draft,
-    index: &Path,
-) -> Result<()> {
-    let is_indexed = |table: &Table| (table.tool.flavour, table.name) == (Flavour::Nft, "filter");
-    for table in tables.all.values_mut().filter(|table| is_indexed(table)) {
-        table.withdraw_index(index)?;
+/// The kernel's echoes of more new rules than this might not fit the socket.
+const ECHO_LIMIT: usize = 64;
+
+/// Makes the edits of iptables-nft, in one batch with those of our own tables.
+pub(crate) fn commit_with_nftables(tables: &Tables, mut draft: Draft) -> Result<()> {
+    let (client, index) = (tables.client, tables.index);
+    let edited = || edited(tables, Flavour::Nft);
+    let indexed = edited().map(|table| {
+        table
+            .new_rules()
+            .filter(|rule| table.is_indexed(rule))
+            .count()
+    });
+    let wants_echoes = indexed.sum::<usize>() <= ECHO_LIMIT;
+    for table in edited() {
+        table.commit_over_netlink(&mut draft.batch, wants_echoes)?;
     }
-    for table in edited(tables, Flavour::Nft) {
-        table.commit_over_netlink(&mut draft.batch)?;
+    draft.finish()?;
+    let has_batch = !draft.is_empty();
+    if has_batch {
+        index.bring_up_to_date(client)?;
     }
     let echoes = draft.commit()?;
-    let mut indexed = tables.all.values().filter(|table| is_indexed(table));
-    indexed.try_for_each(|table| table.write_index(index, &echoes))
+    edited().for_each(|table| table.follow_in(index, &echoes));
+    index.save(client, has_batch)
 }
 
 /// It goes on past a failure, and returns the first.
@@ -41,6 +49,15 @@ fn edited<'t, 'a>(tables: &'t Tables<'a>, flavour: Flavour) -> impl Iterator<Ite
 
 /// The new rules of a chain with their positions, in an order in which they can be added.
 fn additions(chain: &Chain) -> Vec<(&Rule, Position)> {
+    if chain.is_partial() {
+        let [first, last] = chain.new_at_each_end();
+        let first = first
+            .into_iter()
+            .rev()
+            .map(|entry| (&entry.rule, Position::First));
+        let last = last.into_iter().map(|entry| (&entry.rule, Position::Last));
+        return first.chain(last).collect();
+    }
     let entries: Vec<_> = chain.iter().collect();
     let mut additions = Vec::new();
     for (number, run) in entries
@@ -79,7 +96,7 @@ fn early_additions(chain: &Chain) -> Vec<(&Rule, Position)> {
 }
 
 impl Table<'_> {
-    pub(super) fn new_rules(&self) -> impl Iterator<Item = &Rule> {
+    fn new_rules(&self) -> impl Iterator<Item = &Rule> {
         let entries = self.chains.values().flat_map(Chain::iter);
         entries
             .filter(|entry| entry.site == Site::New)
@@ -103,13 +120,42 @@ impl Table<'_> {
         chains
     }
 
-    fn commit_over_netlink(&self, batch: &mut Batch) -> Result<()> {
+    fn is_indexed(&self, rule: &Rule) -> bool {
+        Slot::of(self.tool, self.name, &rule.chain).is_some()
+    }
+
+    fn additions_to<'c>(&self, name: &str, chain: &'c Chain) -> Vec<(&'c Rule, Position)> {
+        match self.has_only_jumps(name) {
+            true => early_additions(chain),
+            false => additions(chain),
+        }
+    }
+
+    /// The kernel echoes a chain's new rules in the order in which they were sent.
+    fn follow_in(&self, index: &Index, echoes: &[Echo]) {
+        let table = self.tool.nft_table(self.name);
+        for (name, chain) in &self.chains {
+            let Some(slot) = Slot::of(self.tool, self.name, name) else {
+                continue;
+            };
+            let deleted = self
+                .deleted_rules
+                .iter()
+                .filter(|entry| entry.rule.chain == *name);
+            let mut deleted = Vec::from_iter(deleted.filter_map(Entry::handle));
+            deleted.sort_unstable();
+            let mut echoes =
+                (echoes.iter()).filter(|echo| echo.table == table && echo.chain == *name);
+            let added = (self.additions_to(name, chain).into_iter())
+                .map(|(rule, position)| (rule, position, echoes.next().map(|echo| echo.handle)));
+            index.edit(slot, &deleted, &Vec::from_iter(added));
+        }
+    }
+
+    fn commit_over_netlink(&self, batch: &mut Batch, wants_echoes: bool) -> Result<()> {
         let (table, family) = (self.tool.nft_table(self.name), self.tool.family);
         let additions: Vec<_> = (self.chains.iter())
-            .flat_map(|(name, chain)| match self.has_only_jumps(name) {
-                true => early_additions(chain),
-                false => additions(chain),
-            })
+            .flat_map(|(name, chain)| self.additions_to(name, chain))
             .map(|(rule, position)| (rule, rule.to_steps(family), position))
             .collect();
 
@@ -148,11 +194,11 @@ impl Table<'_> {
                 batch.delete_rule(table, &rule.chain, handle);
             }
         }
-        let add = match self.wants_echoes() {
-            true => Batch::add_rule_with_echo,
-            false => Batch::add_rule,
-        };
         for (rule, steps, position) in &additions {
+            let add = match wants_echoes && self.is_indexed(rule) {
+                true => Batch::add_rule_with_echo,
+                false => Batch::add_rule,
+            };
             if let Some(steps) = steps {
                 add(batch, table, &rule.chain, steps, *position);
             }

@@ -1,7 +1,7 @@
 //! Finds the jumps to the plugins' chains in iptables-nft's FORWARD, which may hold many thousand
 //! foreign rules. Listing those is slow, and may never end while another program changes them.
 
-use super::chain::{Chain, Entry, Site};
+use super::chain::{Chain, Entry};
 use super::layout::{FORWARD, STAGE_1};
 use super::{Rule, Tool};
 use crate::Result;
@@ -30,10 +30,7 @@ pub(super) fn find(client: Client, tool: Tool, hints: &[u64]) -> Result<Chain> {
 }
 
 fn jumps_among(listed: Vec<ListedRule>, tool: Tool) -> Chain {
-    let entries = listed.into_iter().map(|one| Entry {
-        rule: Rule::from_steps(BUILT_IN, one.rule, tool.family),
-        site: Site::Handle(one.handle),
-    });
+    let entries = (listed.into_iter()).map(|one| Entry::listed(BUILT_IN, one, tool.family));
     let is_jump = |entry: &Entry| (entry.rule.jumps_to()).is_some_and(|to| TARGETS.contains(&to));
     entries.filter(is_jump).collect()
 }

@@ -1,291 +1,335 @@
-//! An index of iptables-nft's forwarding rules, so that one container's call reads no other's.
+//! An index of iptables-nft's shared chains, so that one container's call reads no other's rules.
 //!
-//! The kernel finds a rule only by its handle. The index is a file that lists the handles by
-//! address and by owner. It is a hint and no more: each rule is then read from the kernel, and the
-//! chains are listed whole if the file is missing, or anything differs from what it says.
+//! The kernel finds a rule only by its handle, and the index lists the handles by topic. Every
+//! commit, by any program, raises the generation of nftables. The index holds for one generation,
+//! and our own commits carry it to the next. After any other, each chain is listed anew.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::cell::{Cell, RefCell};
+use std::fs;
+use std::hash::{Hash, Hasher};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use kernel::Family;
-use memchr::memmem;
+use super::chain::Entry;
+use super::forward_jumps::BUILT_IN;
+use super::layout::{FORWARD, OWNERS, PORTS};
+use super::{Rule, Tool, Topic};
+use crate::nft::{Client, Position};
+use crate::{Flavour, Result};
 
-use super::chain::{Chain, Entry, Site};
-use super::layout::{FORWARD, OWNERS};
-use super::{Rule, Table, Test};
-use crate::nft::Echo;
-use crate::{Owner, OwnerMarker, Result};
+/// The first is only a hint, and so outlasts its generation: FORWARD may be too long to list.
+const CHAINS: [(&str, &str); 6] = [
+    ("filter", BUILT_IN),
+    ("filter", FORWARD),
+    ("filter", OWNERS),
+    ("nat", "POSTROUTING"),
+    ("nat", PORTS),
+    ("nat", OWNERS),
+];
+/// In place of the length of a chain that has not been listed.
+const UNLISTED: u32 = u32::MAX;
 
-const CHAINS: [&str; 3] = ["FORWARD", FORWARD, OWNERS];
-/// In place of an address or an owner.
-const NONE: &str = "-";
-/// The kernel's echoes of more new rules than this might not fit the socket.
-const ECHO_LIMIT: usize = 64;
+/// One of the indexed chains, in one family.
+#[derive(Clone, Copy)]
+pub(super) struct Slot(usize);
 
-/// What the journal leads a caller to expect of an owner's forwarding rules.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Expected {
-    /// They are new or gone, so the index is believed if it has none.
-    Nothing,
-    Rules,
+impl Slot {
+    pub fn of(tool: Tool, table: &str, chain: &str) -> Option<Self> {
+        let number = CHAINS.iter().position(|&one| one == (table, chain))?;
+        (tool.flavour == Flavour::Nft).then_some(Self(2 * number + tool.family.pick(0, 1)))
+    }
 }
 
-fn path_of(stem: &Path, family: Family) -> PathBuf {
-    stem.with_added_extension(family.pick("ipv4", "ipv6"))
+/// A checksum of a topic, and the handle of a rule that is about it.
+type Record = [u8; 12];
+
+fn checksum(value: impl Hash) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    value.hash(&mut hasher);
+    (hasher.finish() as u32).to_ne_bytes()
 }
 
-/// A rule's line: its chain, its handle, its address and its owner. `None` if no call needs it.
-fn line_of(rule: &Rule, handle: u64) -> Option<String> {
-    let is_shared = match &*rule.chain {
-        "FORWARD" => rule.jumps_to()?.starts_with("CNI-"),
-        _ => rule.jumps_to().is_some() || rule.tests().any(|test| matches!(test, Test::Mark(_))),
-    };
-    let address = match is_shared {
-        true => NONE.into(),
-        false if rule.chain == "FORWARD" => return None,
-        false => rule.subject()?.to_string(),
-    };
-    let marker = OwnerMarker::parse(&rule.comment);
-    let owner = marker.as_ref().map_or(NONE, |marker| &marker.key);
-    Some(format!("{} {handle} {address} {owner}", rule.chain))
-}
-
-/// The handles that the jumps in FORWARD had, even if the index is out of date.
-pub(super) fn jump_handles(stem: &Path, family: Family) -> Vec<u64> {
-    let handle_in = |line: &str| {
-        line.strip_prefix("FORWARD ")?
-            .split(' ')
-            .next()?
-            .parse()
-            .ok()
-    };
-    read(stem, family).lines().filter_map(handle_in).collect()
-}
-
-/// An index that cannot be read is one that has to be made anew.
-fn read(stem: &Path, family: Family) -> String {
-    fs::read_to_string(path_of(stem, family)).unwrap_or_default()
-}
-
-/// Where the lines that contain `text` are. Taking each line apart would cost a millisecond a call
-/// among a thousand containers.
-fn lines_with<'a>(lines: &'a str, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
-    memmem::find_iter(lines.as_bytes(), text).filter_map(|at| {
-        let (before, after) = lines.split_at_checked(at)?;
-        let start = before.rfind('\n').map_or(0, |end| end + 1);
-        Some(start..after.find('\n').map_or(lines.len(), |end| at + end + 1))
+fn records_of(rule: &Rule, handle: u64) -> impl Iterator<Item = Record> + use<> {
+    Topic::all_of(rule).into_iter().map(move |topic| {
+        let ([a, b, c, d], [e, f, g, h, i, j, k, l]) = (checksum(topic), handle.to_ne_bytes());
+        [a, b, c, d, e, f, g, h, i, j, k, l]
     })
 }
 
-/// The lines about `owner` or about nobody, and the text of the others.
-fn split<'i>(lines: &'i str, owner: &Owner) -> (Vec<&'i str>, String) {
-    let marked = lines_with(lines, &owner.key).filter_map(|line| lines.get(line));
-    let marked = marked.filter_map(|line| line.split(' ').nth(2));
-    let mut addresses: Vec<_> = marked.chain([NONE]).map(String::from).collect();
-    addresses.extend(owner.addresses.iter().map(IpAddr::to_string));
-    let mut places = BTreeMap::new();
-    for address in addresses {
-        places
-            .extend(lines_with(lines, &format!(" {address} ")).map(|line| (line.start, line.end)));
-    }
-    let (mut wanted, mut others, mut next) = (Vec::new(), String::new(), 0);
-    for (start, end) in places {
-        others.extend(lines.get(next..start));
-        wanted.extend(lines.get(start..end).map(str::trim_end));
-        next = end;
-    }
-    others.extend(lines.get(next..));
-    (wanted, others)
+fn handle_in(&[_, _, _, _, handle @ ..]: &Record) -> u64 {
+    u64::from_ne_bytes(handle)
 }
 
-impl Table<'_> {
-    /// Changes when the table or a chain is made anew, or a chain gains or loses a rule.
-    fn revision(&self) -> Result<Option<String>> {
-        let table = self.tool.nft_table(self.name);
-        let Some(mut revision) = self.client.table_handle(table)?.map(|one| one.to_string()) else {
-            return Ok(None);
-        };
-        for chain in [FORWARD, OWNERS] {
-            let head = self.client.chain(table, chain)?;
-            revision.extend(head.map(|head| format!(" {chain} {} {}", head.handle, head.uses)));
-        }
-        Ok(Some(revision))
+/// The index of one chain, in the order of its rules.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Listing(Arc<Vec<Record>>);
+
+impl Listing {
+    pub fn of<'e>(entries: impl Iterator<Item = &'e Entry>) -> Self {
+        let stored = entries.filter_map(|entry| Some(records_of(&entry.rule, entry.handle()?)));
+        Self(Arc::new(stored.flatten().collect()))
     }
 
-    /// Reads just the shared rules and those of `owner`, if the index can say where they are.
-    pub(crate) fn focus_on(
-        &mut self,
-        stem: &Path,
-        owner: &Owner,
-        expected: Expected,
-    ) -> Result<()> {
-        let (family, table) = (self.tool.family, self.tool.nft_table(self.name));
-        let index = read(stem, family);
-        let Some((revision, lines)) = index.split_once('\n') else {
-            return Ok(());
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn handles(&self) -> Vec<u64> {
+        let mut handles = Vec::from_iter(self.0.iter().map(handle_in));
+        handles.dedup();
+        handles
+    }
+
+    /// The handles of the rules that may be about any of `topics`, each behind a number that sorts it.
+    pub fn about(&self, topics: &[Topic]) -> Vec<(usize, u64)> {
+        let mut wanted = Vec::from_iter(topics.iter().map(checksum).map(u32::from_ne_bytes));
+        wanted.sort_unstable();
+        let is_wanted = |&[a, b, c, d, ..]: &Record| {
+            (wanted.binary_search(&u32::from_ne_bytes([a, b, c, d]))).is_ok()
         };
-        let is_whole = index.ends_with('\n');
-        if !is_whole || !self.chains.is_empty() || self.revision()?.as_deref() != Some(revision) {
-            return Ok(());
+        let numbered = self.0.iter().enumerate();
+        let found = numbered.filter(|(_, record)| is_wanted(record));
+        found.map(|(at, record)| (at, handle_in(record))).collect()
+    }
+
+    /// `deleted` is sorted. `None` if the place of a rule cannot be told.
+    fn edited(mut self, deleted: &[u64], added: &[Added]) -> Option<Self> {
+        let records = Arc::make_mut(&mut self.0);
+        if !deleted.is_empty() {
+            records.retain(|record| deleted.binary_search(&handle_in(record)).is_err());
         }
-        let (wanted, others) = split(lines, owner);
-        let mut entries = Vec::new();
-        for line in wanted {
-            let mut words = line.split(' ');
-            let chain = words.next().unwrap_or_default();
-            let Some(handle) = words.next().and_then(|handle| handle.parse().ok()) else {
-                return Ok(());
+        for &(rule, position, handle) in added {
+            let is = |handle| move |record: &Record| handle_in(record) == handle;
+            let at = match position {
+                Position::First => 0,
+                Position::Before(next) => records.iter().position(is(next))?,
+                Position::After(previous) => records.iter().rposition(is(previous))? + 1,
+                Position::Last => records.len(),
             };
-            let listed = self.client.rule(table, chain, handle)?;
-            match listed.map(|listed| Rule::from_steps(chain, listed.rule, family)) {
-                Some(rule) if line_of(&rule, handle).as_deref() == Some(line) => {
-                    let site = Site::Handle(handle);
-                    entries.push(Entry { rule, site });
-                }
-                _ => return Ok(()),
+            records.splice(at..at, records_of(rule, handle?));
+        }
+        Some(self)
+    }
+}
+
+/// A rule that a commit has added, with its handle if the kernel has told it.
+pub(super) type Added<'r> = (&'r Rule, Position, Option<u64>);
+
+#[derive(Debug, Default, PartialEq)]
+struct Contents {
+    /// The kernel has no generation 0.
+    generation: u32,
+    listings: [Option<Listing>; 2 * CHAINS.len()],
+}
+
+impl Contents {
+    /// Another release may name its topics otherwise.
+    fn seal(body: &[u8]) -> [u8; 4] {
+        checksum((env!("CARGO_PKG_VERSION"), body))
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let records = self.listings.iter().flatten().map(Listing::len);
+        let mut bytes = Vec::with_capacity(size_of::<Record>() * (records.sum::<usize>() + 8));
+        bytes.extend(self.generation.to_ne_bytes());
+        for listing in &self.listings {
+            let length = listing.as_ref().map_or(UNLISTED, |one| one.len() as u32);
+            bytes.extend(length.to_ne_bytes());
+            bytes.extend_from_slice(listing.as_ref().map_or(&[], |one| one.0.as_flattened()));
+        }
+        bytes.extend(Self::seal(&bytes));
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (body, _) =
+            (bytes.split_last_chunk()).filter(|&(body, &end)| end == Self::seal(body))?;
+        let (generation, mut rest) = body.split_first_chunk()?;
+        let mut contents = Self {
+            generation: u32::from_ne_bytes(*generation),
+            ..Self::default()
+        };
+        for listing in &mut contents.listings {
+            let length = u32::from_ne_bytes(rest.split_off(..4)?.try_into().ok()?);
+            if length != UNLISTED {
+                let records = rest.split_off(..size_of::<Record>() * length as usize)?;
+                *listing = Some(Listing(Arc::new(records.as_chunks().0.to_vec())));
             }
         }
-        let is_found = |rule: Rule| entries.iter().any(|entry| entry.rule == rule);
-        let addresses = owner
-            .addresses
-            .iter()
-            .filter(|&&address| family.has(address));
-        let mut accepts = addresses.flat_map(|&address| super::layout::accepts_for(address));
-        if expected == Expected::Rules && !accepts.all(is_found) {
-            return Ok(());
-        }
-        self.chains
-            .extend(CHAINS.map(|chain| (chain.into(), Chain::default())));
-        for entry in entries {
-            self.chains
-                .entry(entry.rule.chain.clone())
-                .or_default()
-                .insert(usize::MAX, entry);
-        }
-        self.unread = Some(others);
-        Ok(())
+        Some(contents)
     }
 
-    /// Undoes [`Table::focus_on`], before any edit.
-    pub fn widen(&mut self) {
-        if self.unread.take().is_some() {
-            self.chains
-                .retain(|chain, _| !CHAINS.contains(&chain.as_str()));
+    /// Forgets what may have changed, unless it is known to hold for `generation`.
+    fn move_to(&mut self, generation: u32) {
+        if self.generation != generation {
+            let [_hints_v4, _hints_v6, others @ ..] = &mut self.listings;
+            others.fill(None);
+            self.generation = generation;
         }
-    }
-
-    /// Whether the index is to be written after this table's edits.
-    fn has_news(&self) -> bool {
-        match self.unread {
-            Some(_) => self.has_edits(),
-            None => self.chains.contains_key(FORWARD),
-        }
-    }
-
-    /// Whether the handles of its new rules are to come from the kernel's echoes.
-    pub(super) fn wants_echoes(&self) -> bool {
-        self.has_news() && self.new_rules().count() <= ECHO_LIMIT
-    }
-
-    fn read_indexed_chains(&mut self) -> Result<()> {
-        CHAINS
-            .iter()
-            .try_for_each(|chain| self.rules(chain).map(drop))
-    }
-
-    /// Call before the edits are made. Should we be killed after them, there is no index to believe.
-    pub(super) fn withdraw_index(&mut self, stem: &Path) -> Result<()> {
-        if self.has_news() {
-            self.read_indexed_chains()?;
-        }
-        let path = path_of(stem, self.tool.family);
-        if self.has_edits() && path.exists() {
-            warn_unless_done(&path, fs::remove_file(&path));
-        }
-        Ok(())
-    }
-
-    pub(super) fn write_index(&self, stem: &Path, echoes: &[Echo]) -> Result<()> {
-        let (family, table) = (self.tool.family, self.tool.nft_table(self.name));
-        if !self.has_news() {
-            return Ok(());
-        }
-        if !self.wants_echoes() {
-            let mut now = self.reread();
-            now.read_indexed_chains()?;
-            return now.write_index(stem, &[]);
-        }
-        let Some(revision) = self.revision()? else {
-            return Ok(());
-        };
-        let entries = CHAINS
-            .iter()
-            .filter_map(|&chain| self.chains.get(chain))
-            .flat_map(Chain::iter);
-        let kept = entries.filter_map(|Entry { rule, site }| match *site {
-            Site::Handle(handle) => line_of(rule, handle),
-            Site::New | Site::Line(_) => None,
-        });
-        let echoes = echoes
-            .iter()
-            .filter(|one| one.table == table && CHAINS.contains(&&*one.chain));
-        let added = echoes.filter_map(|Echo { chain, listed, .. }| {
-            line_of(
-                &Rule::from_steps(chain, listed.rule.clone(), family),
-                listed.handle,
-            )
-        });
-        let mut index = format!("{revision}\n{}", self.unread.as_deref().unwrap_or_default());
-        index.extend(kept.chain(added).map(|line| line + "\n"));
-        // CHECK reads it without a lock.
-        let path = path_of(stem, family);
-        let draft = path.with_added_extension("new");
-        warn_unless_done(
-            &path,
-            fs::write(&draft, index).and_then(|()| fs::rename(&draft, &path)),
-        );
-        Ok(())
     }
 }
 
-/// Without the index, calls are only slower.
-fn warn_unless_done(path: &Path, outcome: io::Result<()>) {
-    if let Err(error) = outcome {
-        cni::warn(format_args!("cannot update the index {path:?}: {error}"));
+pub(crate) struct Index {
+    path: PathBuf,
+    contents: RefCell<Contents>,
+    /// Whether the present plan has asked for the generation.
+    is_current: Cell<bool>,
+    is_saved: Cell<bool>,
+}
+
+impl Index {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            contents: RefCell::default(),
+            is_current: Cell::new(false),
+            is_saved: Cell::new(true),
+        }
+    }
+
+    /// Has the next look-up ask whether the rules have changed.
+    pub fn doubt(&self) {
+        self.is_current.set(false);
+    }
+
+    pub(super) fn bring_up_to_date(&self, client: Client) -> Result<()> {
+        if self.is_current.get() {
+            return Ok(());
+        }
+        let (generation, mut contents) = (client.generation()?, self.contents.borrow_mut());
+        if contents.generation != generation {
+            // An index that cannot be read is one that has to be made anew.
+            let saved = fs::read(&self.path).ok();
+            if let Some(saved) = saved.as_deref().and_then(Contents::decode) {
+                *contents = saved;
+            }
+            contents.move_to(generation);
+        }
+        self.is_current.set(true);
+        Ok(())
+    }
+
+    /// Call this before the chain is listed, so that the listing is no older than the generation.
+    pub(super) fn listing(&self, client: Client, slot: Slot) -> Result<Option<Listing>> {
+        self.bring_up_to_date(client)?;
+        Ok(self
+            .contents
+            .borrow()
+            .listings
+            .get(slot.0)
+            .cloned()
+            .flatten())
+    }
+
+    pub(super) fn note(&self, slot: Slot, listing: Listing) {
+        self.change(slot, |_| Some(listing));
+    }
+
+    /// Follows a commit of ours in one chain.
+    pub(super) fn edit(&self, slot: Slot, deleted: &[u64], added: &[Added]) {
+        self.change(slot, |listing| listing?.edited(deleted, added));
+    }
+
+    fn change(&self, slot: Slot, change: impl FnOnce(Option<Listing>) -> Option<Listing>) {
+        if let Some(listing) = self.contents.borrow_mut().listings.get_mut(slot.0) {
+            *listing = change(listing.take());
+            self.is_saved.set(false);
+        }
+    }
+
+    /// Ends a plan that has made one commit or none, each of whose edits has been followed.
+    pub(super) fn save(&self, client: Client, has_committed: bool) -> Result<()> {
+        let mut contents = self.contents.borrow_mut();
+        if has_committed {
+            contents.generation = contents.generation.wrapping_add(1);
+            contents.move_to(client.generation()?);
+        }
+        let is_news = !self.is_saved.replace(true) || has_committed;
+        if is_news && contents.listings.iter().any(Option::is_some) {
+            // CHECK reads it without a lock. Without it, calls are only slower.
+            let (path, draft) = (&self.path, self.path.with_added_extension("new"));
+            let written = fs::write(&draft, contents.encode());
+            if let Err(error) = written.and_then(|()| fs::rename(&draft, path)) {
+                cni::warn(format_args!("cannot update the index {path:?}: {error}"));
+            }
+        }
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use cni::AttachmentId;
-
     use super::*;
+    use crate::iptables::chain::Site;
+
+    fn jump(to: &str) -> Rule {
+        Rule::new(PORTS).jump(to)
+    }
+
+    fn listing(targets: &[(&str, u64)]) -> Listing {
+        let entries = Vec::from_iter(targets.iter().map(|&(to, handle)| Entry {
+            rule: jump(to),
+            site: Site::Handle(handle),
+        }));
+        Listing::of(entries.iter())
+    }
+
+    fn contents() -> Contents {
+        let mut contents = Contents {
+            generation: 7,
+            ..Contents::default()
+        };
+        contents.listings[1] = Some(listing(&[("a", 1)]));
+        contents.listings[2] = Some(Listing::default());
+        contents.listings[8] = Some(listing(&[("b", 2), ("c", 3)]));
+        contents
+    }
 
     #[test]
-    fn an_owner_needs_the_shared_rules_and_those_of_its_present_and_marked_addresses() {
-        let owner = Owner {
-            key: AttachmentId::new("net", "web", "eth0").unwrap().key(),
-            id: None,
-            origin: String::new(),
-            addresses: vec!["10.1.0.2".parse().unwrap()],
-        };
-        let marked = format!("HOLDFAST-OWNERS 9 10.1.0.7 {}", owner.key);
-        let ours = [
-            "FORWARD 3 - -",
-            "CNI-FORWARD 5 10.1.0.2 -",
-            "CNI-FORWARD 8 10.1.0.7 -",
-            &marked,
+    fn rules_are_found_by_topic_in_their_order() {
+        let found = listing(&[("a", 9), ("b", 5), ("a", 2)]).about(&[Topic::JumpTo("a".into())]);
+        assert!(matches!(found[..], [(first, 9), (second, 2)] if first < second));
+    }
+
+    #[test]
+    fn edits_leave_what_a_new_listing_would_give() {
+        let [w, x, y, z] = ["w", "x", "y", "z"].map(jump);
+        let added = [
+            (&w, Position::Last, Some(4)),
+            (&x, Position::First, Some(5)),
+            (&y, Position::After(1), Some(6)),
+            (&z, Position::Before(3), Some(7)),
         ];
-        let others = [
-            "CNI-FORWARD 6 10.1.0.22 -",
-            "HOLDFAST-OWNERS 7 10.1.0.22 0123",
-        ];
-        let [a, b, c, d] = ours;
-        let index = [a, others[0], b, c, d, others[1], ""].join("\n");
-        let others = others.join("\n") + "\n";
-        assert_eq!(split(&index, &owner), (ours.into(), others));
+        let before = listing(&[("a", 1), ("b", 2), ("c", 3)]);
+        let after = [("x", 5), ("a", 1), ("y", 6), ("z", 7), ("c", 3), ("w", 4)];
+        assert_eq!(before.clone().edited(&[2], &added), Some(listing(&after)));
+        for unknown in [
+            (&w, Position::Last, None),
+            (&w, Position::After(8), Some(4)),
+        ] {
+            assert_eq!(before.clone().edited(&[], &[unknown]), None);
+        }
+    }
+
+    #[test]
+    fn only_the_hints_outlast_their_generation() {
+        let mut moved = contents();
+        moved.move_to(7);
+        assert_eq!(moved, contents());
+        moved.move_to(8);
+        let kept = Vec::from_iter(moved.listings.iter().flatten());
+        assert_eq!(kept, [&listing(&[("a", 1)])]);
+    }
+
+    #[test]
+    fn a_file_that_is_cut_or_altered_anywhere_is_not_read() {
+        let bytes = contents().encode();
+        assert_eq!(Contents::decode(&bytes), Some(contents()));
+        for at in 0..bytes.len() {
+            let mut altered = bytes.clone();
+            altered[at] ^= 1;
+            assert_eq!(Contents::decode(&altered), None);
+            assert_eq!(Contents::decode(&bytes[..at]), None);
+        }
     }
 }

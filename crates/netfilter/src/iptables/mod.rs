@@ -22,7 +22,7 @@ pub(crate) use chain::Topic;
 pub(crate) use commit::{commit_to_legacy, commit_with_nftables};
 pub use drops::Containers;
 pub(crate) use holdings::{Holdings, markers_about, markers_in};
-pub use index::Expected;
+pub(crate) use index::Index;
 pub(crate) use layout::Share;
 pub(crate) use rule::{Rule, Target, Test};
 pub use saved::{FilterRules, SavedFilter, SavedRule};

@@ -1,12 +1,12 @@
 //! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map};
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use kernel::LegacyTable;
 
 use super::chain::{Chain, Entry, Site};
-use super::{Rule, Tool, Topic, forward_jumps, index};
+use super::index::{Index, Listing, Slot};
+use super::{Rule, Tool, Topic, forward_jumps};
 use crate::Flavour;
 use crate::nft::{Client, Hook};
 use crate::{Error, Result};
@@ -23,10 +23,7 @@ pub(crate) struct Table<'a> {
     legacy: Option<Option<LegacyTable>>,
     /// Each search goes over all of that, and a plan asks the same for each of its owners.
     mentions: BTreeMap<String, bool>,
-    /// The stem of the files that index the forwarding rules.
-    pub(super) index: Option<&'a Path>,
-    /// While only one owner's forwarding rules have been read: the index's lines for the others.
-    pub(super) unread: Option<String>,
+    index: Option<&'a Index>,
     /// The last rule in FORWARD that a missing jump is to stay behind.
     pub last_drop: Option<Rule>,
     pub(super) new_chains: BTreeSet<String>,
@@ -36,13 +33,14 @@ pub(crate) struct Table<'a> {
 
 /// The tables that one plan has looked at.
 pub(crate) struct Tables<'a> {
-    client: Client<'a>,
-    index: &'a Path,
+    pub(super) client: Client<'a>,
+    pub(super) index: &'a Index,
     pub(super) all: BTreeMap<(Tool, &'static str), Table<'a>>,
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(client: Client<'a>, index: &'a Path) -> Self {
+    pub fn new(client: Client<'a>, index: &'a Index) -> Self {
+        index.doubt();
         Self {
             client,
             index,
@@ -74,7 +72,7 @@ impl<'a> Table<'a> {
             legacy: None,
             mentions: BTreeMap::new(),
             index: None,
-            unread: None,
+
             last_drop: None,
             new_chains: BTreeSet::new(),
             deleted_chains: BTreeSet::new(),
@@ -165,49 +163,89 @@ impl<'a> Table<'a> {
         (self.tool.flavour, self.name, chain) == (Flavour::Nft, "filter", forward_jumps::BUILT_IN)
     }
 
-    fn entries(&mut self, chain: &str) -> Result<&mut Chain> {
-        self.read_whole()?;
-        let has_only_jumps = self.has_only_jumps(chain);
-        Ok(match self.chains.entry(chain.into()) {
-            btree_map::Entry::Occupied(known) => known.into_mut(),
-            btree_map::Entry::Vacant(slot) if self.is_whole => slot.insert(Chain::default()),
-            btree_map::Entry::Vacant(slot) if has_only_jumps => {
-                let hints = self
-                    .index
-                    .map(|stem| index::jump_handles(stem, self.tool.family));
-                slot.insert(forward_jumps::find(
-                    self.client,
-                    self.tool,
-                    &hints.unwrap_or_default(),
-                )?)
-            }
-            btree_map::Entry::Vacant(slot) => {
-                let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
-                let entries = listed.into_iter().map(|one| Entry {
-                    rule: Rule::from_steps(chain, one.rule, self.tool.family),
-                    site: Site::Handle(one.handle),
-                });
-                slot.insert(entries.collect())
-            }
-        })
+    /// The index, if it has a place for this chain.
+    fn slot_of(&self, chain: &str) -> Option<(&'a Index, Slot)> {
+        self.index.zip(Slot::of(self.tool, self.name, chain))
     }
 
-    /// Reads the rest of a chain of which only the jumps have been read. Its new rules go first.
-    pub(super) fn read_in_full(&mut self, chain: &str) -> Result<()> {
-        if self.has_only_jumps(chain) && !self.is_whole {
-            let new = self
-                .entries(chain)?
-                .iter()
-                .filter(|one| one.site == Site::New);
-            let new = Vec::from_iter(new.cloned());
-            let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
-            let listed = listed.into_iter().map(|one| Entry {
-                rule: Rule::from_steps(chain, one.rule, self.tool.family),
-                site: Site::Handle(one.handle),
-            });
-            self.chains
-                .insert(chain.into(), new.into_iter().chain(listed).collect());
+    /// As much of a chain as has been read. Only an indexed one is left partial.
+    fn open(&mut self, chain: &str) -> Result<&mut Chain> {
+        self.read_whole()?;
+        if !self.is_whole && !self.chains.contains_key(chain) {
+            let indexed = self.slot_of(chain);
+            let listing = match indexed {
+                Some((index, slot)) => index.listing(self.client, slot)?,
+                None => None,
+            };
+            let read = match listing {
+                hints if self.has_only_jumps(chain) => {
+                    let handles = hints.as_ref().map(Listing::handles).unwrap_or_default();
+                    let jumps = forward_jumps::find(self.client, self.tool, &handles)?;
+                    self.note_in_index(chain, hints, &jumps);
+                    jumps
+                }
+                Some(listing) => Chain::indexed(listing),
+                None => {
+                    let listed = Chain::from_iter(self.list(chain)?);
+                    self.note_in_index(chain, None, &listed);
+                    listed
+                }
+            };
+            self.chains.insert(chain.into(), read);
         }
+        Ok(self.chains.entry(chain.into()).or_default())
+    }
+
+    fn note_in_index(&self, chain: &str, known: Option<Listing>, read: &Chain) {
+        if let Some((index, slot)) = self.slot_of(chain) {
+            let listing = Listing::of(read.iter());
+            if known.as_ref() != Some(&listing) {
+                index.note(slot, listing);
+            }
+        }
+    }
+
+    fn list(&self, chain: &str) -> Result<Vec<Entry>> {
+        let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
+        let entries = (listed.into_iter()).map(|one| Entry::listed(chain, one, self.tool.family));
+        Ok(entries.collect())
+    }
+
+    fn entries(&mut self, chain: &str) -> Result<&mut Chain> {
+        if self.open(chain)?.is_partial() {
+            self.read_in_full(chain)?;
+        }
+        self.open(chain)
+    }
+
+    /// A chain of which at least the rules about `topics` have been read.
+    fn entries_about(&mut self, chain: &str, topics: &[Topic]) -> Result<&mut Chain> {
+        let (client, table, family) = (
+            self.client,
+            self.tool.nft_table(self.name),
+            self.tool.family,
+        );
+        let read = |handle| {
+            let listed = client.rule(table, chain, handle)?;
+            Ok(listed.map(|one| Entry::listed(chain, one, family)))
+        };
+        match self.open(chain)?.read_about(topics, read)? {
+            true => self.open(chain),
+            false => self.entries(chain),
+        }
+    }
+
+    /// Lists a chain of which only some rules have been read, and keeps its edits.
+    pub(super) fn read_in_full(&mut self, chain: &str) -> Result<()> {
+        if self.tool.flavour == Flavour::Legacy || self.is_whole {
+            return Ok(());
+        }
+        let deleted: HashSet<_> = self.deleted_rules.iter().map(Entry::handle).collect();
+        let mut stored = self.list(chain)?;
+        stored.retain(|entry| !deleted.contains(&entry.handle()));
+        let known = self.open(chain)?;
+        let [first, last] = (known.new_at_each_end()).map(|new| new.into_iter().cloned());
+        *known = first.chain(stored).chain(last).collect();
         Ok(())
     }
 
@@ -222,8 +260,17 @@ impl<'a> Table<'a> {
         chain: &str,
         topics: &[Topic],
     ) -> Result<impl Iterator<Item = &Rule> + Clone + use<'_>> {
-        let entries = self.entries(chain)?.about(topics);
+        let entries = self.entries_about(chain, topics)?.about(topics);
         Ok(entries.into_iter().map(|entry| &entry.rule))
+    }
+
+    /// Whether its chain has a rule that acts like `rule`.
+    pub fn has_like(&mut self, rule: &Rule) -> Result<bool> {
+        let is_like = |actual: &Rule| actual.acts_like(rule);
+        Ok(match Topic::of_action(rule) {
+            Some(topic) => self.rules_about(&rule.chain, &[topic])?.any(is_like),
+            None => self.rules(&rule.chain)?.any(is_like),
+        })
     }
 
     pub fn has_chain(&mut self, chain: &str) -> Result<bool> {
@@ -231,7 +278,7 @@ impl<'a> Table<'a> {
         if let Some(&known) = self.exists.get(chain) {
             return Ok(known);
         }
-        let exists = self.chains.get(chain).is_some_and(|rules| rules.len() > 0)
+        let exists = self.chains.get(chain).is_some_and(Chain::has_rules)
             || !self.is_whole
                 && (self.client.chain(self.tool.nft_table(self.name), chain)?).is_some();
         self.exists.insert(chain.into(), exists);
@@ -259,8 +306,11 @@ impl<'a> Table<'a> {
     /// Puts a rule behind the first `position` of its chain.
     pub fn insert(&mut self, position: usize, rule: &Rule) -> Result<()> {
         self.ensure_chain(&rule.chain)?;
-        let (entries, rule) = (self.entries(&rule.chain)?, rule.clone());
-        let site = Site::New;
+        let entries = match position {
+            0 | usize::MAX => self.open(&rule.chain)?,
+            _ => self.entries(&rule.chain)?,
+        };
+        let (rule, site) = (rule.clone(), Site::New);
         entries.insert(position, Entry { rule, site });
         Ok(())
     }
@@ -278,7 +328,9 @@ impl<'a> Table<'a> {
         topics: &[Topic],
         doomed: impl FnMut(&Rule) -> bool,
     ) -> Result<Vec<Rule>> {
-        let deleted = self.entries(chain)?.remove(Some(topics), doomed);
+        let deleted = self
+            .entries_about(chain, topics)?
+            .remove(Some(topics), doomed);
         Ok(self.note_deleted(deleted))
     }
 

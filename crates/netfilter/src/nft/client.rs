@@ -6,8 +6,8 @@ use kernel::During;
 use kernel::netlink::{Attributes, Request, Socket};
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute,
-    SetMessage, TableAttribute, TableMessage,
+    ChainAttribute, ChainMessage, GenMessage, NfTablesMessage, RuleAttribute, RuleMessage,
+    SetAttribute, SetMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage};
 
@@ -18,10 +18,12 @@ use crate::Result;
 // From linux/netfilter/nf_tables.h.
 const NFTA_TABLE_FLAGS: u16 = 2;
 const NFT_TABLE_F_DORMANT: u32 = 1;
-const NFTA_TABLE_HANDLE: u16 = 4;
+
 const NFTA_RULE_TABLE: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
-const NFTA_CHAIN_HANDLE: u16 = 2;
+const NFTA_RULE_HANDLE: u16 = 3;
+const NFTA_GEN_ID: u16 = 1;
+
 const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
 const NFTA_CHAIN_USE: u16 = 6;
@@ -82,7 +84,7 @@ pub(super) fn echo_in(table: Table, payload: &[u8]) -> Option<Echo> {
     Some(Echo {
         table,
         chain: rule.text(NFTA_RULE_CHAIN)?,
-        listed: decode::rule(rule, table.address_family())?,
+        handle: rule.array(NFTA_RULE_HANDLE).map(u64::from_be_bytes)?,
     })
 }
 
@@ -104,7 +106,6 @@ fn head_in(chain: Attributes) -> ChainHead {
     let hook = chain.nested(NFTA_CHAIN_HOOK);
     let place = (hook.big_endian(NFTA_HOOK_HOOKNUM)).zip(hook.big_endian(NFTA_HOOK_PRIORITY));
     ChainHead {
-        handle: chain.array(NFTA_CHAIN_HANDLE).map_or(0, u64::from_be_bytes),
         hook: place.map(|(number, priority)| Hook {
             is_nat: chain.text(NFTA_CHAIN_TYPE).as_deref() == Some("nat"),
             number: number.cast_signed(),
@@ -173,6 +174,16 @@ impl Client<'_> {
         )
     }
 
+    /// A number that every commit raises.
+    pub fn generation(self) -> Result<u32> {
+        let attributes = Vec::new();
+        let reply = self.get(
+            Table::OUR_BRIDGE,
+            NfTablesMessage::GetGen(GenMessage { attributes }),
+        )?;
+        Ok((reply.and_then(|reply| body(&reply).big_endian(NFTA_GEN_ID))).unwrap_or_default())
+    }
+
     /// Whether the table exists and is not dormant.
     pub fn is_active(self, table: Table) -> Result<bool> {
         let flags = self
@@ -181,12 +192,8 @@ impl Client<'_> {
         Ok(flags.is_some_and(|flags| flags & NFT_TABLE_F_DORMANT == 0))
     }
 
-    /// A table that is made anew has another handle.
-    pub fn table_handle(self, table: Table) -> Result<Option<u64>> {
-        let handle = self
-            .table(table)?
-            .and_then(|reply| body(&reply).array(NFTA_TABLE_HANDLE));
-        Ok(handle.map(u64::from_be_bytes))
+    pub fn has_table(self, table: Table) -> Result<bool> {
+        Ok(self.table(table)?.is_some())
     }
 
     /// The table's sets and maps, by name.

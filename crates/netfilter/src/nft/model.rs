@@ -175,7 +175,7 @@ pub struct ListedRule {
 pub struct Echo {
     pub table: Table,
     pub chain: String,
-    pub listed: ListedRule,
+    pub handle: u64,
 }
 
 /// Where packets enter a base chain.
@@ -207,7 +207,6 @@ impl Hook {
 /// A chain in the kernel, without its rules.
 #[derive(Clone, Copy, Debug)]
 pub struct ChainHead {
-    pub handle: u64,
     pub hook: Option<Hook>,
     pub drops_by_default: bool,
     /// Its rules, and the rules and elements that lead to it, all counted together.

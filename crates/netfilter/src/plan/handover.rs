@@ -135,7 +135,7 @@ impl Plan<'_> {
         }
         let [v4, v6] = Family::BOTH.map(Table::ours);
         for table in [v4, v6, Table::OUR_BRIDGE] {
-            if self.nft.client.table_handle(table)?.is_some() {
+            if self.nft.client.has_table(table)? {
                 self.nft.batch.delete_table(table);
             }
         }

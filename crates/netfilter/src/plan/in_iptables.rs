@@ -167,19 +167,9 @@ fn is_dnat(rule: &Rule) -> bool {
 
 /// Adds the shared rules that are missing, and returns them.
 pub(crate) fn add_shared(table: &mut Table, shared: &[(Place, Rule)]) -> Result<Vec<Rule>> {
-    for (_, rule) in shared {
-        if !table
-            .rules(&rule.chain)?
-            .any(|actual| actual.acts_like(rule))
-        {
-            // Its place is among all of the chain's rules.
-            table.widen();
-        }
-    }
     let (mut missing, last_drop) = (Vec::new(), table.last_drop.clone());
     for (place, rule) in shared {
-        let rules = table.rules(&rule.chain)?;
-        if rules.clone().any(|actual| actual.acts_like(rule)) {
+        if table.has_like(rule)? {
             continue;
         }
         let position = match *place {
@@ -188,11 +178,13 @@ pub(crate) fn add_shared(table: &mut Table, shared: &[(Place, Rule)]) -> Result<
             Place::Behind(chain) => {
                 let is_ahead =
                     |one: &Rule| one.jumps_to() == Some(chain) || Some(one) == last_drop.as_ref();
-                let ahead = (1..).zip(rules.clone()).filter(|(_, one)| is_ahead(one));
+                let ahead = (1..)
+                    .zip(table.rules(&rule.chain)?)
+                    .filter(|(_, one)| is_ahead(one));
                 ahead.last().map_or(0, |(place, _)| place)
             }
         };
-        drop(rules);
+
         rule.jumps_to()
             .map_or(Ok(()), |chain| table.ensure_chain(chain))?;
         table.insert(position, rule)?;

@@ -12,7 +12,6 @@ mod reference_rules;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::path::Path;
 
 use cni::Key;
 use kernel::Family;
@@ -21,12 +20,9 @@ pub use self::conflicts::PortConflict;
 pub use self::guard::Guard;
 use self::guard::GuardedLinks;
 pub use self::reference_rules::ReferenceRules;
-use crate::iptables::{self, Tables, Tool, Topic, markers_about, markers_in};
+use crate::iptables::{self, Index, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
-use crate::{
-    Backend, Containers, Expected, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result,
-    Ruleset,
-};
+use crate::{Backend, Containers, Fault, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset};
 
 /// How the host's rules differ from what is wanted, and the changes that would
 /// end that. Making a plan changes nothing.
@@ -44,8 +40,7 @@ use crate::{
 pub struct Plan<'a> {
     pub(crate) nft: Draft<'a>,
     pub(crate) iptables: Tables<'a>,
-    /// The stem of the files that index the forwarding rules.
-    index: &'a Path,
+
     pub(crate) guarded: HashMap<Backend, GuardedLinks>,
     /// Once a family's map has been listed: for each wildcard, the same port on single addresses
     /// that our table has or had.
@@ -74,11 +69,10 @@ enum Home {
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn new(client: Client<'a>, index: &'a Path) -> Self {
+    pub(crate) fn new(client: Client<'a>, index: &'a Index) -> Self {
         Self {
             nft: Draft::new(client),
             iptables: Tables::new(client, index),
-            index,
             guarded: HashMap::new(),
             narrower_ports: HashMap::new(),
             moved: HashSet::new(),
@@ -89,16 +83,6 @@ impl<'a> Plan<'a> {
             rerouted: HashSet::new(),
             unguarded: Vec::new(),
         }
-    }
-
-    /// Spares the plan from reading other owners' forwarding rules. It can then serve no other.
-    pub fn focus_on(&mut self, owner: &Owner, expected: Expected) -> Result<()> {
-        for tool in Tool::all().filter(|tool| tool.flavour == Flavour::Nft) {
-            self.iptables
-                .get(tool, "filter")
-                .focus_on(self.index, owner, expected)?;
-        }
-        Ok(())
     }
 
     /// Plans for `owner` to have `rules`. An `inherited` attachment may have been
@@ -209,9 +193,9 @@ impl<'a> Plan<'a> {
     /// Makes the changes: one nftables batch, which also has those of iptables-nft, and one run of
     /// `iptables-restore` for each table of iptables-legacy. It goes on past a failure, and returns
     /// the first.
-    pub fn apply(mut self) -> Result<()> {
+    pub fn apply(self) -> Result<()> {
         reference_rules::load(&self.reference_script)?;
-        iptables::commit_with_nftables(&mut self.iptables, self.nft, self.index)
+        iptables::commit_with_nftables(&self.iptables, self.nft)
             .and(iptables::commit_to_legacy(&self.iptables))
     }
 
@@ -239,8 +223,7 @@ impl<'a> Plan<'a> {
     /// A marker counts only where the host has exactly that one. An owner that has come back since
     /// [`Plan::owner_markers`] has another origin, and keeps the rules that it has written since.
     ///
-    /// The reference plugins' rules have no marker, and need
-    /// [`Plan::release`]. Do not use [`Plan::focus_on`] in the same plan.
+    /// The reference plugins' rules have no marker, and need [`Plan::release`].
     pub fn release_markers(&mut self, markers: &HashSet<OwnerMarker>) -> Result<()> {
         let mut still_publishing = HashSet::new();
         for (home, marker) in self.locate_markers()? {

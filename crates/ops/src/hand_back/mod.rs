@@ -190,8 +190,10 @@ fn let_go(attachment: &mut Attachment, words: &str) -> Result<()> {
     // With no tag, a note would show a running container to be dead.
     if let Some(leases) = record.leases() {
         let directory = LeaseDirectory::new(&leases.directory);
-        for address in held_now(&record)? {
-            directory.remove_note(address)?;
+        for &address in &leases.addresses {
+            if (directory.lease(address)?).is_some_and(|lease| lease.is_held_by(&record.id)) {
+                directory.remove_note(address)?;
+            }
         }
     }
     let namespace = liveness::namespace_of(host, &record)?;

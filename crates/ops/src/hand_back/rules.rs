@@ -4,10 +4,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use engine::attachment::tags;
-use engine::resources::rules::{StaleFlows, change, localnet, owner, ruleset};
+use engine::resources::rules::{Batch, StaleFlows, change, is_idle, localnet, owner, ruleset};
 use engine::{Error, Host, Result};
 use model::{Record, Spec, Tag};
-use netfilter::{Backend, Expected, HostPort, Owner, Plan, Purpose, ReferenceRules, Ruleset};
+use netfilter::{Backend, HostPort, Owner, Plan, Purpose, ReferenceRules, Ruleset};
 
 /// One purpose's rules, as the reference has them.
 enum Theirs {
@@ -41,7 +41,6 @@ pub(crate) fn rewrite(
         let plan = &mut batch.plan;
         let mut is_stopping = false;
         if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
-            plan.focus_on(&owner, Expected::Rules)?;
             if plan.leave_in_place(&owner, &rules)? {
                 is_stopping = plan.backend_holding(&owner, Purpose::Forward)?.is_none();
             } else {
@@ -74,21 +73,22 @@ pub(crate) fn rewrite(
         Ok(())
     })?;
 
-    // A packet that our rules have redirected may still need them to be masqueraded.
-    kernel::machine::await_packets_under_way();
-    change(host, &mut StaleFlows::default(), |batch| {
+    let release_the_rest = |batch: &mut Batch| {
         for theirs in &written {
             match theirs {
                 Theirs::Iptables(rules) => {
-                    batch
-                        .plan
-                        .release(&owner, rules.purpose(), None, Some(rules))?;
+                    (batch.plan).release(&owner, rules.purpose(), None, Some(rules))?;
                 }
                 Theirs::Nftables(rules) => batch.plan.release_for_reference(&owner, rules)?,
             }
         }
         Ok(())
-    })?;
+    };
+    if !is_idle(host, release_the_rest)? {
+        // A packet that our rules have redirected may still need them to be masqueraded.
+        kernel::machine::await_packets_under_way();
+        change(host, &mut StaleFlows::default(), release_the_rest)?;
+    }
     Ok(omitted)
 }
 

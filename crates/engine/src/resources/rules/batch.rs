@@ -6,9 +6,7 @@ use std::mem::take;
 use cni::Key;
 use kernel::Link;
 use model::{Difference, LeaseState, Mode, Problem, Record, Resource, Spec};
-use netfilter::{
-    Containers, Expected, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset,
-};
+use netfilter::{Containers, Forwarding, HostPort, Owner, OwnerMarker, Plan, Purpose, Ruleset};
 
 use super::contest::Contest;
 use super::deferral::Unrecorded;
@@ -40,8 +38,6 @@ pub(crate) struct RemovedOwner<'a> {
     pub record: Option<&'a Record>,
     /// What it may have in firewalld, where nothing says whose a source is.
     pub forwarding: Option<&'a Forwarding>,
-    /// Whether it may have forwarding rules, which take a search.
-    pub expected: Expected,
 }
 
 impl<'a, 'h> Batch<'a, 'h> {
@@ -61,18 +57,6 @@ impl<'a, 'h> Batch<'a, 'h> {
             localnets: Vec::new(),
             access,
         }
-    }
-
-    /// Spares the batch from reading other attachments' forwarding rules.
-    pub(crate) fn serve_only(&mut self, subject: &Subject, purposes: &[Purpose]) -> Result<()> {
-        let expected = match subject.options.mode {
-            Mode::Add if subject.spec.forwarding.is_some() => Expected::Nothing,
-            _ => Expected::Rules,
-        };
-        if purposes.contains(&Purpose::Forward) {
-            self.plan.focus_on(&owner(subject.record), expected)?;
-        }
-        Ok(())
     }
 
     /// Plans for the subject to have its rules of these purposes. Returns how they differ now.
@@ -154,15 +138,13 @@ impl<'a, 'h> Batch<'a, 'h> {
         Ok(())
     }
 
-    /// Plans to remove all of an owner's rules of these purposes. The batch can then serve no other
-    /// attachment's forwarding.
+    /// Plans to remove all of an owner's rules of these purposes.
     pub(crate) fn release(&mut self, removed: &RemovedOwner, purposes: &[Purpose]) -> Result<()> {
         let (owner, key) = (&removed.owner, &removed.owner.key);
         let recorded = removed.record.map(|record| (record, record.spec()));
         for &purpose in purposes {
             let rules = match purpose {
                 Purpose::Forward => {
-                    self.plan.focus_on(owner, removed.expected)?;
                     if let Some(id) = &owner.id {
                         self.spare_successors(key, &id.network)?;
                     }
@@ -183,6 +165,8 @@ impl<'a, 'h> Batch<'a, 'h> {
         let claimed = || removed.record.into_iter().flat_map(Record::host_ports);
         if Flag::StaleFlows.is_set(key) {
             self.plan.rerouted.extend(claimed());
+        } else if let Some((_, spec)) = recorded.filter(|(record, _)| !record.is_partial) {
+            self.flows.note_former_routes(&spec);
         }
         self.contest.withdraw(key);
         self.vacated.extend(claimed());

@@ -22,6 +22,8 @@ const FLUSH_LIMIT: usize = 24;
 pub struct StaleFlows {
     /// Each port, and where its flows may go on leading.
     ports: HashMap<HostPort, Option<SocketAddr>>,
+    /// Where a port has led, if that is known. Once it leads nowhere, only those flows are stale.
+    former: HashMap<HostPort, IpAddr>,
     /// Addresses that have sent unmasqueraded for a while, with the subnets where that is right.
     exposed: HashMap<IpAddr, Vec<IpNetwork>>,
     /// Whether some flows may be right already, and must be spared.
@@ -95,6 +97,11 @@ impl StaleFlows {
         }
     }
 
+    /// Call when an attachment's ports go, if its earlier calls have left no stale flows.
+    pub fn note_former_routes(&mut self, spec: &Spec) {
+        (self.former).extend(spec.port_routes().map(|(port, to)| (port, to.ip())));
+    }
+
     /// Call when masquerading comes back for a container that has been running without.
     pub fn expect_from(&mut self, spec: &Spec) {
         for address in spec.container_networks() {
@@ -140,8 +147,14 @@ impl StaleFlows {
     /// The quick way. Returns false if the flows have to be listed after all.
     fn flush(&self, socket: &Socket, family: Family, local: &Local) -> kernel::Result<bool> {
         let mut filters = Vec::new();
-        for port in self.ports.keys().filter(|port| port.family() == family) {
-            if !port.is_wildcard() {
+        for (port, wanted) in self
+            .ports
+            .iter()
+            .filter(|(port, _)| port.family() == family)
+        {
+            if let (None, Some(&former)) = (wanted, self.former.get(port)) {
+                filters.push((End::LedTo(former), port.port));
+            } else if !port.is_wildcard() {
                 filters.push((End::To(port.address), port.port));
             } else if let Some(ends) = local.ends() {
                 filters.extend(ends.take(FLUSH_LIMIT + 1).map(|end| (end, port.port)));

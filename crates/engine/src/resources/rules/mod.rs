@@ -66,12 +66,12 @@ pub(crate) fn compare(
 ) -> Result<Vec<Difference>> {
     let mut flows = StaleFlows::default();
     let mut batch = Batch::new(host, host.netfilter()?.plan(), &mut flows, Access::Read);
-    batch.serve_only(subject, purposes)?;
+
     batch.want(subject, purposes)
 }
 
 /// Whether [`change`] would have nothing to do. This takes no lock.
-pub(crate) fn is_idle(host: &Host, draw_up: impl FnOnce(&mut Batch) -> Result<()>) -> Result<bool> {
+pub fn is_idle(host: &Host, draw_up: impl FnOnce(&mut Batch) -> Result<()>) -> Result<bool> {
     let mut flows = StaleFlows::default();
     let mut batch = Batch::new(host, host.netfilter()?.plan(), &mut flows, Access::Read);
     draw_up(&mut batch)?;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use cni::Key;
 use model::Part;
-use netfilter::{Expected, Forwarding, Owner, Purpose};
+use netfilter::{Forwarding, Owner, Purpose};
 
 use super::{StaleFlows, change, is_idle, owner, zone};
 use crate::attachment::Attachment;
@@ -24,17 +24,10 @@ pub(crate) fn of_parts(
     purposes.sort_unstable();
     let mut owner = owner(record);
     owner.addresses.extend(addresses);
-    // Without a journal, it may be the reference's.
-    let may_be_forwarded = record.has(Part::Forwarding) || !attachment.has_journal();
     let removed = RemovedOwner {
         owner,
         record: Some(record),
         forwarding,
-        expected: if may_be_forwarded {
-            Expected::Rules
-        } else {
-            Expected::Nothing
-        },
     };
     let is_recorded = parts.iter().any(|&part| record.has(part));
     if is_recorded || !is_idle(host, |batch| batch.release(&removed, &purposes))? {
@@ -54,7 +47,6 @@ pub(crate) fn of_key(host: &Host, key: &Key) -> Result<()> {
         },
         record: None,
         forwarding: None,
-        expected: Expected::Rules,
     };
     if is_idle(host, |batch| batch.release(&removed, &Purpose::ALL))? {
         return Ok(());

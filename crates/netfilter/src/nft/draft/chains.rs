@@ -91,7 +91,6 @@ impl Draft<'_> {
             let head = ChainHead {
                 hook: chain.hook,
                 drops_by_default: false,
-                handle: UNSENT,
                 uses: 0,
             };
             self.heads.insert((table, name.clone()), Some(head));

@@ -53,9 +53,13 @@ impl<'a> Draft<'a> {
         Ok(was_active)
     }
 
-    pub fn commit(mut self) -> Result<Vec<Echo>> {
+    /// Adds to the batch what follows from the rest of it. Only [`Draft::commit`] may come after.
+    pub fn finish(&mut self) -> Result<()> {
         self.write_gates()?;
-        self.delete_unused_chains()?;
+        self.delete_unused_chains()
+    }
+
+    pub fn commit(self) -> Result<Vec<Echo>> {
         match self.client.0 {
             Some(socket) if !self.batch.is_empty() => self.batch.commit(socket),
             _ => Ok(Vec::new()),
