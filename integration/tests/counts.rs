@@ -147,11 +147,10 @@ fn the_elements_of_many_ports_are_read_several_to_a_send() {
 
 /// Asserts that no plugin does more for any verb once `crowd` has filled the host.
 #[track_caller]
-fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {
-    let host = need!(warm_host());
-    let alone = life_of(&host, "alone", Style::Raw);
-    crowd(&host);
-    let crowded = life_of(&host, "crowded", Style::Raw);
+fn assert_adds_no_work(host: &Host, crowd: impl FnOnce()) {
+    let alone = life_of(host, "alone", Style::Raw);
+    crowd();
+    let crowded = life_of(host, "crowded", Style::Raw);
 
     let work = |Step { trace, .. }: &Step| {
         // How often the same request is made depends on how soon the kernel is ready.
@@ -183,7 +182,8 @@ fn assert_adds_no_work(crowd: impl FnOnce(&Host)) {
 
 #[test]
 fn sixty_containers_add_no_file_and_no_request_to_any_call() {
-    assert_adds_no_work(|host| {
+    let host = need!(warm_host());
+    assert_adds_no_work(&host, || {
         for port in 9001..9060 {
             host.launch(publishing(&format!("on{port}"), port));
         }
@@ -193,12 +193,40 @@ fn sixty_containers_add_no_file_and_no_request_to_any_call() {
 #[test]
 fn foreign_rules_add_no_file_and_no_request_to_any_call() {
     let in_chains_of_their_own = "for n in $(seq 100); do echo \":KUBE-SVC-$n -\"; done";
-    assert_adds_no_work(|host| {
+    let host = need!(warm_host());
+    // Any other program's change has the next calls renew the index of rules.
+    host.sh("exec iptables -t nat -N OTHER");
+    assert_adds_no_work(&host, || {
         host.add_foreign_nat_rules(1000);
         host.sh(&format!(
             "(echo '*nat'; {in_chains_of_their_own}; echo COMMIT) | iptables-restore --noflush"
         ));
     });
+}
+
+#[test]
+fn a_lease_that_another_program_makes_or_removes_has_no_journal_read() {
+    let host = need!(warm_host());
+    let lease = "/run/cni/nomad/172.26.70.1";
+    let make = format!("printf 'theirs\\r\\neth0' > {lease}");
+    let changes = [format!("{make}; rm {lease}"), make, format!("rm {lease}")];
+    let journals_read = |id: &str| {
+        let life = life_of(&host, id, Style::Symbolic);
+        let opened = life
+            .iter()
+            .flat_map(|step| step.trace.calls_to(&["open", "openat"]));
+        let journals =
+            opened.filter_map(|call| call.split('"').find(|part| part.ends_with(".jsonl")));
+        BTreeSet::from_iter(journals).len()
+    };
+    for (number, change) in changes.iter().enumerate() {
+        host.sh(change);
+        assert_eq!(journals_read(&format!("web{number}")), 1, "{change}");
+    }
+    // The loss of one of ours is still noticed.
+    host.sh("rm /run/cni/nomad/172.26.64.2");
+    assert_eq!(journals_read("last"), 2);
+    assert_eq!(host.read("/run/cni/nomad/172.26.64.2"), "first\r\neth0");
 }
 
 /// Nomad's CHECK may repair, so it must first find that there is nothing to do.

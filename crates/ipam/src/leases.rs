@@ -11,6 +11,7 @@ use std::time::SystemTime;
 
 use cni::AttachmentId;
 use journal::if_present;
+use serde::{Deserialize, Serialize};
 use xattr::FileExt;
 
 /// Holds [`LeaseDirectory::note`], where the file system allows it.
@@ -202,6 +203,18 @@ impl LeaseDirectory {
     }
 }
 
+/// It changes whenever anyone adds or removes a lease.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revision {
+    /// As [`LeaseDirectory::identity`] has it.
+    pub identity: (u64, u64),
+    changed: (i64, i64),
+}
+
+fn changed_at(file: &fs::Metadata) -> (i64, i64) {
+    (file.ctime(), file.ctime_nsec())
+}
+
 /// One network's leases, for writing. Nothing here is synced: the journal is what lasts.
 pub struct LockedDirectory {
     directory: LeaseDirectory,
@@ -217,16 +230,18 @@ impl Deref for LockedDirectory {
 }
 
 impl LockedDirectory {
-    /// A text that changes whenever anyone adds or removes a lease.
-    pub fn revision(&self) -> Result<String> {
+    pub fn revision(&self) -> Result<Revision> {
         let directory = attempt("look at", &self.path, Path::metadata)?;
-        Ok(format!(
-            "{}:{}:{}.{}",
-            directory.dev(),
-            directory.ino(),
-            directory.ctime(),
-            directory.ctime_nsec()
-        ))
+        Ok(Revision {
+            identity: (directory.dev(), directory.ino()),
+            changed: changed_at(&directory),
+        })
+    }
+
+    /// Whether a lease may have been written after the directory had this revision.
+    pub fn may_be_newer(&self, address: IpAddr, revision: Revision) -> bool {
+        let file = self.file(address).metadata().ok();
+        file.is_none_or(|file| changed_at(&file) >= revision.changed)
     }
 
     /// Writes a lease, in place of any that is there.

@@ -7,6 +7,6 @@ mod request;
 mod resolv_conf;
 
 pub use allocator::{Availability, Choice, Wish};
-pub use leases::{Error, Lease, LeaseDirectory, LockedDirectory};
+pub use leases::{Error, Lease, LeaseDirectory, LockedDirectory, Revision};
 pub use range::{Range, RangeSet};
 pub use request::{Request, lease_directory};

@@ -2,17 +2,18 @@
 //!
 //! Lease files may be on tmpfs, torn by a power cut, or written by the reference plugin. A survey
 //! squares them with the journals and the kernel, and indexes them by holder in `/run`. It is repeated
-//! only when the directory has changed behind our back, so the usual call reads no other
+//! only when a change behind our back may concern a journal, so the usual call reads no other
 //! attachment's files.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
 use cni::{AttachmentId, Key};
-use ipam::{Lease, LeaseDirectory, LockedDirectory};
+use ipam::{Lease, LeaseDirectory, LockedDirectory, Revision};
 use model::{Liveness, Origin, Record};
+use serde::{Deserialize, Serialize};
 
 use super::index::Index;
 use super::{Former, Links, holder_of};
@@ -20,13 +21,23 @@ use crate::attachment::{liveness, phase, tags, unmanaged};
 use crate::host::{notes, store};
 use crate::{Error, Host, Result};
 
-/// The directory's revision when the index last agreed with it.
+/// The last [`Agreement`].
 const REVISION: &str = "revision";
+/// The leases that no journal claims.
+const FOREIGN: &str = "foreign";
 /// The path of the lease directory.
 const DIRECTORY: &str = "directory";
 const INDEX: &str = "leases";
 /// Addresses that a link has with neither a lease nor a tag on the host.
 const UNLEASED: &str = "unleased";
+
+/// The directory when the index agreed with it.
+#[derive(Serialize, Deserialize)]
+struct Agreement {
+    boot_id: String,
+    revision: Revision,
+    leases: usize,
+}
 
 pub(crate) struct Pool<'h> {
     host: &'h Host,
@@ -35,6 +46,8 @@ pub(crate) struct Pool<'h> {
     /// Why the survey could not restore every lease. Leases can then be freed, but none granted.
     shortfall: Option<Error>,
     is_changing: bool,
+    /// How many leases there are.
+    count: usize,
 }
 
 impl<'h> Pool<'h> {
@@ -45,24 +58,75 @@ impl<'h> Pool<'h> {
             index: Index::new(notes::run_path(host, INDEX, directory)),
             shortfall: None,
             is_changing: false,
+            count: 0,
         };
-        if pool.index.read(REVISION)? != pool.revision()? {
+        let last = serde_json::from_str::<Agreement>(&pool.index.read(REVISION)?).ok();
+        let is_indexed = match last.filter(|last| last.boot_id == host.here.boot_id) {
+            Some(last) => pool.catch_up(&last)?,
+            None => false,
+        };
+        if !is_indexed {
             pool.survey()?;
         }
         Ok(pool)
     }
 
+    /// Indexes the leases that other programs have made or removed for their own containers. Returns
+    /// false if anything else has changed.
+    fn catch_up(&mut self, last: &Agreement) -> Result<bool> {
+        let revision = self.leases.revision()?;
+        self.count = last.leases;
+        if revision == last.revision || revision.identity != last.revision.identity {
+            return Ok(revision == last.revision);
+        }
+        let (present, mut new) = (self.leases.addresses()?, HashMap::new());
+        for &address in &present {
+            if self.leases.may_be_newer(address, last.revision) {
+                let Some(holder) = self.leases.lease(address)?.and_then(|lease| lease.holder)
+                else {
+                    return Ok(false);
+                };
+                if !self.listed(&holder.key())?.contains(&address) {
+                    new.insert(address, holder.key());
+                }
+            }
+        }
+        let stays = |one: &IpAddr| present.binary_search(one).is_ok() && !new.contains_key(one);
+        let (mut foreign, gone): (Vec<_>, Vec<_>) =
+            self.listed(FOREIGN)?.into_iter().partition(stays);
+        if present.len() + gone.len() != last.leases + new.len() {
+            return Ok(false);
+        }
+        self.begin();
+        for (&address, key) in &new {
+            self.set_list(key, &[self.listed(key)?, vec![address]].concat());
+        }
+        foreign.extend(new.keys());
+        self.set_list(FOREIGN, &foreign);
+        // A lease can be removed from under a running container.
+        let mut unleased = BTreeSet::from_iter(self.listed(UNLEASED)?);
+        unleased.extend(gone);
+        self.set_list(UNLEASED, &Vec::from_iter(unleased));
+        self.count = present.len();
+        self.close().map(|()| true)
+    }
+
+    /// Call for the leases that we take over or free.
+    fn no_longer_foreign(&self, addresses: &[IpAddr]) -> Result<()> {
+        let mut foreign = self.listed(FOREIGN)?;
+        if foreign
+            .extract_if(.., |one| addresses.contains(one))
+            .count()
+            > 0
+        {
+            self.set_list(FOREIGN, &foreign);
+        }
+        Ok(())
+    }
+
     pub fn open_existing(host: &'h Host, directory: &Path) -> Result<Option<Self>> {
         let exists = LeaseDirectory::new(directory).exists();
         exists.then(|| Self::open(host, directory)).transpose()
-    }
-
-    fn revision(&self) -> Result<String> {
-        Ok(format!(
-            "{} {}",
-            self.host.here.boot_id,
-            self.leases.revision()?
-        ))
     }
 
     /// Call before any change to a lease or to a journal's claim on one. Unless [`Pool::close`]
@@ -75,7 +139,12 @@ impl<'h> Pool<'h> {
 
     pub fn close(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_changing) && self.shortfall.is_none() {
-            self.index.write(REVISION, Some(&self.revision()?));
+            let agreement = serde_json::to_string(&Agreement {
+                boot_id: self.host.here.boot_id.clone(),
+                revision: self.leases.revision()?,
+                leases: self.count,
+            });
+            self.index.write(REVISION, agreement.ok().as_deref());
         }
         Ok(())
     }
@@ -171,6 +240,7 @@ impl<'h> Pool<'h> {
         let note = origin.to_string();
         for &address in addresses {
             let lease = self.leases.lease(address)?;
+            self.count += usize::from(lease.is_none());
             let is_exact = lease.is_some_and(|lease| lease.holder.as_ref() == Some(id));
             // A note from an earlier boot would make the lease look dead.
             if !is_exact || self.leases.note(address).is_some_and(|old| old != note) {
@@ -181,7 +251,7 @@ impl<'h> Pool<'h> {
             }
         }
         self.set_list(&id.key(), &held);
-        Ok(())
+        self.no_longer_foreign(addresses)
     }
 
     /// Frees all of `id`'s leases but `kept`, and any garbled one that it has had.
@@ -204,6 +274,8 @@ impl<'h> Pool<'h> {
             return Ok(());
         }
         self.begin();
+        self.no_longer_foreign(&freed)?;
+        self.count = self.count.saturating_sub(freed.len());
         freed
             .into_iter()
             .try_for_each(|address| self.leases.remove(address))?;
@@ -226,10 +298,21 @@ impl<'h> Pool<'h> {
         let unmanaged = unmanaged::unmanaged_addresses(self.host)?.unwrap_or_default();
         let mut in_use: HashSet<_> = unmanaged.into_keys().collect();
         in_use.extend(self.unlisted_addresses(None)?);
-        self.shortfall = self.restore(&in_use).err();
+        let claimed;
+        (claimed, self.shortfall) = match self.restore(&in_use) {
+            Ok(claimed) => (claimed, None),
+            Err(error) => (HashSet::new(), Some(error)),
+        };
 
         let mut holdings: HashMap<_, Vec<_>> = HashMap::new();
-        for Lease { address, holder } in self.leases.leases()? {
+        let leases = self.leases.leases()?;
+        self.count = leases.len();
+        let foreign = leases
+            .iter()
+            .map(|lease| lease.address)
+            .filter(|one| !claimed.contains(one));
+        self.set_list(FOREIGN, &Vec::from_iter(foreign));
+        for Lease { address, holder } in leases {
             if let Some(holder) = holder {
                 holdings.entry(holder.key()).or_default().push(address);
                 in_use.remove(&address);
@@ -244,7 +327,8 @@ impl<'h> Pool<'h> {
     }
 
     /// Gives each journal's addresses their leases, and removes the garbled leases that no link needs.
-    fn restore(&self, in_use: &HashSet<IpAddr>) -> Result<()> {
+    /// Returns the journals' addresses.
+    fn restore(&self, in_use: &HashSet<IpAddr>) -> Result<HashSet<IpAddr>> {
         let (host, network) = (self.host, self.leases.network());
         let records = store::records_of(host, network)?;
         let tagged: HashSet<_> = host
@@ -296,8 +380,9 @@ impl<'h> Pool<'h> {
                 self.leases.remove(address)?;
             }
         }
+        let claimed = winners.into_keys().collect();
         host.surveyed.replace(Some(records));
-        Ok(())
+        Ok(claimed)
     }
 
     /// Whether the lease on `address` is not `record`'s, and may become so.
