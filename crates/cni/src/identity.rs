@@ -1,4 +1,5 @@
-use std::fmt::{self, Write};
+use std::cell::RefCell;
+use std::fmt;
 use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
@@ -11,13 +12,9 @@ pub(crate) const CONTAINER_ID_LIMIT: usize = 1024;
 /// The first `digits` of the SHA-512 of `text` in hex, which is how the reference plugins make
 /// names.
 pub fn digest(text: impl AsRef<[u8]>, digits: usize) -> String {
-    let mut hex = String::new();
-    for byte in Sha512::digest(text).iter().take(digits.div_ceil(2)) {
-        // Writing to a string cannot fail.
-        let _ = write!(hex, "{byte:02x}");
-    }
-    hex.truncate(digits);
-    hex
+    let nibbles = (Sha512::digest(text).into_iter()).flat_map(|byte| [byte >> 4, byte & 0xf]);
+    let hex = nibbles.filter_map(|nibble| char::from_digit(nibble.into(), 16));
+    hex.take(digits).collect()
 }
 
 /// Whether `text` is a container ID or network name as the specification has them.
@@ -95,6 +92,18 @@ impl AttachmentId {
     }
 
     pub fn key(&self) -> Key {
+        thread_local! {
+            /// A call asks for the same one dozens of times.
+            static LAST: RefCell<Option<(AttachmentId, Key)>> = const { RefCell::new(None) };
+        }
+        LAST.with_borrow_mut(|last| {
+            last.take_if(|(id, _)| id != self);
+            let (_, key) = last.get_or_insert_with(|| (self.clone(), self.digested()));
+            key.clone()
+        })
+    }
+
+    fn digested(&self) -> Key {
         let Self {
             network,
             container,

@@ -22,7 +22,7 @@ pub mod attachment;
 pub mod error;
 pub mod host;
 
-pub use attachment::liveness::{is_abandoned, is_forsaken, namespace_of};
+pub use attachment::liveness::{is_abandoned_among, is_forsaken, namespace_of};
 pub use attachment::unmanaged::unmanaged_addresses;
 pub use chain::{Builtins, List};
 pub use error::{Error, Result};

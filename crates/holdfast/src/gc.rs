@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use cni::{Key, LinkName};
 use engine::{Host, Leftover, Links};
 use ipam::LeaseDirectory;
+use kernel::Occupants;
 use model::{GcScope, Liveness, Wiring};
 
 use crate::cli::Gc;
@@ -129,9 +130,9 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     let host = crate::open_host()?;
     let inventory = Inventory::take(&host)?.with_warnings();
     let mut doomed = traces(&host, &inventory)?;
-    let mut abandoned = BTreeSet::new();
+    let (mut abandoned, occupants) = (BTreeSet::new(), Occupants::default());
     for record in inventory.records().filter(|_| options.abandoned) {
-        if engine::is_abandoned(&host, record)? {
+        if engine::is_abandoned_among(&host, record, &occupants)? {
             abandoned.insert(record.id.key());
         }
     }

@@ -1,5 +1,6 @@
 //! The attachments in the journal, and what has become of their containers.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::fmt;
 use std::path::Path;
@@ -62,6 +63,8 @@ pub struct Attachment {
     pub new_sandbox: Option<String>,
     /// The host ports that it waits for.
     pub waits: Waits,
+    /// Whether its last examination found no difference.
+    pub has_passed: Cell<bool>,
 }
 
 impl Attachment {
@@ -90,6 +93,7 @@ impl Attachment {
             record,
             standing,
             new_sandbox: None,
+            has_passed: Cell::new(false),
         };
         if !entry.is_being_deleted
             && let Some(allocation) = attachment.lost_allocation()
@@ -132,6 +136,7 @@ impl Attachment {
         }
         let differences = ops::examine(host, self.id(), depth);
         let is_sound = differences.as_ref().is_ok_and(Vec::is_empty);
+        self.has_passed.set(is_sound);
         if !is_sound && self.has_been_disturbed(host)? {
             return Ok(None);
         }

@@ -90,12 +90,14 @@ pub fn run() -> Result<()> {
 /// `last_look` is when `watch` last looked at every attachment, in Unix seconds.
 pub fn text(host: &Host, last_look: Option<u64>) -> Result<String> {
     let inventory = Inventory::take(host)?;
+    // First, so that only the attachments with a difference are examined twice.
+    let findings = of_findings(host, &inventory);
     let mut metrics = of_attachments(host, &inventory);
     metrics.extend(of_ranges(host, &inventory)?);
     metrics.push(of_dhcp(host)?);
     metrics.extend(of_events(host)?);
     metrics.extend(of_counters(host)?);
-    metrics.push(of_findings(host, &inventory));
+    metrics.push(findings);
     metrics.extend(of_conntrack()?);
     let looked = Metric::gauge(
         "watch_last_look_timestamp_seconds",
@@ -190,10 +192,13 @@ fn of_attachments(host: &Host, inventory: &Inventory) -> Vec<Metric> {
             displaced.at(&[("network", network)]),
         );
         if attachment.standing.should_work() {
-            // One that cannot even be examined is not known to work.
-            let found = attachment.faults(host, Depth::Own).map_err(output::warn);
-            *drifted +=
-                u128::from(!found.is_ok_and(|found| found.is_none_or(|found| found.is_empty())));
+            if !attachment.has_passed.get() {
+                // One that cannot even be examined is not known to work.
+                let found = attachment.faults(host, Depth::Own).map_err(output::warn);
+                *drifted += u128::from(
+                    !found.is_ok_and(|found| found.is_none_or(|found| found.is_empty())),
+                );
+            }
             *displaced += Summary::of(attachment)
                 .ports
                 .iter()

@@ -36,6 +36,7 @@ pub use listener::{Listener, Process, Transport};
 pub use mac::Mac;
 pub use mounts::MountNamespace;
 pub use namespace::{Namespace, NamespaceLock, RouteSocket};
+pub use occupants::Occupants;
 pub use packet::PacketSocket;
 pub use qdisc::{Redirect, RootQueue, TokenBucket};
 pub use rejection::Rejection;

@@ -1,5 +1,6 @@
 //! Who is in a network namespace, and finding one that no known path leads to.
 
+use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
@@ -47,6 +48,25 @@ fn first_among(
     Ok(None)
 }
 
+type Identity = (u64, u64);
+
+/// The namespaces that have a process. It reads every process, once, when it is first asked.
+#[derive(Default)]
+pub struct Occupants(OnceCell<Option<HashSet<Identity>>>);
+
+/// Each namespace has its own such file. Unlike `ns/net`, it needs no right to trace the process.
+fn current() -> Option<Identity> {
+    identity(fs::metadata("/proc/thread-self/net/dev"))
+}
+
+/// `None` if no container's process is in sight, and some may be out of it, as from a pod.
+fn inhabited() -> Result<Option<HashSet<Identity>>> {
+    let found = of_processes("net/dev")?.filter_map(|path| identity(fs::metadata(path)));
+    let (found, home) = (HashSet::from_iter(found), current());
+    let sees_containers = found.iter().any(|&one| Some(one) != home);
+    Ok((sees_containers || machine::sees_every_process()).then_some(found))
+}
+
 impl Namespace {
     /// Looks among those that are mounted or have a process in sight. This opens them all.
     pub fn find(is_it: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
@@ -83,19 +103,19 @@ impl Namespace {
         first_among(of_processes("ns/net")?, is_it)
     }
 
-    /// False only if it has none, and we would see one: from a pod, the host's may all be out of sight.
-    pub fn may_have_process(&self) -> Result<bool> {
-        // Each namespace has its own such file. Unlike `ns/net`, it needs no right to trace the process.
-        let current = || Ok::<_, Error>(identity(fs::metadata("/proc/thread-self/net/dev")));
-        let (ours, home) = (self.enter(current)?, current()?);
-        let mut sees_containers = machine::sees_every_process();
-        for found in of_processes("net/dev")?.map(|path| identity(fs::metadata(path))) {
-            if found == ours {
-                return Ok(true);
+    /// False only if it has none, and we would see one.
+    pub fn may_have_process(&self, occupants: &Occupants) -> Result<bool> {
+        let inhabited = match occupants.0.get() {
+            Some(known) => known,
+            None => {
+                let found = inhabited()?;
+                occupants.0.get_or_init(|| found)
             }
-            sees_containers |= found.is_some() && found != home;
-        }
-        Ok(!sees_containers)
+        };
+        let own = self.enter(|| Ok::<_, Error>(current()))?;
+        Ok(inhabited
+            .as_ref()
+            .is_none_or(|all| own.is_none_or(|own| all.contains(&own))))
     }
 
     /// One of the tables under its `/proc/net`. Empty if the kernel has no such table.

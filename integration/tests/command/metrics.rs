@@ -303,7 +303,9 @@ fn promtool_accepts_the_metrics_and_they_are_those_of_the_rules_and_the_docs() {
         names.map(String::from).collect()
     };
     let named_by = |file| names_in(&fs::read_to_string(workspace().join(file)).unwrap());
-    let samples = metrics.lines().filter(|line| !line.starts_with('#'));
+    // This host has no DHCP lease. The suite `dhcp` reads that metric's samples.
+    let is_of_dhcp = |line: &str| line == "# TYPE holdfast_dhcp_leases gauge";
+    let samples = (metrics.lines()).filter(|line| !line.starts_with('#') || is_of_dhcp(line));
     let printed = names_in(&Vec::from_iter(samples).join("\n"));
     assert!(!named_by(RULES).is_empty());
     assert_eq!(&named_by(RULES) - &printed, BTreeSet::new(), "{metrics}");

@@ -69,7 +69,10 @@ impl Servers {
         let is_on_it = |one: &Listener| port.is_none_or(|port| one.address.port() == port);
         match listeners {
             Some(listeners) => Ok(listeners.iter().any(is_on_it)),
-            None => Ok(self.namespace.has_socket()? || self.namespace.may_have_process()?),
+            None => Ok(self.namespace.has_socket()?
+                || self
+                    .namespace
+                    .may_have_process(&kernel::Occupants::default())?),
         }
     }
 }

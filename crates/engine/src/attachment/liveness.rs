@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use cni::Key;
-use kernel::Namespace;
+use kernel::{Namespace, Occupants};
 use model::{Evidence, Liveness, Origin, Record};
 use netfilter::OwnerMarker;
 
@@ -74,10 +74,15 @@ fn judge(host: &Host, key: &Key, origin: &Origin, record: Option<&Record>) -> Re
 
 /// Whether nothing runs in an attachment's namespace. One that is out of reach may be in use.
 pub fn is_abandoned(host: &Host, record: &Record) -> Result<bool> {
+    is_abandoned_among(host, record, &Occupants::default())
+}
+
+/// The same, for a caller that asks about many.
+pub fn is_abandoned_among(host: &Host, record: &Record, occupants: &Occupants) -> Result<bool> {
     let Some(namespace) = namespace_of(host, record)? else {
         return Ok(false);
     };
-    Ok(!namespace.has_socket()? && !namespace.may_have_process()?)
+    Ok(!namespace.has_socket()? && !namespace.may_have_process(occupants)?)
 }
 
 /// Whether a claim that waits is passed over. One that has only just been made may be about to start.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use engine::Host;
+use kernel::Occupants;
 use model::Difference;
 
 use super::{Finding, Severity};
@@ -11,12 +12,12 @@ use crate::inventory::{Attachment, Inventory, Standing};
 use crate::output::count;
 
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
+    let (mut findings, occupants) = (Vec::new(), Occupants::default());
     for attachment in &inventory.attachments {
         let patient = Patient::new(inventory, attachment);
         if attachment.standing.should_work() {
             findings.extend(patient.displaced());
-            if engine::is_abandoned(host, &attachment.record)? {
+            if engine::is_abandoned_among(host, &attachment.record, &occupants)? {
                 findings.push(patient.deserted());
             }
         } else if attachment.standing == Standing::Deleting && !ops::is_busy(host, attachment.id())?

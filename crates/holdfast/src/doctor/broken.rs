@@ -1,6 +1,7 @@
 //! Running containers that differ from their journals. Those that one thing has broken are one finding.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
 
 use engine::{Depth, Host};
 use model::{Difference, LinkId, Part, Problem, Resource, summarise};
@@ -32,12 +33,13 @@ enum Cause {
 }
 
 impl Cause {
-    fn of(attachment: &Attachment, found: &[Difference], inventory: &Inventory) -> Self {
+    fn of(attachment: &Attachment, found: &[Difference], twice: &HashSet<IpAddr>) -> Self {
         if attachment.new_sandbox.is_some() {
             return Self::PauseRestarted;
         }
         let cut_off = (attachment.standing == Standing::CutOff).then_some(Self::InterfaceGone);
-        let twice = shares_an_address(attachment, inventory).then_some(Self::AddressTwice);
+        let is_shared = (attachment.record.addresses().iter()).any(|one| twice.contains(one));
+        let twice = is_shared.then_some(Self::AddressTwice);
         let causes = found.iter().map(Self::shown_by).chain(cut_off).chain(twice);
         causes.min().unwrap_or(Self::Unknown)
     }
@@ -90,24 +92,32 @@ impl Cause {
     }
 }
 
-fn shares_an_address(attachment: &Attachment, inventory: &Inventory) -> bool {
-    let own = attachment.record.addresses();
-    let mut others =
-        (inventory.running()).filter(|one| one.id().network != attachment.id().network);
-    others.any(|one| one.record.addresses().iter().any(|it| own.contains(it)))
+/// The addresses that running containers have on more than one network.
+fn addresses_used_twice(inventory: &Inventory) -> HashSet<IpAddr> {
+    let (mut networks, mut twice) = (HashMap::new(), HashSet::new());
+    for attachment in inventory.running() {
+        let network = &attachment.id().network;
+        for address in attachment.record.addresses() {
+            if *networks.entry(address).or_insert(network) != network {
+                twice.insert(address);
+            }
+        }
+    }
+    twice
 }
 
 #[derive(Default)]
 struct Victims<'a> {
     attachments: Vec<&'a Attachment>,
     details: Vec<String>,
+    seen: HashSet<String>,
     /// Whether any has changes inside, which a repair by name would undo.
     have_changes: bool,
 }
 
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
     let mut by_cause: BTreeMap<_, Victims> = BTreeMap::new();
-    let mut all_changes = Vec::new();
+    let (mut all_changes, twice) = (Vec::new(), addresses_used_twice(inventory));
     for (place, attachment) in inventory.running().enumerate() {
         let mut found = attachment
             .examine(host, Depth::Delegates)
@@ -128,7 +138,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
         let (cause, details) = match found {
             Ok(found) if found.is_empty() => continue,
             Ok(found) => (
-                Cause::of(attachment, &found, inventory),
+                Cause::of(attachment, &found, &twice),
                 found.iter().map(ToString::to_string).collect(),
             ),
             Err(error) => (Cause::Unknown, vec![format!("{error:#}")]),
@@ -138,7 +148,7 @@ pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
         victims.attachments.push(attachment);
         victims.have_changes |= !changes.is_empty();
         for detail in details {
-            if !victims.details.contains(&detail) {
+            if victims.seen.insert(detail.clone()) {
                 victims.details.push(detail);
             }
         }
