@@ -1,5 +1,9 @@
 //! What `holdfast adopt` takes, and what it leaves alone.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::thread;
+
 use holdfast_integration::*;
 use serde_json::json;
 
@@ -180,12 +184,45 @@ fn watch_adopts_when_it_starts_but_only_if_the_plugins_are_ours() {
     host.install_ours();
     host.sh("rm /run/watch.log");
     let _watch = Watch::start(&host);
-    assert_says(&host.read("/run/watch.log"), &["adopted net/web/eth0"]);
+    wait_until("watch to adopt it", || {
+        host.read("/run/watch.log").contains("adopted net/web/eth0")
+    });
     host.flush_firewall();
     wait_until("the flush to be mended", || {
         host.check_only(&web.attachment).is_ok()
     });
     host.assert_works(&web);
+}
+
+#[test]
+fn watch_heals_while_it_is_still_adopting() {
+    let host = need!(reference_host());
+    let theirs = host.launch_cached(on_port(&network(), "web", 8080));
+    host.install_ours();
+    let other = Network::bridged("other", &["10.2.0.0/24"]);
+    let ours = host.launch(on_port(&other, "ours", 9090));
+    // Adoption waits for this call, which waits for the leases.
+    let leases = host
+        .enter(|| File::open("/var/lib/cni/networks/net/lock"))
+        .unwrap();
+    leases.lock().unwrap();
+    let inode = format!(":{} ", leases.metadata().unwrap().ino());
+    let is_waiting = |line: &str| line.contains("-> FLOCK") && line.contains(&inode);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| host.attach(theirs.attachment.clone()));
+        wait_until("the call to wait", || {
+            host.read("/proc/locks").lines().any(is_waiting)
+        });
+
+        let _watch = Watch::start(&host);
+        host.sh("exec iptables -t nat -F PREROUTING");
+        wait_until("the rule to be back", || {
+            host.check_only(&ours.attachment).is_ok()
+        });
+
+        assert!(!call.is_finished());
+        leases.unlock().unwrap();
+    });
 }
 
 #[test]

@@ -165,7 +165,10 @@ fn a_client_goes_to_holdfast_through_a_flush_and_back_with_its_tasks_answering()
     cluster.while_tasks_answer(&before, || {
         host.install_ours();
         cluster.machine.start_watch();
-        system.wait_for_log("watch", &["watching 4 attachments"]);
+        system.wait_for_log("watch", &["watching"]);
+        wait_until("all four to be adopted", || {
+            system.log("watch").matches("adopted ").count() == 4
+        });
     });
     cluster.reload_firewall();
     assert_eq!(cluster.tasks(), before);

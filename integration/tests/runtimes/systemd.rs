@@ -50,9 +50,7 @@ fn the_service_follows_its_package(kind: &str, programs: &[Package], install: &s
     inside(&install);
     assert_eq!(service(), "0\n", "the service is optional");
     assert_eq!(
-        inside(&format!(
-            "systemd-analyze verify /usr/lib/systemd/system/holdfast-* 2>&1"
-        )),
+        inside("systemd-analyze verify /usr/lib/systemd/system/holdfast-* 2>&1"),
         ""
     );
     inside(&format!("systemctl start {UNIT} holdfast-dhcp.socket"));

@@ -4,7 +4,7 @@
 //! every attachment costs as much as there are of them. So such looks are
 //! rationed, and only a flush may jump the queue: see [`sentinels`].
 //!
-//! What may take long, or hang, has a thread of its own: foreign plugins, and the metrics.
+//! What may take long, or hang, has a thread of its own: adoption, foreign plugins, and the metrics.
 
 mod delegates;
 mod exporter;
@@ -15,6 +15,7 @@ mod program;
 mod sentinels;
 mod worker;
 
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,8 @@ const SETTLE: Duration = Duration::from_millis(100);
 const REST_FACTOR: u32 = 20;
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(30);
+/// A few containers are adopted in this time, and the first look then knows them all.
+const HEAD_START: Duration = Duration::from_secs(1);
 /// iptables-legacy announces nothing.
 const LEGACY_POLL: Duration = Duration::from_millis(500);
 
@@ -44,7 +47,13 @@ pub fn run(options: &Watch) -> Result<()> {
     // Before the first look, so that no change falls between the two.
     let events = Events::subscribe()?;
     require_shared_locks(&crate::open_host()?)?;
-    crate::adopt::quietly();
+    let (finished, adoption) = mpsc::channel::<()>();
+    worker::spawn("adoption", move || {
+        crate::adopt::quietly();
+        drop(finished);
+    })?;
+    // Either way, the healing begins.
+    let _ = adoption.recv_timeout(HEAD_START);
     // Without the right to read the journal, there is no point in staying.
     let known = ops::entries(&crate::open_host()?)?.len();
     output::warn(format_args!(
