@@ -8,13 +8,19 @@ use crate::support::*;
 
 /// Whether `docs/migration.md` lists this difference. Theirs is on the left.
 fn is_intended(Difference { fact, left, right }: &Difference, is_ptp: bool) -> bool {
+    let is_a_ports = !is_ptp && fact.starts_with("host ") && fact.contains("veth-of-");
     match right.as_deref() {
         Some(_) if left.is_none() && fact.contains("result.interfaces") => fact.ends_with(".mtu"),
         // Their bridge's MAC drifts unless it is a gateway.
         Some("the link's") => fact.ends_with("interfaces[0].mac"),
         // On the host's links, and on both ends of ptp's.
         Some("0") => fact.ends_with("/accept_dad") && (fact.starts_with("host sysctl") || is_ptp),
+        Some("1") if is_a_ports => fact.ends_with("/disable_ipv6"),
         Some("1") => fact.ends_with("eth0/ndisc_notify"),
+        // A bridge's port has no IPv6 of its own.
+        None if is_a_ports => {
+            fact.ends_with(" address link-local") || fact.contains(" route unicast fe80::/64 ")
+        }
         // Their sbr also copies IPv6 routes to the table of an IPv4 address, where none is looked up.
         None => {
             fact.contains(" route ")

@@ -113,6 +113,11 @@ pub(super) fn make(
                      further containers on another",
                     bridge.map_or("", |bridge| &bridge.name)
                 ))),
+                // A port has no use for IPv6 routes of its own, and each change of any link walks them all.
+                Ok(()) if bridge.is_some() => {
+                    Ok(Setting::of_link(Family::V6, name, "disable_ipv6", true)
+                        .apply_if_possible()?)
+                }
                 created => Ok(created?),
             }
         }
