@@ -34,7 +34,10 @@ impl Host {
         for family in ["-4", "-6"] {
             for route in container.ip(&format!("{family} route show table all")) {
                 // The kernel's own come when they will.
-                if route["table"] != "local" && route["dst"] != "fe80::/64" {
+                let is_local = route["table"] == "local"
+                    || route["type"] == "local"
+                    || route["type"] == "multicast";
+                if !is_local && route["dst"] != "fe80::/64" {
                     let keys = ["dst", "gateway", "dev", "table", "prefsrc", "metric"];
                     facts.insert(format!("route {}", picked(&route, &keys)));
                 }

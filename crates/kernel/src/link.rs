@@ -39,6 +39,7 @@ pub struct Link {
     pub up: bool,
     /// Up, with a carrier, and known to the kernel's queues as such.
     pub running: bool,
+    pub has_carrier: bool,
     pub promiscuous: bool,
     pub all_multicast: bool,
     pub queue_length: u32,
@@ -99,6 +100,7 @@ impl Link {
                 .flatten(),
             up: flags.contains(LinkFlags::Up),
             running: flags.contains(LinkFlags::Running),
+            has_carrier: flags.contains(LinkFlags::LowerUp),
             promiscuous: flags.contains(LinkFlags::Promisc),
             all_multicast: flags.contains(LinkFlags::Allmulti),
             queue_length: attributes.number(libc::IFLA_TXQLEN).unwrap_or_default(),

@@ -124,12 +124,14 @@ pub fn assert_has_traffic(host: &Host, web: &Workload) {
             (false, true) => (HOST_V4, 8080),
             (false, false) => (HOST_V6, 8080),
         };
-        host.outside()
-            .assert_reaches((front, port), web.container.name());
-        // Only a socket that is bound to the VRF could ask from there.
+        // Only a socket that is bound to the VRF could ask from there, or answer a datagram.
         if link["master"].is_string() {
+            let answer = host.outside().tcp((front, port)).unwrap();
+            assert_eq!(answer.server, web.container.name());
             continue;
         }
+        host.outside()
+            .assert_reaches((front, port), web.container.name());
         let answer = (web.container).ask_from(address, Protocol::Tcp, host.outside_server(address));
         assert_eq!(answer.unwrap().peer, front, "as the outside saw it");
     }

@@ -15,17 +15,28 @@ for_each_list!(
     the_reference_stops_our_container,
 );
 
+/// Older releases of the reference's vrf lose a link's routes.
+fn for_the_reference(network: &Network) -> Network {
+    if !network.has("vrf") {
+        return network.clone();
+    }
+    let mut ipam = network.plugins()[1]["ipam"].clone();
+    ipam["routes"] = serde_json::json!([]);
+    network.clone().set("vlan", "ipam", ipam)
+}
+
 /// The reference's plugins alone attach it, and are then replaced.
 fn theirs(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing> {
     let mut all = product::PLUGINS.to_vec();
     all.retain(|&name| name != "checkpoint");
     host.install_reference(&all)?;
-    Ok(replaced(host, network))
+    Ok(replaced(host, &for_the_reference(network)))
 }
 
 /// `checkpoint` runs the reference's plugins, which are then replaced.
 fn wrapped(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing> {
     host.install_reference(&LESS_USUAL_PLUGINS)?;
+    let network = &for_the_reference(network);
     Ok(match network.plugins() {
         [_] => replaced(host, network),
         _ => replaced(host, &network.clone().inside_checkpoint()),
@@ -33,10 +44,21 @@ fn wrapped(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing
 }
 
 fn replaced(host: &Host, network: &Network) -> (Workload, Outfit) {
+    // Older releases of the reference's dummy fail if the host has a link of the interface's name.
+    let is_dummy = network.has("dummy");
+    let rename = |from, to| {
+        if is_dummy {
+            host.sh(&format!(
+                "ip link set {from} down; ip link set {from} name {to} up"
+            ));
+        }
+    };
+    rename("eth0", "uplink");
     // A new lease would not be the old one by chance.
     let earlier = host.launch(Attachment::new(network, "earlier"));
     host.del(&earlier.attachment).unwrap();
     let web = host.launch(web_on(network));
+    rename("uplink", "eth0");
     wait_until("addresses to be usable", || {
         host.sh("exec ip -6 address show tentative up").is_empty()
     });

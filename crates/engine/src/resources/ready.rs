@@ -24,7 +24,7 @@ pub(crate) fn await_traffic(site: &Site, attachment: &Attachment) -> Result<()> 
     // A parent's carrier is not ours to wait for, and until it comes no address is tried.
     let is_due = match &outside {
         Some(_) => inside.wanted.up && (is_ours || inside.link.up),
-        None => site.spec.standalone().is_some() && inside.socket.refresh(inside.link)?.running,
+        None => site.spec.standalone().is_some() && settled(inside.socket, inside.link)?.running,
     };
     if !is_due {
         return Ok(());
@@ -43,6 +43,17 @@ pub(crate) fn await_traffic(site: &Site, attachment: &Attachment) -> Result<()> 
         inside.socket.change(inside.link, LinkChange::Mac(mac))?;
     }
     Ok(())
+}
+
+/// The link once it runs, if it has a carrier. Older kernels may take a second to act on that, and a
+/// dormant link never runs.
+fn settled(socket: &RouteSocket, link: &Link) -> Result<Link> {
+    let mut now = link.clone();
+    deadline::poll(Duration::from_millis(1500), || {
+        now = socket.refresh(link)?;
+        Ok::<_, Error>(now.running || !now.has_carrier)
+    })?;
+    Ok(now)
 }
 
 fn unready_veth(site: &Site, outside: &Found, inside: &Found) -> Result<Option<String>> {
@@ -89,7 +100,7 @@ fn unusable_address(
 
 /// For a link that has been down for a moment. The kernel then tries its IPv6 addresses anew.
 pub(super) fn await_addresses(socket: &RouteSocket, link: &Link) -> Result<()> {
-    let link = socket.refresh(link)?;
+    let link = settled(socket, link)?;
     let mut addresses = socket.addresses_on(&link, Family::V6)?;
     addresses.retain(|one| link.running && !interface::is_link_local(one.ip()));
     wait_while(|| unusable_address(socket, &link, addresses.iter().copied()))
