@@ -39,7 +39,7 @@ fn iptables_finds_and_prints_the_references_rules(host: Host) {
     host.assert_clean();
 }
 
-/// Calls find their rules through an index in `/run`, which goes by the number of rules.
+/// Calls find their rules through an index in `/run`, which the reference's changes must outdate.
 #[test]
 fn a_container_that_the_reference_put_in_anothers_place_is_checked_and_removed() {
     let host = need!(Host::new());
@@ -61,12 +61,12 @@ fn a_container_that_the_reference_put_in_anothers_place_is_checked_and_removed()
 fn an_index_that_is_lost_damaged_or_old_changes_no_outcome() {
     let host = need!(Host::new());
     let first = host.launch(Attachment::new(&ipv4(), "first"));
-    let index = "/run/holdfast/forwarding-*.ipv4";
+    let index = "/run/holdfast/rules-*";
     host.sh(&format!("cp {index} /run/old"));
     for (number, damage) in [
         format!("rm {index}"),
-        format!("sed -i '2,$ s/[0-9]/7/' {index}"),
-        format!("sed -i '2,$ d' {index}"),
+        format!("printf 7777 | dd of=$(echo {index}) bs=1 seek=40 conv=notrunc status=none"),
+        format!("truncate -s 40 {index}"),
         format!("cp /run/old {index}"),
     ]
     .iter()

@@ -1,16 +1,21 @@
 //! Who is measured.
 
-use std::fmt;
+use std::path::Path;
+use std::{env, fmt};
 
 use anyhow::Result;
-use holdfast_integration::{Host, Plugins, VarLib};
+use holdfast_integration::{Host, Plugins, VarLib, product};
 
 use crate::netavark;
 use crate::stage::Stage;
 
+const BASELINE: &str = "HOLDFAST_BASELINE";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
     Holdfast,
+    /// Another build of it, in the directory that `HOLDFAST_BASELINE` names.
+    Baseline,
     ReferenceIptables,
     ReferenceNftables,
     Netavark,
@@ -19,6 +24,7 @@ pub enum Contender {
 impl Contender {
     pub fn field(is_alone: bool) -> Result<Vec<Self>> {
         let mut field = vec![Self::Holdfast];
+        field.extend(env::var_os(BASELINE).map(|_| Self::Baseline));
         if !is_alone {
             field.push(Self::ReferenceIptables);
             // A release without that back end ignores the keys that ask for it.
@@ -44,10 +50,15 @@ impl Contender {
         let plugins = match self {
             Self::Holdfast => Plugins::Ours,
             Self::ReferenceIptables | Self::ReferenceNftables => Plugins::Reference,
-            Self::Netavark => Plugins::None,
+            Self::Baseline | Self::Netavark => Plugins::None,
         };
         let options = Host::options().plugins(plugins).var_lib(VarLib::Disk);
         let host = options.start()?;
+        if let (Self::Baseline, Some(directory)) = (self, env::var_os(BASELINE)) {
+            let (directory, mut names) = (Path::new(&directory), product::PLUGINS.to_vec());
+            names.retain(|name| directory.join(name).exists());
+            host.install_plugins(directory, &names);
+        }
         if self == Self::Netavark {
             netavark::install(&host)?;
         }
@@ -59,6 +70,7 @@ impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Holdfast => "Holdfast",
+            Self::Baseline => "Holdfast's baseline",
             Self::ReferenceIptables => "reference (iptables)",
             Self::ReferenceNftables => "reference (nftables)",
             Self::Netavark => "netavark",

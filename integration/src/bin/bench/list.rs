@@ -15,6 +15,12 @@ pub enum List {
     Kind,
     /// What k3s's flannel hands on, for a pod with bandwidth annotations.
     K3s,
+    /// With IPv6 beside IPv4.
+    NomadDualStack,
+    /// With the nftables back end.
+    NomadOnNftables,
+    Bridge,
+    Macvlan,
 }
 
 impl List {
@@ -31,6 +37,18 @@ impl List {
         // kind's own list is of a version that has no CHECK.
         let network = match self {
             Self::Nomad | Self::NomadInCheckpoint => Network::nomad(),
+            Self::NomadDualStack => {
+                let mut ipam = Network::nomad().plugins()[1]["ipam"].clone();
+                ipam["ranges"] = json!([ipam["ranges"][0], [{"subnet": "fd00:a110:c8::/80"}]]);
+                Network::nomad().set("bridge", "ipam", ipam)
+            }
+            Self::NomadOnNftables => return Self::Nomad.network(Contender::ReferenceNftables),
+            Self::Bridge => {
+                let ipam = ipam("/var/lib/cni/networks", "0.0.0.0/0");
+                let bridge = json!({"type": "bridge", "isGateway": true, "ipam": ipam});
+                return Network::new("alone", "1.0.0", [bridge]);
+            }
+            Self::Macvlan => return Network::stacked("lan", "macvlan", 100),
             Self::Kind => {
                 let ipam = ipam("/run/cni-ipam-state", "0.0.0.0/0");
                 let ptp = json!({"type": "ptp", "mtu": 1500, "ipam": ipam});
@@ -49,7 +67,9 @@ impl List {
             }
         };
         match (contender, self) {
-            (Contender::Holdfast, Self::NomadInCheckpoint) => network.inside_checkpoint(),
+            (Contender::Holdfast | Contender::Baseline, Self::NomadInCheckpoint) => {
+                network.inside_checkpoint()
+            }
             (Contender::ReferenceNftables, Self::Nomad | Self::NomadInCheckpoint) => network
                 .set("bridge", "ipMasqBackend", "nftables")
                 .set("portmap", "backend", "nftables"),
@@ -66,6 +86,10 @@ impl fmt::Display for List {
             Self::NomadInCheckpoint => "Nomad's chain inside `checkpoint`",
             Self::Kind => "kind's chain",
             Self::K3s => "k3s's chain",
+            Self::NomadDualStack => "Nomad's chain on dual stack",
+            Self::NomadOnNftables => "Nomad's chain on the nftables back end",
+            Self::Bridge => "bridge alone",
+            Self::Macvlan => "macvlan",
         })
     }
 }

@@ -112,14 +112,17 @@ impl Report {
     }
 
     pub fn markdown(&self) -> String {
+        format!("{}\n\n{}", self.figures(), self.targets.markdown())
+    }
+
+    /// What the manual gets, which has no use for our targets.
+    fn figures(&self) -> String {
         let mut blocks = vec![self.setting.clone()];
         blocks.extend(self.notes.iter().cloned());
         if self.plot.is_some() {
             blocks.push(format!("![The times of ADD, CHECK and DEL]({PLOT})"));
         }
-        blocks.push("### Figures".to_owned());
-        let tables = self.tables.iter().chain([&self.targets]);
-        blocks.extend(tables.map(Table::markdown));
+        blocks.extend(self.tables.iter().map(Table::markdown));
         blocks.join("\n\n")
     }
 
@@ -132,7 +135,7 @@ impl Report {
         let page = fs::read_to_string(directory.join(PAGE))?;
         let (before, rest) = page.split_once(BEGIN).context("no first marker")?;
         let (_, after) = rest.split_once(END).context("no last marker")?;
-        let results = self.markdown();
+        let results = self.figures();
         let page = format!("{before}{BEGIN}\n\n{results}\n\n{END}{after}");
         self.write(directory, page)
     }

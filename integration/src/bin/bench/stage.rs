@@ -117,7 +117,22 @@ impl Stage {
     }
 
     /// Asserts that the guest's first and last ports are closed after DEL, and open otherwise.
+    /// A list without ports must give it an address that its neighbour reaches, and take its link again.
     pub fn assert_effect(&self, verb: Verb, guest: &Guest) {
+        let neighbour = match self.list {
+            List::Bridge => Some(&*self.host),
+            List::Macvlan => Some(self.host.outside()),
+            _ => None,
+        };
+        match (neighbour, verb) {
+            (None, _) => {}
+            (Some(_), Verb::Del) => return assert_eq!(guest.container.link("eth0"), None),
+            (Some(neighbour), _) => {
+                let address = guest.attachment.added().addresses()[0];
+                neighbour.assert_reaches((address, SERVED_PORT), &guest.attachment.id);
+                return;
+            }
+        }
         let mut ends = vec![guest.ports.start, guest.ports.end - 1];
         ends.dedup();
         for port in ends {

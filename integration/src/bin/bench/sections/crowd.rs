@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::verbs::{break_down, compare, tabulate};
 use crate::Run;
 use crate::contender::Contender::Holdfast;
+use crate::list::List;
 use crate::report::{Goal, Measured};
 use crate::rounds::{VERBS, in_turn};
 use crate::samples::grouped;
@@ -16,30 +17,46 @@ pub fn measure(run: &mut Run) -> Result<()> {
 }
 
 fn ours(run: &mut Run) -> Result<()> {
-    let (containers, rules) = (run.options.containers, run.options.rules);
-    let cases = [
-        "an empty host".to_owned(),
-        format!("{} containers", grouped(containers)),
-        format!("{} foreign NAT rules", grouped(rules)),
-    ];
-    let mut stages = [
-        Stage::new(Holdfast)?,
-        Stage::with_residents(Holdfast, containers)?,
-        Stage::new(Holdfast)?,
-    ];
-    stages[2].host.add_foreign_nat_rules(rules);
-    run.settle();
-    let lives = in_turn(&mut stages, run.share_of_rounds(2))?;
+    let (few, many, rules) = (
+        run.options.crowded_peers,
+        run.options.containers,
+        run.options.rules,
+    );
+    let among = |count: u16| format!("{} containers", grouped(count));
+    let on = |list, residents| Stage::on(list, Holdfast, residents);
+    let with_rules = |list| on(list, 1).inspect(|stage| stage.host.add_foreign_nat_rules(rules));
+    let foreign = format!("{} foreign NAT rules", grouped(rules));
+    for list in [List::Nomad, List::NomadOnNftables] {
+        // Each with the most that it should take, in times of an empty host's.
+        let mut rows = vec![
+            ("an empty host".to_owned(), on(list, 1)?, [1.0; 3]),
+            (among(few), on(list, few)?, [1.6, 1.3, 1.5]),
+            (among(many), on(list, many)?, [3.0, 1.5, 2.0]),
+            (foreign.clone(), with_rules(list)?, [1.5; 3]),
+        ];
+        if list == List::Nomad {
+            rows.push((
+                "dual stack".to_owned(),
+                on(List::NomadDualStack, 1)?,
+                [1.4; 3],
+            ));
+        }
+        let (cases, mut stages, limits): (Vec<_>, Vec<_>, Vec<_>) = rows.into_iter().collect();
+        run.settle();
+        let lives = in_turn(&mut stages, run.share_of_rounds(2))?;
+        tabulate(run, &format!("{list}, on a busy host"), &cases, &lives);
 
-    tabulate(run, "Holdfast on a busy host", &cases, &lives);
-    let limits = [[2.0, 1.5, 1.5], [1.5; 3]];
-    for ((case, life), limits) in cases.iter().zip(&lives).skip(1).zip(limits) {
-        break_down(run, case, life);
-        for (step, verb) in VERBS.iter().enumerate() {
-            let (busy, empty) = (&life[step], &lives[0][step]);
-            let work = format!("{} with {case}: time against an empty host", verb.name());
-            let ratio = Measured::Ratio(busy.chain.median() / empty.chain.median());
-            run.report.target(work, ratio, Goal::AtMost(limits[step]));
+        for ((case, life), limits) in cases.iter().zip(&lives).zip(limits).skip(1) {
+            break_down(run, case, life);
+            for (step, verb) in VERBS.iter().enumerate() {
+                let (busy, empty) = (&life[step], &lives[0][step]);
+                let work = format!(
+                    "{list}, {} with {case}: time against an empty host",
+                    verb.name()
+                );
+                let ratio = Measured::Ratio(busy.chain.median() / empty.chain.median());
+                run.report.target(work, ratio, Goal::AtMost(limits[step]));
+            }
         }
     }
     Ok(())

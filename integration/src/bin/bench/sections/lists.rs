@@ -9,10 +9,12 @@ use crate::rounds::in_turn;
 use crate::stage::Stage;
 
 /// How many times faster than the reference each verb should be.
-const WANTED_LEADS: [(List, [f64; 3]); 3] = [
-    (List::NomadInCheckpoint, [20.0, 20.0, 25.0]),
+const WANTED_LEADS: [(List, [f64; 3]); 5] = [
+    (List::NomadInCheckpoint, [20.0, 25.0, 55.0]),
     (List::Kind, [12.0, 8.0, 12.0]),
     (List::K3s, [12.0, 8.0, 12.0]),
+    (List::Bridge, [3.0, 6.0, 10.0]),
+    (List::Macvlan, [3.0, 6.0, 10.0]),
 ];
 
 pub fn measure(run: &mut Run) -> Result<()> {

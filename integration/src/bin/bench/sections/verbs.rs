@@ -52,8 +52,9 @@ pub fn compare(
 fn wanted_leads(peer: Contender) -> [Option<f64>; 3] {
     match peer {
         Contender::Holdfast => [None; 3],
-        Contender::Netavark => [Some(3.5), None, Some(1.5)],
-        Contender::ReferenceIptables | Contender::ReferenceNftables => [13.0, 10.0, 20.0].map(Some),
+        Contender::Baseline => [1.7, 1.7, 1.6].map(Some),
+        Contender::Netavark => [Some(4.0), None, Some(1.5)],
+        Contender::ReferenceIptables | Contender::ReferenceNftables => [12.0, 10.0, 35.0].map(Some),
     }
 }
 
