@@ -171,6 +171,19 @@ impl Chain {
         Ok(true)
     }
 
+    /// Takes a listing in place of the stored rules that have been read. The new ones keep their end.
+    pub fn complete(&mut self, stored: Vec<Entry>) {
+        let mut whole = Self::from_iter(stored);
+        let [first, last] = self.new_at_each_end();
+        for entry in first.into_iter().rev() {
+            whole.insert(0, entry.clone());
+        }
+        for entry in last {
+            whole.insert(usize::MAX, entry.clone());
+        }
+        *self = whole;
+    }
+
     /// The new rules that go ahead of all stored ones, and those that go behind. A partial chain has
     /// no others.
     pub fn new_at_each_end(&self) -> [Vec<&Entry>; 2] {
@@ -261,5 +274,49 @@ impl Chain {
 fn file_under_topics(by_topic: &mut HashMap<Topic, BTreeSet<Rank>>, rank: Rank, rule: &Rule) {
     for topic in Topic::all_of(rule) {
         by_topic.entry(topic).or_default().insert(rank);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A number stands for a stored rule.
+    fn entry(name: &str) -> Entry {
+        Entry {
+            rule: Rule::new("X").jump(name),
+            site: name.parse().map_or(Site::New, Site::Handle),
+        }
+    }
+
+    fn names(chain: &Chain) -> String {
+        chain.iter().filter_map(|one| one.rule.jumps_to()).collect()
+    }
+
+    #[test]
+    fn new_rules_keep_their_end_however_much_of_the_chain_is_read() {
+        let stored = Vec::from(["1", "2", "3"].map(entry));
+        let mut chain = Chain::indexed(Listing::of(stored.iter()));
+        for (position, name) in [(usize::MAX, "y"), (0, "b"), (0, "a"), (usize::MAX, "z")] {
+            chain.insert(position, entry(name));
+        }
+        let read = |handle: u64| Ok(Some(entry(&handle.to_string())));
+        assert!(
+            chain
+                .read_about(&[Topic::JumpTo("3".into())], read)
+                .unwrap()
+        );
+        assert_eq!(names(&chain), "ab3yz");
+        for _ in 0..2 {
+            chain.complete(stored.clone());
+            assert_eq!(names(&chain), "ab123yz");
+        }
+    }
+
+    #[test]
+    fn a_rule_that_has_gone_calls_for_a_listing() {
+        let mut chain = Chain::indexed(Listing::of([entry("1")].iter()));
+        let topics = [Topic::JumpTo("1".into())];
+        assert!(!chain.read_about(&topics, |_| Ok(None)).unwrap());
     }
 }

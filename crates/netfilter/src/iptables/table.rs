@@ -243,9 +243,7 @@ impl<'a> Table<'a> {
         let deleted: HashSet<_> = self.deleted_rules.iter().map(Entry::handle).collect();
         let mut stored = self.list(chain)?;
         stored.retain(|entry| !deleted.contains(&entry.handle()));
-        let known = self.open(chain)?;
-        let [first, last] = (known.new_at_each_end()).map(|new| new.into_iter().cloned());
-        *known = first.chain(stored).chain(last).collect();
+        self.open(chain)?.complete(stored);
         Ok(())
     }
 
