@@ -30,6 +30,8 @@ const DIRECTORY: &str = "directory";
 const INDEX: &str = "leases";
 /// Addresses that a link has with neither a lease nor a tag on the host.
 const UNLEASED: &str = "unleased";
+/// Each removed foreign lease stays in the index, until there are so many that a survey clears them out.
+const MOST_UNLEASED: usize = 64;
 
 /// The directory when the index agreed with it.
 #[derive(Serialize, Deserialize)]
@@ -94,7 +96,10 @@ impl<'h> Pool<'h> {
         let stays = |one: &IpAddr| present.binary_search(one).is_ok() && !new.contains_key(one);
         let (mut foreign, gone): (Vec<_>, Vec<_>) =
             self.listed(FOREIGN)?.into_iter().partition(stays);
-        if present.len() + gone.len() != last.leases + new.len() {
+        let is_explained = present.len() + gone.len() == last.leases + new.len();
+        // A lease can be removed from under a running container.
+        let unleased = BTreeSet::from_iter(self.listed(UNLEASED)?.into_iter().chain(gone.clone()));
+        if !is_explained || (!gone.is_empty() && unleased.len() > MOST_UNLEASED) {
             return Ok(false);
         }
         self.begin();
@@ -103,9 +108,7 @@ impl<'h> Pool<'h> {
         }
         foreign.extend(new.keys());
         self.set_list(FOREIGN, &foreign);
-        // A lease can be removed from under a running container.
-        let mut unleased = BTreeSet::from_iter(self.listed(UNLEASED)?);
-        unleased.extend(gone);
+
         self.set_list(UNLEASED, &Vec::from_iter(unleased));
         self.count = present.len();
         self.close().map(|()| true)
