@@ -20,7 +20,7 @@ fn read(config: &Config, args: &Args) {
         accepted((plugin.read)(config, None));
         (plugin.hints)(config);
     }
-    
+
     accepted(config.valid_attachments());
     if let Some(request) = accepted(Request::read(config, args)) {
         ranges_offer_what_they_list(&request);

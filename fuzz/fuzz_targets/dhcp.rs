@@ -8,7 +8,12 @@ use dhcp::rpc::gob::{Decoder, Encoder};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some(reply) = Reply::read(input) {
-        let _ = (reply.kind(), reply.network(), reply.message(), reply.routes());
+        let _ = (
+            reply.kind(),
+            reply.network(),
+            reply.message(),
+            reply.routes(),
+        );
         if let Ok(term) = reply.term(Duration::ZERO) {
             assert!(0 < term.renews && term.renews <= term.rebinds && term.rebinds < term.expires);
         }

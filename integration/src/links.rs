@@ -36,6 +36,21 @@ impl Network {
 }
 
 impl Host {
+    /// On older kernels, the packaged reference's `dummy` cannot use the name of a link on the host.
+    pub fn with_room_for<T>(&self, network: &Network, attach: impl FnOnce() -> T) -> T {
+        let rename = |from, to| {
+            if network.has("dummy") {
+                self.sh(&format!(
+                    "ip link set {from} down; ip link set {from} name {to} up"
+                ));
+            }
+        };
+        rename("eth0", "uplink");
+        let attached = attach();
+        rename("uplink", "eth0");
+        attached
+    }
+
     /// Makes what the network builds on, unless that is there. A reboot takes it away.
     pub fn equip(&self, network: &Network) {
         let (name, mac) = match network.0.to_string().contains(SECOND_DEVICE_MAC) {

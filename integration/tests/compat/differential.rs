@@ -44,7 +44,7 @@ fn scene(host: Host, attachments: &[Attachment; 2]) -> Scene {
     host.write("/run/resolv.conf", RESOLV_CONF);
     let containers = attachments.clone().map(|one| {
         host.equip(&one.network);
-        host.start(one)
+        host.with_room_for(&one.network.clone(), || host.start(one))
     });
     Scene { host, containers }
 }
@@ -168,9 +168,7 @@ fn vlan_dummy_and_vrf() {
             web(vlan.clone()),
             Attachment::new(&vlan.set("vlan", "vlanId", 6), "peer"),
         ]);
-        // On older kernels, the packaged `dummy` cannot use the name of a link on the host.
-        let dummy = Network::standalone("dummy", 9);
-        assert_alike(web(dummy));
+        assert_alike(web(Network::standalone("dummy", 9)));
         // The packaged `vrf` loses the routes that have a gateway.
         assert_alike(web(bridge(
             json!({"isDefaultGateway": false, "isGateway": true}),

@@ -90,8 +90,9 @@ fn assert_has_traffic(host: &Host, container: &Container, attachment: &Attachmen
     let network = &attachment.network;
     if network.has("vrf") {
         container.serve(SERVED_PORT);
-        host.outside()
-            .assert_reaches((address, SERVED_PORT), container.name());
+        // Only a socket that is bound to the VRF could answer a datagram.
+        let answer = host.outside().tcp((address, SERVED_PORT)).unwrap();
+        assert_eq!(answer.server, container.name());
     } else if !network.has("tap") && !network.has("dummy") {
         let answer = container.ask_from(address, Protocol::Tcp, host.outside_server(address));
         answer.expect("an answer from the outside");

@@ -44,21 +44,12 @@ fn wrapped(host: &Host, network: &Network) -> Result<(Workload, Outfit), Missing
 }
 
 fn replaced(host: &Host, network: &Network) -> (Workload, Outfit) {
-    // Older releases of the reference's dummy fail if the host has a link of the interface's name.
-    let is_dummy = network.has("dummy");
-    let rename = |from, to| {
-        if is_dummy {
-            host.sh(&format!(
-                "ip link set {from} down; ip link set {from} name {to} up"
-            ));
-        }
-    };
-    rename("eth0", "uplink");
-    // A new lease would not be the old one by chance.
-    let earlier = host.launch(Attachment::new(network, "earlier"));
-    host.del(&earlier.attachment).unwrap();
-    let web = host.launch(web_on(network));
-    rename("uplink", "eth0");
+    let web = host.with_room_for(network, || {
+        // A new lease would not be the old one by chance.
+        let earlier = host.launch(Attachment::new(network, "earlier"));
+        host.del(&earlier.attachment).unwrap();
+        host.launch(web_on(network))
+    });
     wait_until("addresses to be usable", || {
         host.sh("exec ip -6 address show tentative up").is_empty()
     });

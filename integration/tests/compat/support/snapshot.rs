@@ -215,7 +215,9 @@ fn links(node: &Node, facts: &mut Facts) {
 
 fn routes(node: &Node, facts: &mut Facts) {
     let listing = node.sh("exec ip -oneline -details route show table all");
-    for route in listing.lines().filter(|line| !line.contains("table local")) {
+    // A VRF has its local routes in its own table, and a link-local address is chance.
+    let is_local = |line: &str| line.contains("table local") || line.starts_with("local fe80::");
+    for route in listing.lines().filter(|line| !is_local(line)) {
         // A copy in another table is no longer the kernel's to manage, whatever it is marked as.
         let route = match route.contains("table main") {
             true => route.to_owned(),
