@@ -168,7 +168,7 @@ fn doctor_passes_the_lists_that_podman_writes() {
         podman.podman(&format!("network create {options}"));
     }
     let report = podman.machine.system().sh("holdfast doctor || true");
-    assert!(report.contains("no DHCP daemon listens"), "{report}");
+    assert!(report.contains("/run/cni/dhcp.sock"), "{report}");
     podman.machine.start_dhcp_daemon();
     assert_healthy(&podman);
 }
@@ -189,6 +189,8 @@ fn doctor_and_adopt_go_by_the_plugins_that_podman_finds() {
     assert!(host.journals().is_empty(), "it was adopted");
 
     podman.install_ours_in_usr_local();
+    // With no subnet, the network `lan` uses DHCP.
+    podman.machine.start_dhcp_daemon();
     podman.machine.system().sh("rm /opt/cni/bin");
     podman.holdfast("adopt");
     assert_healthy(&podman);
