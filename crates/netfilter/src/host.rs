@@ -83,9 +83,6 @@ impl Netfilter {
         let family = Family::of(subnet.ip());
         let mut filter = Table::new(self.client(), Tool { flavour, family }, "filter");
         let accept = admin_accept(admin_chain, bridge, subnet);
-        Ok(filter.may_mention(admin_chain)?
-            && filter
-                .rules(admin_chain)?
-                .any(|rule| rule.acts_like(&accept)))
+        Ok(filter.may_mention(admin_chain)? && filter.has_like(&accept)?)
     }
 }

@@ -41,7 +41,7 @@ impl Table<'_> {
         containers: impl Fn() -> Containers,
     ) -> Result<()> {
         let jump = Rule::new(BUILT_IN).jump(FORWARD);
-        if self.rules(BUILT_IN)?.any(|rule| rule.acts_like(&jump)) {
+        if self.has_like(&jump)? {
             return Ok(());
         }
         self.read_in_full(BUILT_IN)?;

@@ -72,7 +72,6 @@ impl<'a> Table<'a> {
             legacy: None,
             mentions: BTreeMap::new(),
             index: None,
-
             last_drop: None,
             new_chains: BTreeSet::new(),
             deleted_chains: BTreeSet::new(),
@@ -237,7 +236,7 @@ impl<'a> Table<'a> {
 
     /// Lists a chain of which only some rules have been read, and keeps its edits.
     pub(super) fn read_in_full(&mut self, chain: &str) -> Result<()> {
-        if self.tool.flavour == Flavour::Legacy || self.is_whole {
+        if self.is_whole {
             return Ok(());
         }
         let deleted: HashSet<_> = self.deleted_rules.iter().map(Entry::handle).collect();
