@@ -142,6 +142,50 @@ fn the_reference_stops_our_container(host: Host, network: Network) {
     host.assert_clean();
 }
 
+#[track_caller]
+fn assert_is_adopted_and_handed_back(list: List) {
+    let host = need!(Host::new());
+    if !list.suits(&host) {
+        return;
+    }
+    let network = for_the_reference(&list.network());
+    need!(host.put_reference_back());
+    let web = host.with_room_for(&network, || host.launch_cached(web_on(&network)));
+    let outfit = host.outfit_of(&web.container);
+    host.install_ours();
+
+    assert!(
+        host.sh("exec holdfast adopt")
+            .contains("adopted 1 attachment")
+    );
+    host.take_interface(&web.container);
+    host.sh("exec holdfast repair");
+    assert_has(&host, &web, &outfit);
+
+    need!(host.put_reference_back());
+    assert!(
+        host.sh("exec holdfast hand-back")
+            .contains("handed back 1 attachment")
+    );
+    host.assert_holdfast_has_left();
+    host.assert_outfit(&web.container, &outfit);
+    assert_has_traffic(&host, &web);
+    host.del(&web.attachment).unwrap();
+    assert_gone(&host, &web.container);
+}
+
+#[test]
+fn a_device_and_a_tap_are_adopted_and_handed_back() {
+    assert_is_adopted_and_handed_back(List::HostDevice);
+    assert_is_adopted_and_handed_back(List::Tap);
+}
+
+#[test]
+fn a_dummy_and_a_vlan_in_a_vrf_are_adopted_and_handed_back() {
+    assert_is_adopted_and_handed_back(List::Dummy);
+    assert_is_adopted_and_handed_back(List::VlanInVrf);
+}
+
 /// With each choice of whose the interface's plugin is, and whose the others are.
 fn mixed_lists() -> impl Iterator<Item = (Network, &'static [&'static str])> {
     let choices: [&[&str]; 2] = [

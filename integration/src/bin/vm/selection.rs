@@ -40,6 +40,7 @@ pub const X86: Selection = &[
             "promises::dummy::all_",
             "takeover::dummy::the_references_container_is_repaired",
             "host_device::it_comes_back",
+            "a_dummy_and_a_vlan_in_a_vrf_are_adopted",
         ],
     ),
     ("soak", &["repair_heals_everything::iptables_nft"]),
