@@ -1,3 +1,5 @@
-fn main() -> std::process::ExitCode {
-    holdfast_plugins::serve(&holdfast_plugins::portmap::DEFINITION)
-}
+#![no_main]
+
+kernel::lean_main!(holdfast_plugins::serve(
+    &holdfast_plugins::portmap::DEFINITION
+));

@@ -1,3 +1,3 @@
-fn main() -> std::process::ExitCode {
-    cni::serve(&holdfast_plugins::static_ipam::Static)
-}
+#![no_main]
+
+kernel::lean_main!(cni::serve(&holdfast_plugins::static_ipam::Static));

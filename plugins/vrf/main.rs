@@ -1,3 +1,3 @@
-fn main() -> std::process::ExitCode {
-    holdfast_plugins::serve(&holdfast_plugins::vrf::DEFINITION)
-}
+#![no_main]
+
+kernel::lean_main!(holdfast_plugins::serve(&holdfast_plugins::vrf::DEFINITION));

@@ -45,5 +45,5 @@ pub use route::{MAIN_TABLE, Precedence, Route};
 pub use route_lookup::NextHop;
 pub use routing_rule::RoutingRule;
 pub use standalone::{Driver, IpvlanMode, MacvlanMode, NewStacked, Stacking};
-pub use sys::{LegacyTable, legacy_table};
+pub use sys::{LegacyTable, legacy_table, start};
 pub use tap::TapOptions;

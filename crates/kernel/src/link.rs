@@ -463,10 +463,9 @@ impl RouteSocket {
         deletion(link).frame(0, 0, &mut message);
         // Without a child, or if it fails, the plain way either works or names the error.
         let socket = self.socket.as_fd();
-        if let Some(child) = sys::leave_behind(
-            Errand::Send(socket, &message),
-            &[socket, kept.unwrap_or(socket)],
-        ) {
+        if let Some(child) =
+            sys::leave_behind(Errand::Send(message), [socket, kept.unwrap_or(socket)])
+        {
             deadline::poll(deadline::for_locks(), || {
                 let running =
                     waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);

@@ -1,16 +1,18 @@
 //! The calls that have no safe wrapper. All of Holdfast's `unsafe` is here.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, send, socket};
-use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
+use nix::unistd::{Pid, getpid, getppid};
+use rustix::net::SendFlags;
+use rustix::thread::{NanosleepRelativeResult, Timespec, nanosleep};
 
 use crate::netlink::number_at;
 use crate::{During, Family, Result};
@@ -41,6 +43,38 @@ const fn padded<const LENGTH: usize>(text: &str) -> [u8; LENGTH] {
     let (start, _) = bytes.split_at_mut(text.len());
     start.copy_from_slice(text.as_bytes());
     bytes
+}
+
+/// Defines the `main` of a `#![no_main]` program. Rust's own reads the process's memory map and sets up a
+/// signal stack, only to name a stack overflow, and a runtime pays for that with every plugin.
+#[macro_export]
+macro_rules! lean_main {
+    ($run:expr) => {
+        // SAFETY: `#![no_main]` leaves this name free, and the C library calls it with this signature.
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        extern "C" fn main() -> std::ffi::c_int {
+            $crate::start(|| $run)
+        }
+    };
+}
+
+/// The part of Rust's own start that a plugin needs. Returns the exit status.
+pub fn start(run: fn() -> ExitCode) -> i32 {
+    // SAFETY: no handler is installed. A write to a closed pipe then fails, and the call can be undone.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    for stream in 0..3 {
+        // SAFETY: the first call only asks, and the second gets a valid path. A journal that got a closed
+        // stream's number would get its output too.
+        let is_open = unsafe {
+            libc::fcntl(stream, libc::F_GETFD) >= 0
+                || libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) >= 0
+        };
+        if !is_open {
+            return 1;
+        }
+    }
+    (run() != ExitCode::SUCCESS).into()
 }
 
 /// Reads a socket option into `value`, whose contents the kernel may read first.
@@ -133,46 +167,71 @@ pub(crate) fn die_with_parent(command: &mut Command) {
 }
 
 /// What a child that outlives its parent does. Each is one system call.
-pub(crate) enum Errand<'a> {
-    Send(BorrowedFd<'a>, &'a [u8]),
+pub(crate) enum Errand {
+    /// On the first descriptor that it keeps.
+    Send(Vec<u8>),
     Sleep(Duration),
 }
 
-/// Forks a child that closes every descriptor but those in `kept`, runs its errand and exits.
+/// All that such a child touches. It is never freed.
+struct Orphan {
+    errand: Errand,
+    kept: [RawFd; 2],
+}
+
+/// Starts a child that closes every descriptor but those in `kept`, runs its errand and exits.
 /// `None` if there can be no such child, or it would stay as a zombie.
-pub(crate) fn leave_behind(errand: Errand, kept: &[BorrowedFd]) -> Option<Pid> {
-    if !crate::machine::reaps_orphans() {
+///
+/// The child shares our memory, which saves copying the page tables and then each page that we write.
+pub(crate) fn leave_behind(errand: Errand, kept: [BorrowedFd; 2]) -> Option<Pid> {
+    const STACK_WORDS: usize = 1024;
+    // Before Linux 5.9 it would keep the caller's pipes.
+    if !close_range(u32::MAX, u32::MAX) || !crate::machine::reaps_orphans() {
         return None;
     }
-    let mut open: Vec<_> = kept
-        .iter()
-        .map(|kept| kept.as_raw_fd().cast_unsigned())
-        .collect();
-    open.sort_unstable();
-    // SAFETY: the child makes only system calls, so locks that other threads held do not matter.
-    if let ForkResult::Parent { child } = unsafe { fork() }.ok()? {
-        return Some(child);
-    }
-    let (mut first, mut closed) = (0, true);
-    for end in open.iter().copied().chain([u32::MAX]) {
-        // SAFETY: the values that own these descriptors are never used or dropped in the child.
-        closed &=
-            first >= end || unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) } == 0;
+    let kept = kept.map(|one| one.as_raw_fd());
+    let orphan = Box::into_raw(Box::new(Orphan { errand, kept }));
+    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_WORDS));
+    let (top, flags) = (stack.as_mut_ptr_range().end, libc::CLONE_VM | libc::SIGCHLD);
+    // SAFETY: the stack is aligned, and it and `orphan` are the child's alone for as long as either process lives.
+    let child = unsafe { libc::clone(run_errand, top.cast(), flags, orphan.cast()) };
+    (child > 0).then(|| Pid::from_raw(child))
+}
+
+/// It shares the parent's `errno`, so it makes the calls that can fail without the C library.
+extern "C" fn run_errand(orphan: *mut libc::c_void) -> i32 {
+    // SAFETY: `leave_behind` has leaked it, and nothing writes to it.
+    let Orphan {
+        errand,
+        kept: [socket, other],
+    } = unsafe { &*orphan.cast::<Orphan>() };
+    let mut first = 0;
+    for end in [
+        socket.min(other).cast_unsigned(),
+        socket.max(other).cast_unsigned(),
+        u32::MAX,
+    ] {
+        if first < end {
+            close_range(first, end - 1);
+        }
         first = end.saturating_add(1);
     }
-    // Before Linux 5.9 it would keep the caller's pipes, so it leaves the work to the parent.
-    let done = closed
-        && match errand {
-            Errand::Send(socket, message) => {
-                send(socket.as_raw_fd(), message, MsgFlags::empty()).is_ok()
-            }
-            Errand::Sleep(time) => {
-                thread::sleep(time);
-                true
-            }
-        };
-    // SAFETY: ends the child without running the parent's destructors or exit handlers.
-    unsafe { libc::_exit((!done).into()) }
+    let is_done = match errand {
+        Errand::Send(message) => {
+            // SAFETY: the child has its own copy of the descriptor, and has just kept it.
+            let socket = unsafe { BorrowedFd::borrow_raw(*socket) };
+            rustix::net::send(socket, message, SendFlags::empty()).is_ok()
+        }
+        Errand::Sleep(time) => Timespec::try_from(*time)
+            .is_ok_and(|time| matches!(nanosleep(&time), NanosleepRelativeResult::Ok)),
+    };
+    (!is_done).into()
+}
+
+/// For a valid range, it fails only if the kernel lacks the call.
+fn close_range(first: u32, last: u32) -> bool {
+    // SAFETY: the parent names no open descriptor, and the child never uses or drops their owners.
+    unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) == 0 }
 }
 
 /// A table of iptables-legacy, in the kernel's own encoding.

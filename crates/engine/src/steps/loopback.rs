@@ -22,7 +22,16 @@ pub(crate) fn add(
     Lookup::new(attachment, request, target, namespace).result(None)
 }
 
+/// If so, CHECK needs no journal.
+pub(crate) fn is_up(namespace: Option<&Namespace>) -> Result<bool> {
+    let link = namespace.map(|one| one.route_socket().link_at(LOOPBACK_INDEX));
+    Ok(link.transpose()?.flatten().is_some_and(|link| link.up))
+}
+
 pub(crate) fn check(attachment: &mut Attachment, options: Options) -> Result<()> {
+    if is_up(options.namespace)? {
+        return Ok(());
+    }
     // It comes before the interface in a list, and is the container's only once that is there.
     if let (Some(namespace), Mode::Repair, Mandate::Heal) =
         (options.namespace, options.mode, attachment.mandate)

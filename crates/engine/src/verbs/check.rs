@@ -20,6 +20,9 @@ pub fn check(host: &Host, definition: &Definition, config: &Config, target: &Tar
         _ => drop(config.require_previous()?),
     }
     let namespace = request.namespace(target)?;
+    if request.part == Part::Loopback && steps::loopback::is_up(namespace.as_ref())? {
+        return Ok(());
+    }
     let mut attachment = match request.part {
         Part::Loopback => Attachment::peek(host, &target.id),
         _ => {

@@ -232,7 +232,7 @@ impl Socket {
     /// plugins that come next. Without a child, the close merely waits.
     pub fn close_later(&self) {
         const UNTIL_FREED: Duration = Duration::from_millis(40);
-        sys::leave_behind(sys::Errand::Sleep(UNTIL_FREED), &[self.as_fd()]);
+        sys::leave_behind(sys::Errand::Sleep(UNTIL_FREED), [self.as_fd(); 2]);
     }
 
     /// Tries to make room for a datagram of `size` bytes, and returns the size that fits.
