@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use cni::{Key, LinkName};
+use cni::LinkName;
 use engine::{Host, Leftover, Links};
 use ipam::LeaseDirectory;
 use kernel::Occupants;
@@ -83,34 +83,30 @@ impl Trace<'_> {
 }
 
 pub fn traces<'a>(host: &Host, inventory: &'a Inventory) -> Result<Vec<Trace<'a>>> {
-    let (mut directories, mut of_veths) = (default_directories()?, BTreeSet::new());
+    let defaults = default_directories()?.into_iter();
+    let mut directories = BTreeMap::from_iter(defaults.map(|path| (path, Links::Any)));
     for record in inventory.records() {
         if let Some(leases) = record.leases() {
-            directories.insert(leases.directory.clone());
+            let links = directories
+                .entry(leases.directory.clone())
+                .or_insert(Links::Any);
+            // Only where containers have veths does the lack of one show that another program's lease is stale.
             if record.host_end().is_some() {
-                of_veths.insert(leases.directory.clone());
+                *links = Links::Veths;
             }
         }
     }
-    let others = Vec::from_iter(&directories - &of_veths);
-    // Only where containers have veths does the lack of one show that another program's lease is stale.
-    let with_veths = engine::leftovers(host, None, &Vec::from_iter(of_veths), Links::Veths)?;
-    let leased = with_veths
-        .into_iter()
-        .filter(|one| one.lease_directory.is_some());
-    let found: BTreeMap<Key, Leftover> = (engine::leftovers(host, None, &others, Links::Any)?
-        .into_iter())
-    .chain(leased)
-    .map(|leftover| (leftover.key.clone(), leftover))
-    .collect();
     let journaled: BTreeMap<_, _> = (inventory.attachments.iter())
         .map(|one| (one.id().key(), one))
         .collect();
-    let trace = |(key, leftover)| Trace {
-        journaled: journaled.get(&key).copied(),
+    let trace = |leftover: Leftover| Trace {
+        journaled: journaled.get(&leftover.key).copied(),
         leftover,
     };
-    Ok(found.into_iter().map(trace).collect())
+    Ok(engine::leftovers(host, None, &directories)?
+        .into_iter()
+        .map(trace)
+        .collect())
 }
 
 fn default_directories() -> Result<BTreeSet<PathBuf>> {
@@ -159,6 +155,12 @@ pub fn run(options: &Gc) -> Result<ExitCode> {
     } else {
         (GOOD, "released")
     };
+    if !options.dry_run {
+        // One batch serves all the dead. What it has to leave is tried again below.
+        let dead = doomed.iter().filter(|trace| trace.is_dead());
+        let records = dead.filter_map(|trace| Some(&trace.journaled?.record));
+        engine::remove_stale_rules_of(&host, records).unwrap_or_else(output::warn);
+    }
     let (mut text, mut released) = (String::new(), 0);
     for trace in &doomed {
         let title = plain(trace.title(&inventory));

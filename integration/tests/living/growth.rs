@@ -179,17 +179,23 @@ fn assert_watch_rests(host: &Host) {
         let status = fs::read_to_string(format!("/proc/{}/status", watch.id())).unwrap();
         !status.contains("TracerPid:\t0\n")
     });
-    thread::sleep(OBSERVED_FOR);
 
-    let trace = host.read("/run/trace");
-    for (what, sign) in [
-        ("opened a journal", ".jsonl\""),
-        ("called Docker", "docker.sock"),
-    ] {
-        let times = trace.lines().filter(|call| call.contains(sign)).count();
+    // Removing their rules is a change, which earns one more look. That may fall in any one period.
+    let mut seen = 0;
+    let mut observe = || {
+        thread::sleep(OBSERVED_FOR);
+        let trace = host.read("/run/trace");
+        let calls = Vec::from_iter(trace.lines().skip(seen));
+        seen += calls.len();
+        [".jsonl\"", "docker.sock"]
+            .map(|sign| calls.iter().filter(|call| call.contains(sign)).count())
+    };
+    let is_rest = |counts: [usize; 2]| counts.iter().all(|&times| times < DEAD.into());
+    if !is_rest(observe()) {
+        let [journals, calls] = observe();
         assert!(
-            times < DEAD.into(),
-            "beside {DEAD} dead, it {what} {times} times"
+            is_rest([journals, calls]),
+            "beside {DEAD} dead, it opened {journals} journals and called Docker {calls} times"
         );
     }
 }
@@ -220,4 +226,30 @@ fn watch_finds_the_one_among_the_dead_that_docker_brings_back() {
     wait_until("its port to answer", || {
         host.tcp((LOCALHOST, 9000 + DEAD / 2)).is_ok()
     });
+}
+
+/// Past its first few plans, the command remembers the rules that it has read.
+#[test]
+fn doctor_asks_for_no_rule_by_handle_for_each_container_and_still_sees_a_lost_one() {
+    let host = need!(traced(Host::options()));
+    let _containers = crowd(&host, &lean(ipv4()), 2 * DEAD);
+    // The oldest is examined last.
+    host.sh("exec iptables -t nat -D CNI-HOSTPORT-DNAT 1");
+    host.launch(Attachment::nomad_on(&lean(ipv4()), "renews-the-index"));
+    let report = host.sh("strace -qq -e sendto -o /run/trace holdfast doctor || true");
+    for part in [&allocation(0)[..8], "is broken", "1 error"] {
+        assert!(report.contains(part), "no {part:?} in {report}");
+    }
+
+    let trace = host.read("/run/trace");
+    let is_of_one_rule =
+        |call: &&str| call.contains("NFT_MSG_GETRULE") && !call.contains("NLM_F_DUMP");
+    let (reads, limit) = (
+        trace.lines().filter(is_of_one_rule).count(),
+        10 * usize::from(DEAD),
+    );
+    assert!(
+        (1..limit).contains(&reads),
+        "{reads} rules were read one by one"
+    );
 }

@@ -25,8 +25,7 @@ pub struct Leftover {
 pub fn leftovers(
     host: &Host,
     network: Option<&str>,
-    lease_directories: &[PathBuf],
-    links: Links,
+    lease_directories: &BTreeMap<PathBuf, Links>,
 ) -> Result<Vec<Leftover>> {
     let mut found = BTreeMap::new();
     let records = match network {
@@ -46,7 +45,7 @@ pub fn leftovers(
             },
         );
     }
-    for path in lease_directories {
+    for (path, &links) in lease_directories {
         let directory = LeaseDirectory::new(path);
         for lease in directory.leases()? {
             let Some(id) = lease.holder.clone() else {

@@ -1,6 +1,6 @@
 //! GC: the attachments that the runtime no longer knows.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use cni::{AttachmentId, Verb};
 use model::{GcScope, Hints, Liveness, Part, Wiring};
@@ -60,15 +60,16 @@ pub fn collect_garbage(
     hints: &Hints,
 ) -> Result<()> {
     let mut failures = Failures::default();
-    let directories = Vec::from_iter(hints.lease_directory.clone());
-    for directory in &directories {
+    let directories =
+        BTreeMap::from_iter(hints.lease_directory.clone().zip(Some(Links::of(hints))));
+    for directory in directories.keys() {
         // It frees the garbled leases, which name nobody.
         let pool = Pool::open_existing(host, directory);
         failures.keep(pool.and_then(|pool| pool.map_or(Ok(()), |mut pool| pool.survey())));
     }
     let keys = |id: &AttachmentId| [id.key(), id.without_ifname().key()];
     let listed: Option<HashSet<_>> = valid.map(|valid| valid.iter().flat_map(keys).collect());
-    for leftover in leftovers::leftovers(host, Some(network), &directories, Links::of(hints))? {
+    for leftover in leftovers::leftovers(host, Some(network), &directories)? {
         let Some(scope) =
             GcScope::of_gc(listed.as_ref().map(|listed| listed.contains(&leftover.key)))
         else {

@@ -134,6 +134,10 @@ impl Table<'_> {
     /// The kernel echoes a chain's new rules in the order in which they were sent.
     fn follow_in(&self, index: &Index, echoes: &[Echo]) {
         let table = self.tool.nft_table(self.name);
+        let deleted = self.deleted_rules.iter().map(|entry| &entry.rule);
+        for rule in self.new_rules().chain(deleted) {
+            index.forget_chain(table, &rule.chain);
+        }
         for (name, chain) in &self.chains {
             let Some(slot) = Slot::of(self.tool, self.name, name) else {
                 continue;

@@ -4,7 +4,8 @@
 //! commit, by any program, raises the generation of nftables. The index holds for one generation,
 //! and our own commits carry it to the next. After any other, each chain is listed anew.
 
-use std::cell::{Cell, RefCell};
+use super::memory::Memory;
+use std::cell::{Cell, RefCell, RefMut};
 use std::fs;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
@@ -84,8 +85,12 @@ impl Listing {
     pub fn about(&self, topics: &[Topic]) -> Vec<(usize, u64)> {
         let mut wanted = Vec::from_iter(topics.iter().map(checksum).map(u32::from_ne_bytes));
         wanted.sort_unstable();
+        // One bit rules out nearly all the records.
+        let bit = |sum: u32| 1_u64.rotate_left(sum);
+        let bits = wanted.iter().fold(0, |bits, &sum| bits | bit(sum));
         let is_wanted = |&[a, b, c, d, ..]: &Record| {
-            (wanted.binary_search(&u32::from_ne_bytes([a, b, c, d]))).is_ok()
+            let sum = u32::from_ne_bytes([a, b, c, d]);
+            bits & bit(sum) != 0 && wanted.binary_search(&sum).is_ok()
         };
         let numbered = self.0.iter().enumerate();
         let found = numbered.filter(|(_, record)| is_wanted(record));
@@ -172,6 +177,7 @@ impl Contents {
 pub(crate) struct Index {
     path: PathBuf,
     contents: RefCell<Contents>,
+    memory: RefCell<Memory>,
     /// Whether the present plan has asked for the generation.
     is_current: Cell<bool>,
     is_saved: Cell<bool>,
@@ -182,6 +188,7 @@ impl Index {
         Self {
             path,
             contents: RefCell::default(),
+            memory: RefCell::default(),
             is_current: Cell::new(false),
             is_saved: Cell::new(true),
         }
@@ -190,6 +197,21 @@ impl Index {
     /// Has the next look-up ask whether the rules have changed.
     pub fn doubt(&self) {
         self.is_current.set(false);
+        self.memory.borrow_mut().count_plan();
+    }
+
+    /// `None` while the process has made too few plans to gain from it.
+    pub(super) fn memory(&self, client: Client) -> Result<Option<RefMut<'_, Memory>>> {
+        if !self.memory.borrow().is_in_use() {
+            return Ok(None);
+        }
+        self.bring_up_to_date(client)?;
+        Ok(Some(self.memory.borrow_mut()))
+    }
+
+    /// Follows a commit of ours in a chain of any kind.
+    pub(super) fn forget_chain(&self, table: crate::nft::Table, chain: &str) {
+        self.memory.borrow_mut().forget_chain(table, chain);
     }
 
     pub(super) fn bring_up_to_date(&self, client: Client) -> Result<()> {
@@ -198,6 +220,7 @@ impl Index {
         }
         let (generation, mut contents) = (client.generation()?, self.contents.borrow_mut());
         if contents.generation != generation {
+            self.memory.borrow_mut().forget_all();
             // An index that cannot be read is one that has to be made anew.
             let saved = fs::read(&self.path).ok();
             if let Some(saved) = saved.as_deref().and_then(Contents::decode) {
@@ -242,7 +265,11 @@ impl Index {
         let mut contents = self.contents.borrow_mut();
         if has_committed {
             contents.generation = contents.generation.wrapping_add(1);
-            contents.move_to(client.generation()?);
+            let generation = client.generation()?;
+            if contents.generation != generation {
+                self.memory.borrow_mut().forget_all();
+            }
+            contents.move_to(generation);
         }
         let is_news = !self.is_saved.replace(true) || has_committed;
         if is_news && contents.listings.iter().any(Option::is_some) {

@@ -11,6 +11,7 @@ mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;
+mod memory;
 mod rule;
 mod saved;
 mod steps;

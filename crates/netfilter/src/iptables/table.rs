@@ -1,5 +1,6 @@
 //! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
+use super::memory::Reader;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use kernel::LegacyTable;
@@ -205,9 +206,16 @@ impl<'a> Table<'a> {
     }
 
     fn list(&self, chain: &str) -> Result<Vec<Entry>> {
-        let listed = self.client.rules(self.tool.nft_table(self.name), chain)?;
-        let entries = (listed.into_iter()).map(|one| Entry::listed(chain, one, self.tool.family));
-        Ok(entries.collect())
+        self.reader().list(chain)
+    }
+
+    fn reader(&self) -> Reader<'a> {
+        Reader {
+            client: self.client,
+            index: self.index,
+            table: self.tool.nft_table(self.name),
+            family: self.tool.family,
+        }
     }
 
     fn entries(&mut self, chain: &str) -> Result<&mut Chain> {
@@ -219,15 +227,8 @@ impl<'a> Table<'a> {
 
     /// A chain of which at least the rules about `topics` have been read.
     fn entries_about(&mut self, chain: &str, topics: &[Topic]) -> Result<&mut Chain> {
-        let (client, table, family) = (
-            self.client,
-            self.tool.nft_table(self.name),
-            self.tool.family,
-        );
-        let read = |handle| {
-            let listed = client.rule(table, chain, handle)?;
-            Ok(listed.map(|one| Entry::listed(chain, one, family)))
-        };
+        let reader = self.reader();
+        let read = |handle| reader.rule(chain, handle);
         match self.open(chain)?.read_about(topics, read)? {
             true => self.open(chain),
             false => self.entries(chain),

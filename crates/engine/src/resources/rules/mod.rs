@@ -24,7 +24,7 @@ pub(crate) use contest::note_own_waits;
 pub(crate) use deferral::renew_claim;
 pub use flows::StaleFlows;
 pub use localnet::guard_idle_links;
-pub use stale::remove_stale_rules;
+pub use stale::{remove_stale_rules, remove_stale_rules_of};
 
 /// An attachment whose rules are to be as its record says.
 pub(crate) struct Subject<'a> {

@@ -40,6 +40,20 @@ pub fn remove_stale_rules<'a>(
     removed.and(remove_nameless(host))
 }
 
+/// The same for these attachments alone.
+pub fn remove_stale_rules_of<'a>(
+    host: &Host,
+    records: impl IntoIterator<Item = &'a Record>,
+) -> Result<()> {
+    let known: HashMap<_, _> = records
+        .into_iter()
+        .map(|record| (record.id.key(), record))
+        .collect();
+    let mut markers = host.netfilter()?.plan().owner_markers()?;
+    markers.retain(|marker| known.contains_key(&marker.key));
+    remove_marked(host, markers, &known)
+}
+
 /// The addresses for which an attachment may need forwarding rules.
 fn forwarded(record: &Record) -> Vec<IpAddr> {
     if record.is_partial || record.has(Part::Forwarding) {
