@@ -32,7 +32,20 @@ pub struct Invocation {
     pub input: String,
 }
 
+/// A key by which one of our plugins learns that its caller cannot wait, and will call again.
+pub const HURRIED: &str = "holdfast/hurried";
+
 impl Invocation {
+    /// The same call, with [`HURRIED`].
+    pub fn hurried(&self) -> Result<Self> {
+        let mut document = self.config()?.document;
+        json::set(&mut document, HURRIED, true.into());
+        Ok(Self {
+            input: document.to_string(),
+            ..self.clone()
+        })
+    }
+
     /// The order of the keys makes no difference.
     pub fn has_input_of(&self, other: &Self) -> bool {
         let keys = |one: &Self| serde_json::from_str::<Value>(&one.input).ok();

@@ -17,7 +17,7 @@ mod version;
 
 pub use args::Args;
 pub use call::{Config, Target, Verb, missing_previous};
-pub use delegate::{Environment, Invocation, USUAL_SEARCH_PATH};
+pub use delegate::{Environment, HURRIED, Invocation, USUAL_SEARCH_PATH};
 pub use error::{Code, Error, Result};
 pub use identity::{AttachmentId, Key, LinkName, digest};
 pub use result::{CniResult, Dns, Interface, IpConfig, read_routes};

@@ -157,6 +157,15 @@ impl Keeper {
         } else {
             is_named && is_in_use(&site, &lease)?
         };
+        if !is_settled && !holds && call.config()?.get(cni::HURRIED).is_set() {
+            let id = lease.id.clone();
+            if !is_on_own_link {
+                self.ask_in_background(lease, &site)?;
+            }
+            return Err(Code::TRY_AGAIN.because(format_args!(
+                "{id} has no lease yet: the DHCP daemon keeps asking"
+            )));
+        }
         if !is_settled {
             let patience = match (holds, is_on_own_link) {
                 (true, _) => CONFIRMATION,
@@ -168,6 +177,18 @@ impl Keeper {
         }
         let result = lease.result();
         self.keep(lease).map(|()| result)
+    }
+
+    /// The lease's thread asks for it, as it does for any that has been lost.
+    fn ask_in_background(self: &Arc<Self>, lease: DhcpLease, site: &Site) -> Result<()> {
+        site.withdraw(&lease)?;
+        site.namespace
+            .route_socket()
+            .change(&site.link, LinkChange::Up)?;
+        self.keep(DhcpLease {
+            is_lost: true,
+            ..lease
+        })
     }
 
     fn acquire(

@@ -104,6 +104,43 @@ fn an_expired_address_stays_off_the_link_until_there_is_a_lease() {
 }
 
 #[test]
+fn a_rebuild_that_waits_for_a_lease_delays_no_other_healing() {
+    let host = need!(Host::new());
+    let (server, _daemon) = (
+        Scripted::start(&host, Mood::Helpful),
+        host.start_dhcp_daemon(&["-timeout=1s", "-resendmax=1s"]),
+    );
+    let web = host.launch(web());
+    let other =
+        host.launch(Attachment::nomad_on(&Network::nomad(), "other").port(8080, SERVED_PORT));
+    server.be(Mood::Silent);
+    wait_for_state(&host, "lost");
+    web.container.sh("exec ip link delete eth0");
+    let mut watch = host.command(format!("{BIN_DIR}/holdfast"));
+    let _watch = Daemon::start(watch.arg("watch").stderr(Stdio::null()));
+    wait_until("the rebuild to begin", || {
+        web.container.link("eth0").is_some()
+    });
+
+    // An ADD would wait for longer than a test does.
+    host.flush_firewall();
+    wait_until("the other's port", || {
+        host.outside()
+            .ask_briefly(Protocol::Tcp, (HOST_V4, 8080))
+            .is_ok()
+    });
+    host.assert_works(&other);
+    assert!(web.container.addresses("eth0").is_empty());
+
+    server.be(Mood::Helpful);
+    let address = (web.result().ipv4(), SERVED_PORT);
+    wait_until("the rebuild to end", || {
+        host.outside().ask_briefly(Protocol::Tcp, address).is_ok()
+    });
+    assert_on_the_lan(&host, &web);
+}
+
+#[test]
 fn it_expires_also_while_no_daemon_runs_and_the_next_one_gets_it_back() {
     let host = need!(Host::new());
     let (server, daemon) = (

@@ -32,6 +32,8 @@ pub struct Attachment<'h> {
     /// Whether this call has written any intent, and so may have had effects.
     pub has_written: bool,
     pub mandate: Mandate,
+    /// Set where waiting for a server would hold up the healing of other attachments.
+    pub is_hurried: bool,
     lock: Option<AttachmentLock>,
 }
 
@@ -54,6 +56,7 @@ impl<'h> Attachment<'h> {
             file,
             has_written: false,
             mandate: Mandate::Heal,
+            is_hurried: false,
             lock: None,
         }
     }

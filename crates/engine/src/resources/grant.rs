@@ -34,6 +34,11 @@ pub(crate) fn confirm(attachment: &mut Attachment, spec: &Spec) -> Result<()> {
         interfaces: vec![inside],
         ..granted.clone()
     };
+    let plugin = if attachment.is_hurried {
+        &plugin.hurried()?
+    } else {
+        plugin
+    };
     let present = attachment.delegate(&[], |environment| {
         plugin.add(&target, Some(&former), environment)
     })?;

@@ -40,7 +40,7 @@ pub struct Repair {
 /// How far a look at an attachment goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
-    /// What Holdfast made. This runs no plugin.
+    /// What Holdfast made. This waits for no server, and runs foreign plugins only for a rebuild.
     Own,
     /// Also the CHECK of each foreign plugin of a chain.
     Delegates,
@@ -57,7 +57,7 @@ pub fn repair(
     let mut flows = StaleFlows::default();
     let mut stages = Vec::new();
     for group in orders.chunks(GROUP) {
-        let mut jobs = Vec::from_iter(group.iter().map(|order| repair_links(host, order)));
+        let mut jobs = Vec::from_iter(group.iter().map(|order| repair_links(host, order, depth)));
         group::repair_rules(
             host,
             &mut Vec::from_iter(jobs.iter_mut().flatten().flatten()),
@@ -74,7 +74,7 @@ pub fn repair(
     let outcome = |(order, stage): (&Order, Result<Option<Stage>>)| match stage? {
         None => Ok(Repair::default()),
         Some(Stage::Done(repair)) => Ok(repair),
-        Some(Stage::NeedsDelegates(repair)) => repair_chains(host, order, repair, builtins),
+        Some(Stage::NeedsDelegates(repair)) => repair_chains(host, order, depth, repair, builtins),
     };
     Ok(orders.iter().zip(stages).map(outcome).collect())
 }
@@ -84,16 +84,16 @@ enum Stage {
     NeedsDelegates(Repair),
 }
 
-fn try_lock<'h>(host: &'h Host, id: &AttachmentId) -> Result<Attachment<'h>> {
-    let attachment = Attachment::try_lock(host, id)?;
-    attachment
-        .ok_or_else(|| Error::Contended(id.to_string()))?
-        .readable()
+fn try_lock<'h>(host: &'h Host, id: &AttachmentId, depth: Depth) -> Result<Attachment<'h>> {
+    let mut attachment =
+        Attachment::try_lock(host, id)?.ok_or_else(|| Error::Contended(id.to_string()))?;
+    attachment.is_hurried = depth == Depth::Own;
+    attachment.readable()
 }
 
 /// `None` if there is nothing to repair.
-fn repair_links<'h>(host: &'h Host, order: &Order) -> Result<Option<Member<'h>>> {
-    let mut attachment = try_lock(host, &order.id)?;
+fn repair_links<'h>(host: &'h Host, order: &Order, depth: Depth) -> Result<Option<Member<'h>>> {
+    let mut attachment = try_lock(host, &order.id, depth)?;
     let record = &attachment.record;
     let namespace = match &order.new_sandbox {
         Some(path) => Some(open_new_namespace(Path::new(path))?),
@@ -189,10 +189,11 @@ fn finish(member: Member, depth: Depth) -> Stage {
 fn repair_chains(
     host: &Host,
     order: &Order,
+    depth: Depth,
     mut repair: Repair,
     builtins: Builtins,
 ) -> Result<Repair> {
-    let mut attachment = match try_lock(host, &order.id) {
+    let mut attachment = match try_lock(host, &order.id, depth) {
         // What has been done must still be told.
         Err(error) if !repair.repaired.is_empty() => {
             repair.remaining.push(error.to_string());
