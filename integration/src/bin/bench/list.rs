@@ -21,6 +21,10 @@ pub enum List {
     NomadOnNftables,
     Bridge,
     Macvlan,
+    HostDevice,
+    Tap,
+    /// A macvlan with its address from dnsmasq.
+    Dhcp,
 }
 
 impl List {
@@ -49,6 +53,9 @@ impl List {
                 return Network::new("alone", "1.0.0", [bridge]);
             }
             Self::Macvlan => return Network::stacked("lan", "macvlan", 100),
+            Self::HostDevice => return Network::standalone("host-device", 100),
+            Self::Tap => return Network::standalone("tap", 100),
+            Self::Dhcp => return Network::leased(),
             Self::Kind => {
                 let ipam = ipam("/run/cni-ipam-state", "0.0.0.0/0");
                 let ptp = json!({"type": "ptp", "mtu": 1500, "ipam": ipam});
@@ -90,6 +97,9 @@ impl fmt::Display for List {
             Self::NomadOnNftables => "Nomad's chain on the nftables back end",
             Self::Bridge => "bridge alone",
             Self::Macvlan => "macvlan",
+            Self::HostDevice => "host-device",
+            Self::Tap => "tap",
+            Self::Dhcp => "macvlan with dhcp",
         })
     }
 }

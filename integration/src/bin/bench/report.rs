@@ -54,6 +54,7 @@ pub enum Measured {
     /// The peer was stopped before it had finished.
     RatioAbove(f64),
     Megabytes(f64),
+    Seconds(f64),
 }
 
 pub struct Report {
@@ -92,6 +93,7 @@ impl Report {
             Measured::Ratio(value) => ("", value, "×"),
             Measured::RatioAbove(value) => ("over ", value, "×"),
             Measured::Megabytes(value) => ("", value, " MB"),
+            Measured::Seconds(value) => ("", value, " s"),
         };
         let (words, limit, is_met) = match goal {
             Goal::AtLeast(limit) => ("at least", limit, value >= limit),

@@ -1,5 +1,7 @@
 //! One contender's host, and the containers that come and go on it.
 
+use holdfast_integration::daemons::Daemon;
+use holdfast_integration::dhcp::Dnsmasq;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -27,6 +29,15 @@ pub struct Stage {
     /// The name and port of each container that stays.
     pub residents: Vec<(String, u16)>,
     guests: u16,
+    _dhcp: Option<Dhcp>,
+}
+
+pub type Dhcp = (Dnsmasq, Daemon);
+
+/// Starts a server on the outside, and the host's daemon.
+pub fn start_dhcp(host: &Host) -> Result<Dhcp> {
+    let server = Dnsmasq::start(host, &["--dhcp-range=192.0.2.10,192.0.2.250,1h"])?;
+    Ok((server, host.start_dhcp_daemon(&[])))
 }
 
 pub struct Guest {
@@ -50,7 +61,11 @@ impl Stage {
         let host = contender.host()?;
         // A closed UDP port must be refused every time.
         host.set_sysctl("ipv4/icmp_ratemask", "0");
+        host.equip(&list.network(contender));
         let mut stage = Self {
+            _dhcp: (list == List::Dhcp)
+                .then(|| start_dhcp(&host))
+                .transpose()?,
             contender,
             list,
             host,
@@ -61,6 +76,9 @@ impl Stage {
             // Only its mount is kept. Descriptors held here would slow the start of every process.
             let mut guest = stage.guest();
             stage.run(Verb::Add, &mut guest, runner::plainly)?;
+            if contender != Contender::Netavark {
+                stage.host.cache(&guest.attachment);
+            }
             let resident = (guest.attachment.id, guest.ports.start);
             stage.residents.push(resident);
         }
@@ -121,7 +139,11 @@ impl Stage {
     pub fn assert_effect(&self, verb: Verb, guest: &Guest) {
         let neighbour = match self.list {
             List::Bridge => Some(&*self.host),
-            List::Macvlan => Some(self.host.outside()),
+            List::Macvlan | List::HostDevice | List::Dhcp => Some(self.host.outside()),
+            // No program has opened it, so it carries nothing.
+            List::Tap => {
+                return assert_eq!(guest.container.link("eth0").is_some(), verb != Verb::Del);
+            }
             _ => None,
         };
         match (neighbour, verb) {

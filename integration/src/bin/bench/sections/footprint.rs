@@ -12,7 +12,7 @@ use crate::contender::Contender;
 use crate::report::{Goal, Measured, Table};
 use crate::rounds::VERBS;
 use crate::samples::figure;
-use crate::stage::Stage;
+use crate::stage::{Stage, start_dhcp};
 use crate::{Run, runner};
 
 /// Megabytes, by plugin.
@@ -75,9 +75,12 @@ impl Footprint {
         }
 
         let host = &stage.host;
-        for network in other_lists(host) {
-            let _container = host.container(network.name());
-            let mut attachment = Attachment::new(&network, network.name());
+        let _dhcp = start_dhcp(host)?;
+        for (number, network) in other_lists(host).into_iter().enumerate() {
+            host.equip(&network);
+            let id = format!("{}{number}", network.name());
+            let _container = host.container(&id);
+            let mut attachment = Attachment::new(&network, &id);
             let mut launch = |call: &Call| watched(call, call.command());
             let what = || format!("the list {} of {contender}", network.name());
             host.add_with(&mut attachment, &mut launch)
@@ -108,11 +111,16 @@ fn other_lists(host: &Host) -> Vec<Network> {
         ptp("adjusted").tuned().shaped(),
         ptp("sbr").routed_by_source(),
     ];
-    for driver in ["macvlan", "ipvlan"] {
-        if host.has_links(driver) {
-            lists.push(Network::stacked(driver, driver, 1));
-        }
-    }
+    lists.extend(["macvlan", "host-device", "tap"].map(|kind| Network::standalone(kind, 1)));
+    let optional = ["ipvlan", "vlan", "dummy"]
+        .into_iter()
+        .filter(|kind| host.has_links(kind));
+    lists.extend(optional.map(|kind| Network::standalone(kind, 1)));
+    lists.extend(
+        host.has_links("vrf")
+            .then(|| Network::standalone("macvlan", 1).in_vrf()),
+    );
+    lists.push(Network::leased());
     // The IPAM plugins run as programs only for a foreign plugin, which gives them its own input.
     for (name, key, value) in [
         ("host-local", "subnet", json!("10.2.0.0/24")),

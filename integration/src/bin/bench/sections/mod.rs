@@ -1,6 +1,7 @@
 //! Each section measures one kind of work, and holds it against its targets.
 
 mod burst;
+mod commands;
 mod crowd;
 mod floor;
 mod footprint;
@@ -21,7 +22,7 @@ pub enum Section {
     Verbs,
     /// The same plugins, started only to print their versions
     Floor,
-    /// ADD, CHECK and DEL inside `checkpoint`, and on kind's and k3s's chains
+    /// ADD, CHECK and DEL inside `checkpoint`, and on other lists
     Lists,
     /// The same among many containers, and among many foreign rules
     Crowd,
@@ -31,6 +32,8 @@ pub enum Section {
     Ports,
     /// `holdfast repair` of many containers after a flush
     Repair,
+    /// The other commands that cover a whole host
+    Commands,
     /// Peak memory, and the size of the binaries
     Footprint,
     /// New connections a second, and throughput
@@ -48,6 +51,7 @@ impl Section {
             Self::Burst => burst::measure(run),
             Self::Ports => ports::measure(run),
             Self::Repair => repair::measure(run),
+            Self::Commands => commands::measure(run),
             Self::Footprint => footprint::measure(run),
             Self::Traffic => traffic::measure(run),
         }

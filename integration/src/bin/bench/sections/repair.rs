@@ -1,11 +1,9 @@
 //! `holdfast repair` of a crowded host after a flush.
 
-use std::process::Command;
-use std::time::{Duration, Instant};
+use anyhow::Result;
+use holdfast_integration::SERVED_PORT;
 
-use anyhow::{Result, ensure};
-use holdfast_integration::{BIN_DIR, Host, SERVED_PORT};
-
+use super::commands::cost_of;
 use crate::Run;
 use crate::contender::Contender::Holdfast;
 use crate::report::{Goal, Measured, Table};
@@ -34,7 +32,14 @@ pub fn measure(run: &mut Run) -> Result<()> {
             crowded.assert_closed(*port);
         }
         run.settle();
-        repairs.push_time(repair(&crowded.host)?);
+        repairs.push_time(
+            cost_of(
+                &crowded.host,
+                "repair",
+                &format!("repaired {containers} of"),
+            )?
+            .elapsed,
+        );
         for (node, port) in &probed {
             crowded.assert_open(*port, node.name());
         }
@@ -54,16 +59,4 @@ pub fn measure(run: &mut Run) -> Result<()> {
     let work = format!("{work}: time against {allowed} single ADDs");
     run.report.target(work, ratio, Goal::Under(1.0));
     Ok(())
-}
-
-fn repair(host: &Host) -> Result<Duration> {
-    let mut command = Command::new(format!("{BIN_DIR}/holdfast"));
-    command.arg("repair").env_clear().envs(host.env());
-    host.enter(|| {
-        let start = Instant::now();
-        let output = command.output()?;
-        let time = start.elapsed();
-        ensure!(output.status.success(), "holdfast repair: {output:?}");
-        Ok(time)
-    })
 }
