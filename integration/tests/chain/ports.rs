@@ -16,6 +16,7 @@ on_each_backend!(
     hairpin_lets_containers_use_published_ports,
     only_the_host_reaches_its_loopback_addresses,
     ipv6_localhost_is_left_to_the_host,
+    ipv6_localhost_is_left_to_the_host_when_the_first_port_has_conditions,
     every_address_is_masqueraded,
 );
 
@@ -157,6 +158,16 @@ fn only_the_host_reaches_its_loopback_addresses(host: Host) {
 fn ipv6_localhost_is_left_to_the_host(host: Host) {
     host.serve(8080);
     let _web = host.launch(Attachment::new(&dual_stack(), "web").port(8080, 80));
+    host.assert_reaches((Ipv6Addr::LOCALHOST, 8080), "host");
+}
+
+/// Another program writes a rule with conditions, before Holdfast writes the rest.
+fn ipv6_localhost_is_left_to_the_host_when_the_first_port_has_conditions(host: Host) {
+    host.serve(8080);
+    let conditions = serde_json::json!(["!", "-s", "2001:db8::9"]);
+    let network = dual_stack().set("portmap", "conditionsV6", conditions);
+    let _web = host.launch(Attachment::new(&network, "web").port(8080, 80));
+    host.outside().assert_reaches((HOST_V6, 8080), "web");
     host.assert_reaches((Ipv6Addr::LOCALHOST, 8080), "host");
 }
 

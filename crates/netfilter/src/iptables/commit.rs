@@ -49,7 +49,8 @@ fn edited<'t, 'a>(tables: &'t Tables<'a>, flavour: Flavour) -> impl Iterator<Ite
 
 /// The new rules of a chain with their positions, in an order in which they can be added.
 fn additions(chain: &Chain) -> Vec<(&Rule, Position)> {
-    if chain.is_partial() {
+    // Even in an empty chain the first rules say so, since the program may add others before they come.
+    if chain.is_partial() || chain.iter().all(|entry| entry.site == Site::New) {
         let [first, last] = chain.new_at_each_end();
         let first = first
             .into_iter()
