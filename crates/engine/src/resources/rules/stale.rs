@@ -19,10 +19,7 @@ pub fn remove_stale_rules<'a>(
     network: Option<&str>,
     known: impl IntoIterator<Item = &'a Record>,
 ) -> Result<()> {
-    let known: HashMap<_, _> = known
-        .into_iter()
-        .map(|record| (record.id.key(), record))
-        .collect();
+    let known = by_key(known);
     let mut plan = host.netfilter()?.plan();
     let mut markers = plan.owner_markers()?;
     if let Some(network) = network {
@@ -45,13 +42,15 @@ pub fn remove_stale_rules_of<'a>(
     host: &Host,
     records: impl IntoIterator<Item = &'a Record>,
 ) -> Result<()> {
-    let known: HashMap<_, _> = records
-        .into_iter()
-        .map(|record| (record.id.key(), record))
-        .collect();
+    let known = by_key(records);
     let mut markers = host.netfilter()?.plan().owner_markers()?;
     markers.retain(|marker| known.contains_key(&marker.key));
     remove_marked(host, markers, &known)
+}
+
+fn by_key<'a>(records: impl IntoIterator<Item = &'a Record>) -> HashMap<Key, &'a Record> {
+    let keyed = records.into_iter().map(|record| (record.id.key(), record));
+    keyed.collect()
 }
 
 /// The addresses for which an attachment may need forwarding rules.
