@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::chain::{Chain, Entry, Site};
+use super::chain::Chain;
+use super::entry::{Entry, Site};
 use super::index::{Index, Slot};
 use super::layout::PORTS_PREFIX;
 use super::{Rule, Table, Tables};

@@ -4,8 +4,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use super::forward_jumps::BUILT_IN;
-use super::layout::FORWARD;
+use super::layout::{BUILT_IN, FORWARD};
 use super::{Rule, Table, Target, Test};
 use crate::Result;
 

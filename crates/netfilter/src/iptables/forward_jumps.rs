@@ -1,13 +1,13 @@
 //! Finds the jumps to the plugins' chains in iptables-nft's FORWARD, which may hold many thousand
 //! foreign rules. Listing those is slow, and may never end while another program changes them.
 
-use super::chain::{Chain, Entry};
-use super::layout::{FORWARD, STAGE_1};
+use super::chain::Chain;
+use super::entry::Entry;
+use super::layout::{BUILT_IN, FORWARD, STAGE_1};
 use super::{Rule, Tool};
 use crate::Result;
 use crate::nft::{Client, ListedRule};
 
-pub(super) const BUILT_IN: &str = "FORWARD";
 const TARGETS: [&str; 2] = [STAGE_1, FORWARD];
 
 /// Tries the quickest way first. `hints` are the handles that the jumps had when last seen.

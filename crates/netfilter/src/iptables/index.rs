@@ -4,16 +4,15 @@
 //! commit, by any program, raises the generation of nftables. The index holds for one generation,
 //! and our own commits carry it to the next. After any other, each chain is listed anew.
 
-use super::memory::Memory;
 use std::cell::{Cell, RefCell, RefMut};
 use std::fs;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::chain::Entry;
-use super::forward_jumps::BUILT_IN;
-use super::layout::{FORWARD, OWNERS, PORTS};
+use super::entry::Entry;
+use super::layout::{BUILT_IN, FORWARD, OWNERS, PORTS};
+use super::memory::Memory;
 use super::{Rule, Tool, Topic};
 use crate::nft::{Client, Position};
 use crate::{Flavour, Result};
@@ -287,7 +286,7 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::iptables::chain::Site;
+    use crate::iptables::entry::Site;
 
     fn jump(to: &str) -> Rule {
         Rule::new(PORTS).jump(to)

@@ -16,6 +16,8 @@ use crate::{
     Protocol, Purpose, Snat,
 };
 
+/// The built-in chain that jumps to `CNI-FORWARD`.
+pub(super) const BUILT_IN: &str = "FORWARD";
 pub(crate) const PORTS: &str = "CNI-HOSTPORT-DNAT";
 pub(crate) const PORTS_PREFIX: &str = "CNI-DN-";
 /// Holds a marker for each owner and address. Nothing jumps here.

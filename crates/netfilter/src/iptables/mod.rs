@@ -7,11 +7,13 @@
 mod chain;
 mod commit;
 mod drops;
+mod entry;
 mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;
 mod memory;
+mod reader;
 mod rule;
 mod saved;
 mod steps;
@@ -19,9 +21,9 @@ mod table;
 mod text;
 mod tool;
 
-pub(crate) use chain::Topic;
 pub(crate) use commit::{commit_to_legacy, commit_with_nftables};
 pub use drops::Containers;
+pub(crate) use entry::Topic;
 pub(crate) use holdings::{Holdings, markers_about, markers_in};
 pub(crate) use index::Index;
 pub(crate) use layout::Share;

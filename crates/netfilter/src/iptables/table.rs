@@ -1,12 +1,14 @@
 //! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
-use super::memory::Reader;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use kernel::LegacyTable;
 
-use super::chain::{Chain, Entry, Site};
+use super::chain::Chain;
+use super::entry::{Entry, Site};
 use super::index::{Index, Listing, Slot};
+use super::layout::BUILT_IN;
+use super::reader::Reader;
 use super::{Rule, Tool, Topic, forward_jumps};
 use crate::Flavour;
 use crate::nft::{Client, Hook};
@@ -160,7 +162,7 @@ impl<'a> Table<'a> {
 
     /// Whether only the jumps to the plugins' chains are read of this one.
     pub(super) fn has_only_jumps(&self, chain: &str) -> bool {
-        (self.tool.flavour, self.name, chain) == (Flavour::Nft, "filter", forward_jumps::BUILT_IN)
+        (self.tool.flavour, self.name, chain) == (Flavour::Nft, "filter", BUILT_IN)
     }
 
     /// The index, if it has a place for this chain.

@@ -1,12 +1,12 @@
 //! One contender's host, and the containers that come and go on it.
 
-use holdfast_integration::daemons::Daemon;
-use holdfast_integration::dhcp::Dnsmasq;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use holdfast_integration::daemons::Daemon;
+use holdfast_integration::dhcp::Dnsmasq;
 use holdfast_integration::{
     Attachment, Call, CniError, Container, HOST_V4, Host, Protocol, SERVED_PORT, Verb, wait_until,
 };
