@@ -19,3 +19,10 @@ pub fn refusal(host: &Host, arguments: &str) -> String {
     );
     String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
 }
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}

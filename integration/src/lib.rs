@@ -45,7 +45,7 @@ mod workload;
 
 pub use breakage::Breakage;
 pub use cni::{Attachment, Call, CniError, CniResult, Launcher, Network, Verb};
-pub use command::{refusal, try_holdfast};
+pub use command::{assert_mentions, refusal, try_holdfast};
 pub use handover::CACHE_DIR;
 pub use host::*;
 pub use leftovers::Leftovers;

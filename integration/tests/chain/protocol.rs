@@ -148,3 +148,36 @@ fn loopback_alone_raises_checks_and_lowers_lo() {
     assert!(host.check(&web.attachment).is_err());
     host.assert_clean();
 }
+
+/// Runs `bridge`'s ADD by a script, to which it is `$0`.
+fn add_behind(host: &Host, web: &Attachment, script: &str) -> std::process::Output {
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-c", script]);
+    let call = host.call("bridge", Verb::Add, web);
+    host.enter(|| call.output_under(shell))
+}
+
+#[test]
+fn an_add_whose_runtime_has_stopped_reading_is_undone() {
+    let host = need!(Host::new());
+    let (_container, web) = (host.container("web"), Attachment::new(&ipv4(), "web"));
+    host.sh("exec mkfifo /run/pipe");
+
+    let output = add_behind(&host, &web, r#"exec "$0" 3<>/run/pipe >/run/pipe 3<&-"#);
+
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    host.assert_clean();
+}
+
+#[test]
+fn with_its_streams_closed_a_plugin_prints_into_no_file_or_socket_of_its_own() {
+    let host = need!(Host::new());
+    host.add_tool(&need!(tools::STRACE.get()));
+    let (_container, web) = (host.container("web"), Attachment::new(&ipv4(), "web"));
+
+    let script = r#"exec strace -y -e write -o /run/trace sh -c 'exec "$0" >&- 2>&-' "$0""#;
+    let output = add_behind(&host, &web, script);
+
+    assert!(output.status.success(), "{output:?}");
+    assert_mentions(&host.read("/run/trace"), &["write(1</dev/null>, \"{"]);
+}

@@ -37,13 +37,6 @@ pub fn listed(host: &Host, arguments: &str) -> Vec<Value> {
     serde_json::from_str(&holdfast(host, &format!("{arguments} --json"))).unwrap()
 }
 
-#[track_caller]
-pub fn assert_mentions(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
-}
-
 /// What `doctor` found.
 #[derive(Debug)]
 pub struct Diagnosis(Vec<Value>);

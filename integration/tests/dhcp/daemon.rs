@@ -32,7 +32,7 @@ fn it_leaves_a_running_daemon_its_socket_and_tidies_up_on_sigterm() {
     let second = host.try_sh(&format!(
         "exec {CNI_PATH}/dhcp daemon -pidfile /run/dhcp.pid"
     ));
-    assert_says(
+    assert_mentions(
         &String::from_utf8_lossy(&second.stderr),
         &["another daemon does"],
     );

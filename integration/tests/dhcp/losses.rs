@@ -87,7 +87,7 @@ fn an_expired_address_stays_off_the_link_until_there_is_a_lease() {
         let routes = || web.container.sh("exec ip -4 route show table 100");
         let before = routes();
         server.be(mood);
-        assert_says(&wait_for_state(&host, "lost"), &["dhcp-lost", why]);
+        assert_mentions(&wait_for_state(&host, "lost"), &["dhcp-lost", why]);
         assert_stays_off(&host, &web);
         host.add(&mut web.attachment.clone())
             .unwrap_err()
@@ -169,7 +169,7 @@ fn a_server_that_is_away_is_a_warning_while_the_lease_lasts() {
     );
     let web = host.launch(web());
     drop(server);
-    assert_says(
+    assert_mentions(
         &wait_for_state(&host, "failing"),
         &["\"warning\"", "no DHCP server answers"],
     );
@@ -194,11 +194,11 @@ fn a_refused_address_goes_at_once_and_only_an_add_takes_another() {
     wait_until("the other offer", || {
         wait_for_state(&host, "lost").contains(&changed)
     });
-    assert_says(&server.log(), &["DHCPNAK"]);
+    assert_mentions(&server.log(), &["DHCPNAK"]);
     assert_stays_off(&host, &web);
 
     web.container.sh("exec ip link delete eth0");
-    assert_says(&refusal(&host, "repair"), &[&changed]);
+    assert_mentions(&refusal(&host, "repair"), &[&changed]);
     assert!(web.container.addresses("eth0").is_empty() && server.leased().is_empty());
 
     web.attachment = host.attach(web.attachment);

@@ -12,7 +12,7 @@ fn renewal_goes_on_after_the_daemon_is_killed() {
     let (host, server, daemon) = need!(lan());
     let web = host.launch(web());
     drop(daemon);
-    assert_says(
+    assert_mentions(
         &wait_for_state(&host, "unattended"),
         &["nothing renews 1 DHCP lease", "holdfast-dhcp"],
     );
@@ -80,7 +80,7 @@ fn after_a_rebuild_or_a_reboot_it_asks_for_its_old_address() {
             "reboot and CHECK" => host.check_and_repair(&web.attachment).unwrap(),
             _ => web.attachment = host.attach(web.attachment),
         }
-        assert_says(&server.log(), &[&format!("DHCPACK(eth0) {address}")]);
+        assert_mentions(&server.log(), &[&format!("DHCPACK(eth0) {address}")]);
         assert_eq!(
             web.container.addresses("eth0"),
             [address],

@@ -43,10 +43,3 @@ pub fn wait_for_state(host: &Host, state: &str) -> String {
         .filter(|one| one.contains("\"dhcp-"));
     of_dhcp.collect()
 }
-
-#[track_caller]
-pub fn assert_says(text: &str, words: &[&str]) {
-    for word in words {
-        assert!(text.contains(word), "no {word:?} in {text}");
-    }
-}

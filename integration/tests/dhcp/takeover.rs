@@ -32,7 +32,7 @@ fn it_takes_over_the_containers_that_the_references_daemon_has_served() {
     );
     drop(theirs);
     host.install_ours();
-    assert_says(
+    assert_mentions(
         &host.findings("error")[0].to_string(),
         &["nothing renews", "lan/recorded/eth0"],
     );
@@ -79,7 +79,7 @@ fn a_link_that_was_taken_down_on_an_expired_lease_stays_down_until_there_is_one(
 
     let _ours = host.start_dhcp_daemon(&["-resendtimeout=1s"]);
     host.sh("exec holdfast repair");
-    assert_says(&refusal(&host, "repair web"), &["no DHCP server answers"]);
+    assert_mentions(&refusal(&host, "repair web"), &["no DHCP server answers"]);
     assert_eq!(web.container.link("eth0").unwrap()["operstate"], "DOWN");
     server.be(Mood::Helpful);
     host.sh("exec holdfast repair web");
@@ -93,7 +93,7 @@ fn hand_back_says_who_renews_and_gives_the_leases_to_the_references_daemon() {
     wait_until("a lifetime", || lifetime(&web).is_some());
     let hand_back = |words| {
         need!(host.put_reference_back());
-        assert_says(
+        assert_mentions(
             &host.sh("exec holdfast hand-back").replace("\n     ", ""),
             &[words],
         );

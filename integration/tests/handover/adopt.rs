@@ -22,18 +22,18 @@ fn a_dry_run_changes_nothing_and_neither_does_a_second_run() {
 
     let before = everything(&host);
     let said = holdfast(&host, "adopt --dry-run", 0);
-    assert_says(&said, &["would adopt net/old/eth0", "1 with a journal"]);
+    assert_mentions(&said, &["would adopt net/old/eth0", "1 with a journal"]);
     assert_eq!(everything(&host), before);
 
-    assert_says(&holdfast(&host, "adopt", 0), &["adopted 1 attachment"]);
+    assert_mentions(&holdfast(&host, "adopt", 0), &["adopted 1 attachment"]);
     let journals = format!("cat {STATE_DIR}/attachments/*");
     let before = (everything(&host), host.sh(&journals));
-    assert_says(
+    assert_mentions(
         &holdfast(&host, "adopt", 0),
         &["adopted 0", "2 with a journal"],
     );
     assert_eq!((everything(&host), host.sh(&journals)), before);
-    assert_says(&holdfast(&host, "log old", 0), &["adopt", "10.1.0.2"]);
+    assert_mentions(&holdfast(&host, "log old", 0), &["adopt", "10.1.0.2"]);
 
     host.flush_firewall();
     holdfast(&host, "repair", 0);
@@ -70,7 +70,7 @@ fn stale_and_malformed_entries_do_no_harm() {
 
     let before = everything(&host);
     let said = holdfast(&host, "adopt", 0);
-    assert_says(&said, &["adopted 0", "3 whose container has gone"]);
+    assert_mentions(&said, &["adopted 0", "3 whose container has gone"]);
     assert_eq!(said.matches("cannot use").count(), 5);
     assert_eq!(everything(&host), before);
     host.outside().assert_reaches((HOST_V4, 8080), "later");
@@ -90,7 +90,7 @@ fn a_container_that_differs_from_its_list_is_left_as_it_is_but_lost_rules_come_b
     host.install_ours();
 
     let said = holdfast(&host, "adopt", 1);
-    assert_says(
+    assert_mentions(
         &said,
         &[
             "cannot adopt net/changed/eth0",
@@ -111,14 +111,14 @@ fn a_foreign_plugin_is_never_run_and_ours_beside_it_are_adopted() {
     let web = host.launch_cached(on_port(&ptp, "web", 8080));
     host.install_ours();
     need!(host.put_reference_back());
-    assert_says(
+    assert_mentions(
         &holdfast(&host, "adopt", 0),
         &["adopted 0", "no installed plugin"],
     );
 
     host.install_ours();
     host.install_script("ptp", "touch /run/was-run; exit 1");
-    assert_says(&holdfast(&host, "adopt", 0), &["adopted 1"]);
+    assert_mentions(&holdfast(&host, "adopt", 0), &["adopted 1"]);
     host.sh("test ! -e /run/was-run");
     host.sh("exec iptables -t nat -F CNI-HOSTPORT-DNAT");
     holdfast(&host, "repair", 0);

@@ -30,7 +30,7 @@ fn nothing_changes_in_a_dry_run_or_while_our_plugins_are_installed() {
     let before = everything(&host);
 
     let said = holdfast(&host, "hand-back --dry-run", 0);
-    assert_says(
+    assert_mentions(
         &said,
         &[
             "would hand back net/web/eth0",
@@ -38,7 +38,7 @@ fn nothing_changes_in_a_dry_run_or_while_our_plugins_are_installed() {
         ],
     );
     need!(host.install_reference(&["bridge", "firewall"]));
-    assert_says(
+    assert_mentions(
         &holdfast(&host, "hand-back", 1),
         &["missing: host-local, portmap"],
     );
@@ -99,7 +99,7 @@ fn the_dead_are_released_but_not_what_the_reference_has_made_in_their_place() {
         let successor = in_place_of(&succeeded, on_port(&network(), "successor", 8082));
 
         let said = need!(hand_back(&host));
-        assert_says(
+        assert_mentions(
             &said,
             &[
                 "released net/dead/",
@@ -127,12 +127,12 @@ fn a_container_that_cannot_be_handed_back_keeps_all_that_it_needs() {
     cut_off.container.sh("exec ip link delete eth0");
     need!(host.put_reference_back());
 
-    assert_says(
+    assert_mentions(
         &holdfast(&host, "hand-back", 1),
         &["net/cut/eth0", "holdfast repair"],
     );
     holdfast(&host, "repair", 0);
-    assert_says(
+    assert_mentions(
         &holdfast(&host, "hand-back", 1),
         &["handed back 1", "no journal"],
     );
@@ -152,7 +152,7 @@ fn a_bridge_that_no_container_uses_loses_route_localnet_with_its_guard() {
     let gone = host.launch(Attachment::nomad("gone").port(8081, SERVED_PORT));
     host.del(&gone.attachment).unwrap();
     let web = host.launch_cached(on_port(&network(), "web", 8080));
-    assert_says(&need!(hand_back(&host)), &["127.0.0.0/8", "through net\n"]);
+    assert_mentions(&need!(hand_back(&host)), &["127.0.0.0/8", "through net\n"]);
     assert_eq!(host.sysctl("ipv4/conf/nomad/route_localnet"), "0");
     host.assert_works(&web);
     host.assert_works(&host.launch(Attachment::nomad("next").port(8081, SERVED_PORT)));
@@ -164,7 +164,7 @@ fn a_list_with_checkpoint_works_with_it_and_without() {
         let host = need!(Host::new());
         let [kept, mut edited] = [("kept", 8080), ("edited", 8081)]
             .map(|(id, port)| host.launch_cached(on_port(&list, id, port)));
-        assert_says(&need!(hand_back(&host)), &["has no checkpoint"]);
+        assert_mentions(&need!(hand_back(&host)), &["has no checkpoint"]);
         host.assert_works(&kept);
         edited.attachment.network = network();
         assert_stop_clean(&host, &[&kept, &edited]);
@@ -229,7 +229,7 @@ fn a_list_that_names_nftables_gets_the_back_end_that_the_installed_reference_wou
     } else {
         "iptables"
     };
-    assert_says(
+    assert_mentions(
         &said,
         &[&format!("masquerade in {backend}, ports in {backend}")],
     );
@@ -252,7 +252,7 @@ fn in_the_references_nftables_rules_every_client_fares_as_before() {
     need!(host.put_reference_back());
     let is_recent = has_nftables(&host);
     if !is_recent {
-        assert_says(&holdfast(&host, "hand-back --dry-run", 1), &["conditions"]);
+        assert_mentions(&holdfast(&host, "hand-back --dry-run", 1), &["conditions"]);
         for name in ["bridge", "portmap"] {
             host.install_script(name, r#"echo '{"supportedVersions": ["1.1.0"]}'"#);
         }
@@ -274,6 +274,8 @@ fn in_the_references_nftables_rules_every_client_fares_as_before() {
     while_probing(&probes, || holdfast(&host, "hand-back", 0));
     host.assert_holdfast_has_left();
     assert!(!host.iptables_rules().concat().contains("DNAT"));
+    let shared = host.sh("exec nft list chain ip cni_hostport hostports_all");
+    assert_eq!(shared.matches("jump").count(), 2, "{shared}");
 
     if !is_recent {
         host.install_ours();
@@ -317,7 +319,7 @@ fn containers_keep_what_only_our_keys_gave_them() {
             .set("firewall", "allowPublishedPorts", true);
         let web = host.launch_cached(on_port(&network, "web", 8080));
 
-        assert_says(&need!(hand_back(&host)), &["no allowPublishedPorts"]);
+        assert_mentions(&need!(hand_back(&host)), &["no allowPublishedPorts"]);
 
         host.outside().assert_reaches((HOST_V4, 8080), "web");
         let seen_as = |server, name| web.container.assert_reaches(server, name);

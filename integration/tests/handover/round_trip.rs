@@ -61,7 +61,7 @@ fn there_and_back(options: HostOptions) {
     ]);
     need!(host.put_reference_back());
     let said = while_probing(&probes, || holdfast(&host, "hand-back", 0));
-    assert_says(&said, &["handed back 3 attachments", "through net, nomad"]);
+    assert_mentions(&said, &["handed back 3 attachments", "through net, nomad"]);
     host.assert_holdfast_has_left();
     for one in [&job, &web, &gated] {
         host.check(&one.attachment).unwrap();
@@ -147,9 +147,9 @@ fn a_container_on_any_list_is_unchanged_by_hand_back_and_can_be_adopted_again() 
             assert!(!web.container.sh("exec ip link show").contains("holdfast"));
             assert_has(&host, &web, &outfit);
             // Nothing that is left may show it to be dead.
-            assert_says(&holdfast(&host, "gc", 0), &["released 0"]);
+            assert_mentions(&holdfast(&host, "gc", 0), &["released 0"]);
             host.install_ours();
-            assert_says(&holdfast(&host, "adopt", 0), &["adopted 1"]);
+            assert_mentions(&holdfast(&host, "adopt", 0), &["adopted 1"]);
         }
         need!(host.put_reference_back());
         holdfast(&host, "hand-back", 0);

@@ -36,13 +36,6 @@ pub fn holdfast(host: &Host, arguments: &str, status: i32) -> String {
     text
 }
 
-#[track_caller]
-pub fn assert_says(text: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
-    }
-}
-
 /// The host's rules, link names and journals.
 pub fn everything(host: &Host) -> String {
     let script = "nft --stateless list ruleset; ip link show | grep altname || true";

@@ -20,13 +20,6 @@ pub fn is_reached(host: &Host) -> bool {
     answer.is_ok_and(|answer| answer.server == "web")
 }
 
-#[track_caller]
-pub fn assert_mentions(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
-}
-
 /// What `why --json` printed.
 #[derive(Debug)]
 pub struct Why(pub Value);
