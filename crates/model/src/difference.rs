@@ -104,6 +104,7 @@ pub enum Problem {
     Rule(Fault),
     LocalnetOff,
     StaleFlows,
+    UnmasqueradedFlows,
     /// A rule of another owner's takes a port that is ours.
     PortTaken {
         port: HostPort,

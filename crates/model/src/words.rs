@@ -148,6 +148,9 @@ impl Display for Difference {
                 let setting = Setting::of_link(Family::V4, name, "route_localnet", true);
                 format!("{setting} is off")
             }
+            Problem::UnmasqueradedFlows => {
+                "its tracked UDP flows may still go out unmasqueraded".into()
+            }
             Problem::StaleFlows => {
                 "tracked UDP flows may still lead where its ports used to".into()
             }

@@ -7,6 +7,7 @@ mod disk;
 mod fixtures;
 mod kill;
 mod kill_adjusted;
+mod kill_flows;
 mod kill_handover;
 mod kill_ipam;
 mod kill_upgrade;

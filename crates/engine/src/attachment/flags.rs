@@ -17,6 +17,8 @@ pub enum Flag {
     Deleted,
     /// Its UDP ports have changed, and their flows have not been cleared yet.
     StaleFlows,
+    /// Its masquerade is being restored, and the flows that began without have not been cleared yet.
+    Unmasqueraded,
     /// Its adoption has begun, so its journal may be there before its tags and owner markers.
     Adopting,
     /// With the cookie of the namespace in which Nomad's CHECK has failed.
@@ -28,6 +30,7 @@ impl Flag {
         match self {
             Self::Deleted => "deleted-",
             Self::StaleFlows => "flows-",
+            Self::Unmasqueraded => "unmasqueraded-",
             Self::Adopting => "adopting-",
             Self::FailedCheck => "failed-",
         }
@@ -64,6 +67,7 @@ impl Flag {
             let mut flags = [
                 Self::Deleted,
                 Self::StaleFlows,
+                Self::Unmasqueraded,
                 Self::Adopting,
                 Self::FailedCheck,
             ]

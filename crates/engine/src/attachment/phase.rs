@@ -114,6 +114,7 @@ pub fn is_deleted(key: &Key) -> bool {
 /// The note of a DEL outlasts the journal, so that a kill in between leaves nothing to be repaired.
 pub(crate) fn remove_journal(file: &mut RecordFile, key: &Key) -> Result<()> {
     Flag::FailedCheck.clear(key);
+    Flag::Unmasqueraded.clear(key);
     file.journal.remove()?;
     Flag::Deleted.clear(key);
     Ok(())

@@ -73,9 +73,7 @@ impl<'a, 'h> Batch<'a, 'h> {
         for &purpose in purposes {
             let others = match purpose {
                 Purpose::Ports => ports::want(self, subject, &owner)?,
-                _ => self
-                    .want_unshared(subject, &owner, purpose)
-                    .map(|()| Vec::new())?,
+                _ => self.want_unshared(subject, &owner, purpose)?,
             };
             let faults = take(&mut self.plan.faults).into_iter();
             found.extend(
@@ -88,8 +86,14 @@ impl<'a, 'h> Batch<'a, 'h> {
         Ok(found)
     }
 
-    /// For the kinds of rule that attachments do not compete for.
-    fn want_unshared(&mut self, subject: &Subject, owner: &Owner, purpose: Purpose) -> Result<()> {
+    /// For the kinds of rule that attachments do not compete for. Returns the differences that are not
+    /// the plan's faults.
+    fn want_unshared(
+        &mut self,
+        subject: &Subject,
+        owner: &Owner,
+        purpose: Purpose,
+    ) -> Result<Vec<Difference>> {
         let Subject {
             record,
             spec,
@@ -104,10 +108,12 @@ impl<'a, 'h> Batch<'a, 'h> {
         let rules = ruleset(record, spec, purpose, host_end.as_ref());
         self.want_exactly(subject, owner, purpose, rules.as_ref())?;
         if purpose != Purpose::Masquerade {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        if rules.is_some() && subject.was_running && !self.plan.faults.is_empty() {
-            self.flows.expect_from(spec);
+        let is_unfinished = rules.is_some() && Flag::Unmasqueraded.is_set(&owner.key);
+        let comes_back = rules.is_some() && subject.was_running && !self.plan.faults.is_empty();
+        if self.access == Access::Write && (is_unfinished || comes_back) {
+            self.flows.expect_from(&owner.key, spec);
         }
         // Every container on a link keeps its guard, since the one that needed it may have gone.
         if let Some(name) = spec.way_to_host()
@@ -117,7 +123,8 @@ impl<'a, 'h> Batch<'a, 'h> {
                 self.plan.want_guard(&guard, options.adoption.is_some())?;
             }
         }
-        Ok(())
+        let unfinished = Difference::unnamed(Resource::Rules(purpose), Problem::UnmasqueradedFlows);
+        Ok(Vec::from_iter(is_unfinished.then_some(unfinished)))
     }
 
     pub(super) fn want_exactly(

@@ -28,7 +28,7 @@ pub struct StaleFlows {
     exposed: HashMap<IpAddr, Vec<IpNetwork>>,
     /// Whether some flows may be right already, and must be spared.
     selective: bool,
-    flagged: Vec<Key>,
+    flagged: Vec<(Flag, Key)>,
 }
 
 /// The destinations that a wildcard port takes.
@@ -90,8 +90,7 @@ impl StaleFlows {
             .filter(|(port, _)| port.protocol == Protocol::Udp)
             .collect();
         if !ports.is_empty() || Flag::StaleFlows.is_set(key) {
-            Flag::StaleFlows.set(key);
-            self.flagged.push(key.clone());
+            self.flag(Flag::StaleFlows, key);
             self.ports.extend(ports);
             self.selective |= mode == Mode::Repair;
         }
@@ -102,13 +101,19 @@ impl StaleFlows {
         (self.former).extend(spec.port_routes().map(|(port, to)| (port, to.ip())));
     }
 
-    /// Call when masquerading comes back for a container that has been running without.
-    pub fn expect_from(&mut self, spec: &Spec) {
+    /// Call before masquerading comes back for a container that has been running without.
+    pub fn expect_from(&mut self, key: &Key, spec: &Spec) {
+        self.flag(Flag::Unmasqueraded, key);
         for address in spec.container_networks() {
             let subnets = [&[address], &*spec.unmasqueraded].concat();
             self.exposed.insert(address.ip(), subnets);
             self.selective = true;
         }
+    }
+
+    fn flag(&mut self, flag: Flag, key: &Key) {
+        flag.set(key);
+        self.flagged.push((flag, key.clone()));
     }
 
     fn concerns(&self, family: Family) -> bool {
@@ -138,8 +143,8 @@ impl StaleFlows {
                 cni::warn("cannot clear tracked UDP flows: this kernel lacks nf_conntrack_netlink");
             }
         }
-        for key in &self.flagged {
-            Flag::StaleFlows.clear(key);
+        for (flag, key) in &self.flagged {
+            flag.clear(key);
         }
         Ok(())
     }
