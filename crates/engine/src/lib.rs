@@ -35,7 +35,9 @@ pub use host::settings::{DIAGNOSE, Settings};
 pub use planning::needs::bridge_has_room;
 pub use recover::leftovers::{Leftover, leftovers};
 pub use resources::leases::Links;
-pub use resources::rules::{guard_idle_links, remove_stale_rules, remove_stale_rules_of};
+pub use resources::rules::{
+    guard_idle_links, remove_stale_rules, remove_stale_rules_of, with_sound_rules,
+};
 pub use verbs::add::{add, add_list, log_failed_add, refuse_bad_settings};
 pub use verbs::check::{check, check_list};
 pub use verbs::del::{delete, delete_list};

@@ -65,6 +65,8 @@ pub struct Attachment {
     pub waits: Waits,
     /// Whether its last examination found no difference.
     pub has_passed: Cell<bool>,
+    /// Set for its next examination by [`Inventory::compare_rules`].
+    has_sound_rules: Cell<bool>,
 }
 
 impl Attachment {
@@ -94,6 +96,7 @@ impl Attachment {
             standing,
             new_sandbox: None,
             has_passed: Cell::new(false),
+            has_sound_rules: Cell::new(false),
         };
         if !entry.is_being_deleted
             && let Some(allocation) = attachment.lost_allocation()
@@ -134,7 +137,8 @@ impl Attachment {
             let problem = Problem::Restarted(sandbox.clone());
             return Ok(Some(vec![Difference::unnamed(resource, problem)]));
         }
-        let differences = ops::examine(host, self.id(), depth);
+        let with_sound_rules = self.has_sound_rules.take().then_some(&self.record);
+        let differences = ops::examine(host, self.id(), depth, with_sound_rules);
         let is_sound = differences.as_ref().is_ok_and(Vec::is_empty);
         self.has_passed.set(is_sound);
         if !is_sound && self.has_been_disturbed(host)? {
@@ -206,6 +210,13 @@ impl Inventory {
             damage,
             docker_failure: docker.failure,
         })
+    }
+
+    /// Call just before all are examined. Compared together, their rules are read only once.
+    pub fn compare_rules(&self, host: &Host) {
+        let live = || (self.attachments.iter()).filter(|one| one.standing == Standing::Live);
+        let sound = engine::with_sound_rules(host, live().map(|one| &one.record));
+        live().for_each(|one| one.has_sound_rules.set(sound.contains(&one.id().key())));
     }
 
     /// Says on standard error what the inventory may be missing.

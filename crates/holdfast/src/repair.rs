@@ -50,6 +50,7 @@ pub fn run(options: &Repair) -> Result<ExitCode> {
     // Only a container that is named has its inside put back.
     let restores_inside = options.id.is_some();
     let (mut outcomes, verb) = if options.dry_run {
+        inventory.compare_rules(host);
         (plan(host, &running, restores_inside), "would repair")
     } else {
         (repair(host, &running, restores_inside)?, "repaired")

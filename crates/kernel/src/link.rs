@@ -63,7 +63,7 @@ pub struct Link {
 }
 
 impl Link {
-    fn read(payload: &[u8]) -> Option<Self> {
+    pub(crate) fn read(payload: &[u8]) -> Option<Self> {
         let (index, flags) = (number_at(payload, 4)?, number_at(payload, 8)?);
         let flags = LinkFlags::from_bits_retain(flags);
         let attributes = Attributes::after(LINK_HEADER_LENGTH, payload);
@@ -223,12 +223,12 @@ impl RouteSocket {
         if name.len() >= libc::IFNAMSIZ {
             return Ok(None);
         }
-        self.find(&query(0, Some(LinkAttribute::IfName(name.into()))))
+        self.find(query(0, Some(LinkAttribute::IfName(name.into()))))
             .during(|| format!("look up the link {name:?}"))
     }
 
     pub fn link_at(&self, index: u32) -> Result<Option<Link>> {
-        self.find(&query(index, None))
+        self.find(query(index, None))
             .during(|| format!("look up link number {index}"))
     }
 
@@ -240,7 +240,7 @@ impl RouteSocket {
 
     /// The link with this alternative name. Before Linux 5.5 no link has one.
     pub fn link_known_as(&self, name: &str) -> Result<Option<Link>> {
-        let found = self.find(&query(0, Some(alternative_name(name))));
+        let found = self.find(query(0, Some(alternative_name(name))));
         let found = found
             .unless(&[libc::EINVAL])
             .during(|| format!("look up the link {name:?}"));
@@ -258,7 +258,7 @@ impl RouteSocket {
 
     /// Whether links can have alternative names, as they can from Linux 5.5.
     pub fn has_alternative_names(&self) -> Result<bool> {
-        let found = self.find(&query(0, Some(alternative_name("any"))));
+        let found = self.find(query(0, Some(alternative_name("any"))));
         let found = found.unless(&[libc::EINVAL]);
         Ok(found.during(|| "look up a link".into())?.is_some())
     }
@@ -266,7 +266,7 @@ impl RouteSocket {
     /// The link with this alternative name in the namespace that has the ID `namespace` here.
     pub fn link_in(&self, namespace: i32, name: &str) -> Result<Option<Link>> {
         let filters = [in_namespace(namespace), alternative_name(name)];
-        let found = self.find(&query(0, filters)).unless(OUT_OF_REACH);
+        let found = self.find(query(0, filters)).unless(OUT_OF_REACH);
         let found =
             found.during(|| format!("look up the link {name:?} in the namespace {namespace}"))?;
         Ok(found.flatten())
@@ -278,11 +278,6 @@ impl RouteSocket {
         let listed = self.socket.dump(&request, Link::read).unless(OUT_OF_REACH);
         let listed = listed.during(|| format!("list the links in the namespace {namespace}"))?;
         Ok(listed.unwrap_or_default())
-    }
-
-    fn find(&self, request: &Request) -> Result<Option<Link>> {
-        let reply = self.socket.get(request).unless(&[libc::ENODEV])?;
-        Ok(reply.and_then(|payload| Link::read(&payload)))
     }
 
     pub fn links(&self) -> Result<Vec<Link>> {

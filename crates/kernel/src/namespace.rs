@@ -1,4 +1,4 @@
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -10,6 +10,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use crate::netlink::{Attributes, Request, Socket};
+use crate::snapshot::Answers;
 use crate::sysctl::{Procfs, Reading, Setting};
 use crate::{During, Result, sys};
 
@@ -19,6 +20,8 @@ const NETNSA_NSID: u16 = 1;
 /// The way to the links, addresses and routes of one network namespace.
 pub struct RouteSocket {
     pub(crate) socket: Socket,
+    /// Set while it has a [`crate::Snapshot`].
+    pub(crate) seen: RefCell<Option<Answers>>,
 }
 
 impl RouteSocket {
@@ -26,6 +29,7 @@ impl RouteSocket {
     pub fn current() -> Result<Self> {
         Ok(Self {
             socket: Socket::route()?,
+            seen: RefCell::default(),
         })
     }
 

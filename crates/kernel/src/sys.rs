@@ -257,11 +257,10 @@ impl LegacyTable {
         &self.info
     }
 
-    /// Whether a chain's name or a comment holds `text`.
-    pub fn mentions(&self, text: &str) -> bool {
-        self.entries
-            .windows(text.len().max(1))
-            .any(|window| window == text.as_bytes())
+    /// Whether a chain's name, a comment or an address holds these bytes.
+    pub fn mentions(&self, bytes: &[u8]) -> bool {
+        let mut windows = self.entries.windows(bytes.len().max(1));
+        windows.any(|window| window.first() == bytes.first() && window == bytes)
     }
 
     /// Whether the FORWARD chain has a rule, or a policy other than ACCEPT.

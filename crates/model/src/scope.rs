@@ -87,6 +87,12 @@ impl Scope {
         self.0.retain(keep);
     }
 
+    pub fn without_rules(&self) -> Self {
+        let mut rest = self.clone();
+        rest.retain(|resource| !matches!(resource, Resource::Rules(_)));
+        rest
+    }
+
     pub fn purposes(&self) -> Vec<Purpose> {
         let is_included = |&purpose: &Purpose| self.contains(&Resource::Rules(purpose));
         Purpose::ALL.into_iter().rev().filter(is_included).collect()

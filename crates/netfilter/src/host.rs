@@ -1,11 +1,9 @@
 use std::path::PathBuf;
 
-use ipnetwork::IpNetwork;
 use kernel::netlink::Socket;
 use kernel::{During, Family};
 
-use crate::iptables::layout::admin_accept;
-use crate::iptables::{Index, SavedFilter, Table, Tool};
+use crate::iptables::{Index, SavedFilter, Tool};
 use crate::nft::Client;
 use crate::{Error, Flavour, Plan, Result};
 
@@ -70,19 +68,5 @@ impl Netfilter {
         ["save", "restore"]
             .into_iter()
             .try_for_each(|job| Tool { flavour, family }.program(job).map(drop))
-    }
-
-    /// Whether the admin chain accepts traffic for `subnet` on `bridge`, as Nomad has it do.
-    pub fn admin_accepts(
-        &self,
-        flavour: Flavour,
-        admin_chain: &str,
-        bridge: &str,
-        subnet: IpNetwork,
-    ) -> Result<bool> {
-        let family = Family::of(subnet.ip());
-        let mut filter = Table::new(self.client(), Tool { flavour, family }, "filter");
-        let accept = admin_accept(admin_chain, bridge, subnet);
-        Ok(filter.may_mention(admin_chain)? && filter.has_like(&accept)?)
     }
 }

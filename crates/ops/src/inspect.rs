@@ -58,10 +58,20 @@ pub fn is_busy(host: &Host, id: &AttachmentId) -> Result<bool> {
 
 /// How an attachment differs from its record. Where its namespace cannot be reached, only the host's
 /// side is compared. A claim that waits its turn is no difference here: see [`waits`].
-pub fn examine(host: &Host, id: &AttachmentId, depth: Depth) -> Result<Vec<Difference>> {
+///
+/// If its record is still `with_sound_rules`, its rules are not compared again.
+pub fn examine(
+    host: &Host,
+    id: &AttachmentId,
+    depth: Depth,
+    with_sound_rules: Option<&Record>,
+) -> Result<Vec<Difference>> {
     let mut attachment = Attachment::peek(host, id).readable()?;
     let namespace = liveness::namespace_of(host, &attachment.record)?;
-    let scope = calls::whole_scope(&attachment.record, namespace.as_ref())?;
+    let mut scope = calls::whole_scope(&attachment.record, namespace.as_ref())?;
+    if with_sound_rules == Some(&attachment.record) {
+        scope = scope.without_rules();
+    }
     let options = Options::new(Mode::Check, namespace.as_ref());
     let mut found = transition::compare(&mut attachment, &scope, options)?;
     found.retain(|difference| !difference.is_a_waiting_claim());

@@ -2,6 +2,7 @@
 //! host, and following packets through it. No plugin's program carries this.
 
 mod adopt;
+mod group;
 mod hand_back;
 mod inspect;
 mod looks;
@@ -14,7 +15,7 @@ pub mod trace;
 mod usage;
 
 pub use adopt::{Adopted, adopt};
-pub use hand_back::{Fate, ReferenceBackends, hand_back, hand_back_order, leave_host};
+pub use hand_back::{Departure, Fate, ReferenceBackends, hand_back, hand_back_order, leave_host};
 pub use inspect::{Entry, entries, entry, examine, is_busy, waits};
 pub use looks::{last_look, note_look};
 pub use obstacles::{Obstacle, obstacles};

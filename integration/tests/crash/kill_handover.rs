@@ -41,18 +41,19 @@ const CASES: [Case; 7] = [
 ];
 
 impl Case {
-    /// On a bridge, the two want one port.
+    /// On a bridge, the first two want one port. The third shares a change of the rules with one of them.
     fn launch(&self, host: &Host) -> Vec<Workload> {
         let network = match self.is_stacked {
             true => Network::stacked("net", "macvlan", 9),
             false => Network::bridged("net", &["10.1.0.0/24"]).at_version("1.0.0"),
         };
-        let on_port = |id| {
+        let on_port = |(id, port)| {
             Attachment::new(&network, id)
                 .scheduled()
-                .port(8080, SERVED_PORT)
+                .port(port, SERVED_PORT)
         };
-        Vec::from(["first", "second"].map(|id| host.launch_cached(on_port(id))))
+        let all = [("first", 8080), ("second", 8080), ("third", 8081)];
+        Vec::from(all.map(|one| host.launch_cached(on_port(one))))
     }
 
     #[track_caller]
@@ -63,6 +64,7 @@ impl Case {
         }
         if !self.is_stacked {
             host.outside().assert_reaches((HOST_V4, 8080), holder);
+            host.outside().assert_reaches((HOST_V4, 8081), "third");
         }
     }
 

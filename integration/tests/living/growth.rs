@@ -13,11 +13,11 @@ const DEAD: u16 = 40;
 /// Fewer calls than this are noise, or a batch. One for each of the dead is growth.
 const SLACK: usize = DEAD as usize / 2;
 
-fn lean(network: Network) -> Network {
+pub fn lean(network: Network) -> Network {
     network.without("loopback").without("firewall")
 }
 
-fn allocation(number: u16) -> String {
+pub fn allocation(number: u16) -> String {
     format!("3f9c2a71-5d0e-4b8a-9c16-{number:012}")
 }
 
@@ -226,30 +226,4 @@ fn watch_finds_the_one_among_the_dead_that_docker_brings_back() {
     wait_until("its port to answer", || {
         host.tcp((LOCALHOST, 9000 + DEAD / 2)).is_ok()
     });
-}
-
-/// Past its first few plans, the command remembers the rules that it has read.
-#[test]
-fn doctor_asks_for_no_rule_by_handle_for_each_container_and_still_sees_a_lost_one() {
-    let host = need!(traced(Host::options()));
-    let _containers = crowd(&host, &lean(ipv4()), 2 * DEAD);
-    // The oldest is examined last.
-    host.sh("exec iptables -t nat -D CNI-HOSTPORT-DNAT 1");
-    host.launch(Attachment::nomad_on(&lean(ipv4()), "renews-the-index"));
-    let report = host.sh("strace -qq -e sendto -o /run/trace holdfast doctor || true");
-    for part in [&allocation(0)[..8], "is broken", "1 error"] {
-        assert!(report.contains(part), "no {part:?} in {report}");
-    }
-
-    let trace = host.read("/run/trace");
-    let is_of_one_rule =
-        |call: &&str| call.contains("NFT_MSG_GETRULE") && !call.contains("NLM_F_DUMP");
-    let (reads, limit) = (
-        trace.lines().filter(is_of_one_rule).count(),
-        10 * usize::from(DEAD),
-    );
-    assert!(
-        (1..limit).contains(&reads),
-        "{reads} rules were read one by one"
-    );
 }

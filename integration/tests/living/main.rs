@@ -1,5 +1,6 @@
 //! Nothing is taken from a container that works, and nothing stays with one that has gone.
 
+mod commands;
 mod foreign_links;
 mod growth;
 mod in_process;

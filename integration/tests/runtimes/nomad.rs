@@ -196,20 +196,20 @@ fn why_names_dockers_policy_and_its_redirect_of_the_same_port() {
     let cluster = need!(Cluster::new(Host::options(), network, &[job]));
     let system = cluster.machine.system();
     cluster.run_jobs();
-    let assert_says = |words: &str| {
+    let assert_mentions = |words: &str| {
         let report = system.sh("holdfast why docker-cni --json || true");
         assert!(report.contains(words), "no {words:?} in {report}");
     };
-    assert_says("the answer goes back");
+    assert_mentions("the answer goes back");
 
     system.sh("iptables -F CNI-ADMIN");
-    assert_says("dropped by the policy of chain FORWARD");
+    assert_mentions("dropped by the policy of chain FORWARD");
 
     system.sh(&format!(
         "docker run --detach --publish 18083:80 {}",
         workload::PAUSE_IMAGE
     ));
-    assert_says("in chain DOCKER, in table nat");
+    assert_mentions("in chain DOCKER, in table nat");
 }
 
 #[test]

@@ -149,6 +149,11 @@ impl<'h> Attachment<'h> {
     /// Writes the record so that it survives a power cut.
     pub fn commit(&mut self) -> Result<()> {
         self.save()?;
+        self.sync()
+    }
+
+    /// The same for what has been saved.
+    pub(crate) fn sync(&mut self) -> Result<()> {
         match &mut self.file {
             Ok(file) if file.journal.exists() => Ok(file.journal.commit()?),
             _ => Ok(()),
@@ -159,7 +164,7 @@ impl<'h> Attachment<'h> {
     pub fn commit_changes(&mut self) -> Result<()> {
         self.save()?;
         match &self.file {
-            Ok(file) if file.journal.has_uncommitted() => self.commit(),
+            Ok(file) if file.journal.has_uncommitted() => self.sync(),
             _ => Ok(()),
         }
     }

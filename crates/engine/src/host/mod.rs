@@ -17,7 +17,7 @@ use std::path::Path;
 use journal::{Locks, RealDisk, Store};
 use kernel::RouteSocket;
 use model::{Origin, Record, Tag};
-use netfilter::Netfilter;
+use netfilter::{Flavour, Netfilter};
 
 use crate::host::clock::Boots;
 use crate::host::port_index::Buckets;
@@ -36,6 +36,7 @@ pub struct Host {
     pub(crate) is_state_noted: bool,
     pub(crate) locks: Locks,
     netfilter: OnceCell<Netfilter>,
+    iptables: OnceCell<Option<Flavour>>,
     pub(crate) boots: OnceCell<Boots>,
     /// The records that a survey of leases has read, so that a sweep need not read them again.
     pub(crate) surveyed: RefCell<Option<Vec<Record>>>,
@@ -60,6 +61,7 @@ impl Host {
             locks: Locks::new(notes::run_directory(), Path::new(locks::STAND_IN)),
             settings,
             netfilter: OnceCell::new(),
+            iptables: OnceCell::new(),
             boots: OnceCell::new(),
             surveyed: RefCell::default(),
             unwritten_ports: OnceCell::new(),
@@ -79,6 +81,15 @@ impl Host {
         let name = format!("rules-{}", self.here.host.unwrap_or_default());
         let opened = Netfilter::open(notes::run_directory().join(name))?;
         Ok(self.netfilter.get_or_init(|| opened))
+    }
+
+    /// The flavour of its `iptables` command, if it has one. Finding out may run that.
+    pub fn iptables(&self) -> Result<Option<Flavour>> {
+        if let Some(&known) = self.iptables.get() {
+            return Ok(known);
+        }
+        let found = Flavour::of_host()?;
+        Ok(*self.iptables.get_or_init(|| found))
     }
 
     /// For a process that is about to exit, and may have deleted rules.

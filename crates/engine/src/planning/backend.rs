@@ -40,7 +40,7 @@ fn choose(
 
 /// The host's flavour of iptables, and the other one if that filters too: a packet must pass both.
 pub(crate) fn forwarding_flavours(host: &Host, families: &[Family]) -> Result<Vec<Flavour>> {
-    let mut flavours = Vec::from_iter(Flavour::of_host()?);
+    let mut flavours = Vec::from_iter(host.iptables()?);
     for flavour in Flavour::BOTH {
         for &family in families {
             if !flavours.contains(&flavour)

@@ -10,18 +10,19 @@ use model::{
     BackendKind, Edit, Facts, HostFacts, LinkId, LinkSetting, Need, Part, Record, Side, Spec,
     Wiring,
 };
-use netfilter::{Backend, Flavour, Purpose};
+use netfilter::{Backend, Flavour, Plan, Purpose};
 
 use crate::attachment::finder::{Adoption, Finder};
 use crate::attachment::{Attachment, tags};
 use crate::host::notes;
 use crate::planning::request::Request;
+use crate::planning::survey::Survey;
 use crate::planning::{backend, needs};
 use crate::resources::backup::Backup;
 use crate::resources::{ifb, rules};
 use crate::{Error, Result};
 
-pub(crate) struct Lookup<'a> {
+pub(crate) struct Lookup<'a, 'h> {
     pub attachment: &'a Attachment<'a>,
     /// The attachment's, with any steps that have been planned and not yet applied.
     pub record: &'a Record,
@@ -30,9 +31,11 @@ pub(crate) struct Lookup<'a> {
     pub namespace: Option<&'a Namespace>,
     /// For a plugin that has no edits in the record, and may have things on the host all the same.
     pub adoption: Option<&'a Adoption>,
+    /// Without one, each question about the rules reads them anew.
+    pub survey: Option<&'a Survey<'h>>,
 }
 
-impl<'l> Lookup<'l> {
+impl<'l> Lookup<'l, '_> {
     pub fn new(
         attachment: &'l Attachment,
         request: &'l Request,
@@ -46,6 +49,7 @@ impl<'l> Lookup<'l> {
             target,
             namespace,
             adoption: None,
+            survey: None,
         }
     }
 
@@ -183,8 +187,14 @@ impl<'l> Lookup<'l> {
         owner
             .addresses
             .extend(self.request.hints.previous_addresses());
-        let mut plan = self.attachment.host.netfilter()?.plan();
-        Ok(plan.backend_holding(&owner, purpose)?)
+        self.ask_rules(|plan| plan.backend_holding(&owner, purpose))
+    }
+
+    fn ask_rules<T>(&self, question: impl FnOnce(&mut Plan) -> netfilter::Result<T>) -> Result<T> {
+        match self.survey {
+            Some(survey) => survey.ask(question),
+            None => Survey::new(self.attachment.host).ask(question),
+        }
     }
 
     /// Where a running container has its NAT. A repeated ADD that names no back end leaves it there.
@@ -196,7 +206,7 @@ impl<'l> Lookup<'l> {
     }
 }
 
-impl HostFacts for Lookup<'_> {
+impl HostFacts for Lookup<'_, '_> {
     fn link(&self, id: &LinkId) -> cni::Result<Option<Link>> {
         Ok(self.find_link(id)?)
     }
@@ -285,9 +295,6 @@ impl HostFacts for Lookup<'_> {
         bridge: &str,
         subnet: IpNetwork,
     ) -> cni::Result<bool> {
-        let netfilter = self.attachment.host.netfilter()?;
-        Ok(netfilter
-            .admin_accepts(flavour, chain, bridge, subnet)
-            .map_err(Error::from)?)
+        Ok(self.ask_rules(|plan| plan.admin_accepts(flavour, chain, bridge, subnet))?)
     }
 }

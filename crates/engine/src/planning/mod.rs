@@ -5,3 +5,4 @@ pub(crate) mod backend;
 pub(crate) mod facts;
 pub mod needs;
 pub mod request;
+pub mod survey;

@@ -13,6 +13,7 @@ use crate::attachment::{Attachment, location};
 use crate::host::clock;
 use crate::planning::facts::Lookup;
 use crate::planning::request::Request;
+use crate::planning::survey::Survey;
 use crate::recover::links;
 use crate::resources::{Options, leases, rules, standalone};
 use crate::transition::{self, Report, placement};
@@ -26,6 +27,7 @@ pub fn presume(
     target: &Target,
     namespace: Option<&Namespace>,
     adoption: &mut Adoption,
+    survey: &Survey,
 ) -> Result<()> {
     let (ifname, previous) = (&target.id.ifname, request.previous());
     if request.part == Part::Interface && previous.is_none() {
@@ -53,6 +55,7 @@ pub fn presume(
     });
     let lookup = Lookup {
         adoption: Some(adoption),
+        survey: Some(survey),
         ..Lookup::new(attachment, request, target, namespace)
     };
     let planned = lookup.plan(granted.as_ref())?;
@@ -66,7 +69,7 @@ pub fn presume(
         .record
         .set_step(request.step_in(&attachment.record, edits));
     if request.part == Part::Ports && attachment.record.has(Part::Ports) {
-        attachment.record.claimed = Some(presumed_claim(attachment)?);
+        attachment.record.claimed = Some(presumed_claim(attachment, survey)?);
     }
     if let (Part::Interface, Some(previous)) = (request.part, previous) {
         attachment.record.defer_to(previous);
@@ -115,13 +118,18 @@ fn presume_leases(
 
 /// Nothing says when it asked for its ports. If it alone has them in fact, it keeps them. Otherwise it
 /// waits behind every claim that an ADD has made, and among the rest the one that gets the packets wins.
-fn presumed_claim(attachment: &Attachment) -> Result<ClaimTimes> {
+fn presumed_claim(attachment: &Attachment, survey: &Survey) -> Result<ClaimTimes> {
     let owner = rules::owner(&attachment.record);
-    let mut plan = attachment.host.netfilter()?.plan();
+
     let ports = attachment.record.host_ports().collect();
-    let conflicts = plan.port_conflicts(&owner, &ports, false)?;
-    let now = clock::now(attachment.host)?;
-    if conflicts.is_empty() && plan.backend_holding(&owner, Purpose::Ports)?.is_some() {
+    let conflicts = survey.ask(|plan| plan.port_conflicts(&owner, &ports, false))?;
+    let backend = survey.ask(|plan| plan.backend_holding(&owner, Purpose::Ports))?;
+    // An ADD that has taken a port since the rules were read must have the later claim.
+    let mut now = clock::now(attachment.host)?;
+    now.uptime_ms = now
+        .uptime_ms
+        .saturating_sub(survey.age().as_millis() as u64);
+    if conflicts.is_empty() && backend.is_some() {
         return Ok(ClaimTimes {
             first: now,
             latest: now,
@@ -129,7 +137,7 @@ fn presumed_claim(attachment: &Attachment) -> Result<ClaimTimes> {
     }
     let mut comes_first = !conflicts.is_empty();
     for conflict in &conflicts {
-        let target = plan.first_target_of(conflict.port)?;
+        let target = survey.ask(|plan| plan.first_target_of(conflict.port))?;
         comes_first &= target.is_some_and(|target| owner.addresses.contains(&target));
     }
     // Between one container's attachments, the first to have asked wins.
@@ -174,7 +182,7 @@ pub(crate) fn may_repair(attachment: &Attachment, part: Part, options: Options) 
 }
 
 /// Writes the record, with anything that was presumed, and makes the host agree with it.
-pub fn record_and_repair(
+pub(crate) fn record_and_repair(
     attachment: &mut Attachment,
     scope: &Scope,
     target: &Target,
@@ -186,7 +194,7 @@ pub fn record_and_repair(
 }
 
 /// Nothing in a record proves a standalone link, so without its tag the container would count as dead.
-fn tag_adopted_link(attachment: &Attachment, options: Options) -> Result<()> {
+pub(super) fn tag_adopted_link(attachment: &Attachment, options: Options) -> Result<()> {
     let adopted = options.adoption.and_then(|one| one.standalone.as_ref());
     match (adopted, options.namespace, attachment.record.standalone()) {
         (Some(link), Some(namespace), Some(kind)) => {

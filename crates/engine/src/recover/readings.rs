@@ -9,6 +9,7 @@ use model::{Resource, Scope};
 use super::presume::presume;
 use crate::attachment::Attachment;
 use crate::planning::request::Request;
+use crate::planning::survey::Survey;
 use crate::resources::Options;
 use crate::{Result, transition};
 
@@ -28,13 +29,14 @@ pub fn likelier<'r>(
     request: &'r Request,
     target: &Target,
     options: Options,
+    survey: &Survey,
 ) -> &'r Request {
     let Some(as_listed) = request.as_listed.as_deref() else {
         return request;
     };
     let mut distance_of = |reading| {
         let before = attachment.record.clone();
-        let distance = distance(attachment, reading, target, options);
+        let distance = distance(attachment, reading, target, options, survey);
         attachment.record = before;
         distance.unwrap_or(Distance::Unknown)
     };
@@ -50,6 +52,7 @@ fn distance(
     reading: &Request,
     target: &Target,
     options: Options,
+    survey: &Survey,
 ) -> Result<Distance> {
     let mut adoption = options.adoption.cloned().unwrap_or_default();
     presume(
@@ -58,6 +61,7 @@ fn distance(
         target,
         options.namespace,
         &mut adoption,
+        survey,
     )?;
     let scope = Scope::of(reading.edits_in(&attachment.record));
     let options = Options {

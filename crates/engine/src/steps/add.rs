@@ -154,7 +154,7 @@ impl<'a, 'h> Transaction<'a, 'h> {
         (self.staged.take()).unwrap_or_else(|| (self.attachment.record.clone(), Scope::EMPTY))
     }
 
-    pub(super) fn lookup<'s>(&'s self, request: &'s Request) -> Lookup<'s> {
+    pub(super) fn lookup<'s>(&'s self, request: &'s Request) -> Lookup<'s, 's> {
         Lookup {
             record: self.next(),
             ..Lookup::new(self.attachment, request, self.target, self.namespace)

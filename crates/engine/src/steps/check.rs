@@ -10,6 +10,7 @@ use crate::attachment::{Attachment, location};
 use crate::error::Failures;
 use crate::planning::facts::Lookup;
 use crate::planning::request::Request;
+use crate::planning::survey::Survey;
 use crate::resources::Options;
 use crate::steps::loopback;
 use crate::transition::{self, Report};
@@ -31,8 +32,11 @@ pub(crate) fn check_plugin(
     {
         failures.keep(check_recorded(attachment, request, target, options));
     } else {
-        request = recover::likelier(attachment, request, target, options);
-        failures.keep(check_unrecorded(attachment, request, target, options));
+        let survey = Survey::new(attachment.host);
+        request = recover::likelier(attachment, request, target, options, &survey);
+        failures.keep(check_unrecorded(
+            attachment, request, target, options, &survey,
+        ));
     }
     // The settings may name another IPAM plugin by now.
     let ipam = match request.plugin.ipam() {
@@ -77,6 +81,7 @@ fn check_unrecorded(
     request: &Request,
     target: &Target,
     options: Options,
+    survey: &Survey,
 ) -> Result<()> {
     let before = attachment.record.clone();
     attachment.has_written = false;
@@ -87,6 +92,7 @@ fn check_unrecorded(
         target,
         options.namespace,
         &mut adoption,
+        survey,
     );
     let options = Options {
         adoption: Some(&adoption),
@@ -186,11 +192,11 @@ fn look_again(
     }
     // Ports change hands and firewalls are flushed at any moment. The repair saw the rules under the
     // host's lock, and what happens to them afterwards is the next one's to mend.
-    let is_of_rules = |resource: &Resource| matches!(resource, Resource::Rules(_));
-    let mut rest = scope.clone();
-    rest.retain(|resource| !is_of_rules(resource));
-    let mut found = transition::compare(attachment, &rest, options)?;
-    let left = repair.left.iter().filter(|one| is_of_rules(&one.resource));
+    let mut found = transition::compare(attachment, &scope.without_rules(), options)?;
+    let left = repair
+        .left
+        .iter()
+        .filter(|one| matches!(one.resource, Resource::Rules(_)));
     found.extend(left.cloned());
     Ok(found)
 }

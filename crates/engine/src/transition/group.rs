@@ -1,12 +1,13 @@
 //! Repairing many attachments at once, as after a flush: their links one by one, and their rules in one batch.
 
 use kernel::Namespace;
-use model::{Difference, Mode, Resource, Spec};
+use model::{Difference, Mode, Scope, Spec};
 use netfilter::Purpose;
 
 use super::linux::after_rules;
 use super::{Report, calls};
 use crate::attachment::Attachment;
+use crate::attachment::finder::Adoption;
 use crate::resources::Options;
 use crate::resources::rules::{self, Batch, StaleFlows, Subject};
 use crate::{Error, Host, Result};
@@ -15,6 +16,7 @@ use crate::{Error, Host, Result};
 pub(crate) struct Member<'h> {
     pub attachment: Attachment<'h>,
     pub report: Report,
+    pub adoption: Option<Adoption>,
     spec: Spec,
     purposes: Vec<Purpose>,
 }
@@ -24,12 +26,12 @@ impl<'h> Member<'h> {
         mut attachment: Attachment<'h>,
         namespace: Option<&Namespace>,
     ) -> Result<Self> {
-        let mut scope = calls::whole_scope(&attachment.record, namespace)?;
+        let scope = calls::whole_scope(&attachment.record, namespace)?;
         let mut purposes = scope.purposes();
-        scope.retain(|resource| !matches!(resource, Resource::Rules(_)));
+
         let report = calls::apply(
             &mut attachment,
-            &scope,
+            &scope.without_rules(),
             Options::new(Mode::Repair, namespace),
         )?;
         if report.is_unfit_for_rules {
@@ -39,8 +41,20 @@ impl<'h> Member<'h> {
             spec: attachment.record.spec(),
             attachment,
             report,
+            adoption: None,
             purposes,
         })
+    }
+
+    /// For one whose links have been found to be right.
+    pub fn adopted(attachment: Attachment<'h>, adoption: Adoption) -> Self {
+        Self {
+            spec: attachment.record.spec(),
+            purposes: Scope::of(attachment.record.edits()).purposes(),
+            attachment,
+            report: Report::default(),
+            adoption: Some(adoption),
+        }
     }
 
     fn want(&self, batch: &mut Batch) -> Result<Vec<Difference>> {
@@ -48,7 +62,9 @@ impl<'h> Member<'h> {
     }
 
     fn subject(&self) -> Subject<'_> {
-        Subject::to_repair(&self.attachment.record, &self.spec)
+        let mut subject = Subject::to_repair(&self.attachment.record, &self.spec);
+        subject.options.adoption = self.adoption.as_ref();
+        subject
     }
 
     fn note_rules(&mut self, found: Vec<Difference>) {

@@ -34,6 +34,14 @@ impl Report {
         Failures(self.errors).into_result()
     }
 
+    pub(crate) fn append(&mut self, later: Self) {
+        append_new(&mut self.corrected, later.corrected);
+        append_new(&mut self.left, later.left);
+        append_new(&mut self.changed, later.changed);
+        self.errors.extend(later.errors);
+        self.is_unfit_for_rules |= later.is_unfit_for_rules;
+    }
+
     /// Sorts what a change of rules found. Waiting claims are as they were.
     pub(super) fn note_rules(&mut self, found: Vec<Difference>, mode: Mode) {
         let is_left = |one: &Difference| mode == Mode::Check || one.is_a_waiting_claim();

@@ -25,9 +25,10 @@ type Outcomes = Vec<(String, engine::Result<Adopted>)>;
 fn adopt_all(cache: &Cache, run: Run) -> Result<Outcomes> {
     let host = crate::open_host()?;
     let names = Names::of_ids(cache.calls.iter().map(|call| &call.target.id));
-    let adopt = |call| ops::adopt(&host, call, BUILTINS, run);
-    let calls = cache.calls.iter();
-    Ok((calls.map(|call| (names.title(&call.target.id), adopt(call)))).collect())
+    let titles = cache.calls.iter().map(|call| names.title(&call.target.id));
+    Ok(titles
+        .zip(ops::adopt(&host, &cache.calls, BUILTINS, run))
+        .collect())
 }
 
 /// For `watch`, which goes on whatever comes of it. It says only what it has done or failed to do.

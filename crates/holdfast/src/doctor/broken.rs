@@ -118,6 +118,7 @@ struct Victims<'a> {
 pub(super) fn check(host: &Host, inventory: &Inventory) -> Vec<Finding> {
     let mut by_cause: BTreeMap<_, Victims> = BTreeMap::new();
     let (mut all_changes, twice) = (Vec::new(), addresses_used_twice(inventory));
+    inventory.compare_rules(host);
     for (place, attachment) in inventory.running().enumerate() {
         let mut found = attachment
             .examine(host, Depth::Delegates)

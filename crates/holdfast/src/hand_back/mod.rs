@@ -2,22 +2,25 @@
 
 mod reference;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
 use std::process::ExitCode;
 
 use anstyle::Style;
 use anyhow::{Result, bail};
+use cni::Invocation;
 use cni::cache::CachedCall;
 use dhcp::{Keys, Leases, Renewer};
 use engine::Host;
 use model::{BackendKind, Record};
-use ops::{Fate, Run};
+use netfilter::HostPort;
+use ops::{Departure, Fate, Run};
 
 use self::reference::Reference;
 use crate::adopt::cache::Cache;
 use crate::adopt::paragraph;
 use crate::cli::{Handover, Places};
-use crate::inventory::{Attachment, Inventory};
+use crate::inventory::Inventory;
 use crate::output::{self, BAD, DOUBTFUL, GOOD, count, plain, styled};
 use crate::summary::list;
 
@@ -140,31 +143,48 @@ impl Progress {
         let calls = BTreeMap::from_iter(cache.calls.iter().map(|call| (&call.target.id, call)));
         let attachments =
             BTreeMap::from_iter(inventory.attachments.iter().map(|one| (one.id(), one)));
+        let mut plans = Vec::new();
         for id in ops::hand_back_order(host, inventory.records())? {
-            let Some(attachment) = attachments.get(&id) else {
-                continue;
-            };
-            let (title, call) = (inventory.names.title(&id), calls.get(&id).copied());
-            let (word, notes) = match hand_back(host, attachment, call, reference, run) {
-                Ok((Fate::HandedBack(_), notes)) => {
-                    self.handed.push(attachment.record.clone());
-                    (words.hand_back, notes)
+            match attachments.get(&id) {
+                Some(attachment) if attachment.new_sandbox.is_some() => {
+                    let why = "Docker has restarted it without its interface: use holdfast repair";
+                    self.fail(&inventory.names.title(&id), why.into());
                 }
-                Ok((Fate::Released, _)) => (words.release, vec!["it is dead".into()]),
-                Ok((Fate::Forgotten, _)) => {
+                Some(one) => plans.push((&one.record, calls.get(&id).copied())),
+                None => {}
+            }
+        }
+        let departures = Vec::from_iter(plans.iter().map(|&(record, call)| Departure {
+            id: &record.id,
+            call,
+            backends: reference.backends(record, &inputs_of(record, call)),
+        }));
+        let fates = ops::hand_back(host, &departures, run);
+        for (((record, _), departure), fate) in zip(zip(plans, &departures), fates) {
+            let title = inventory.names.title(&record.id);
+            let (word, notes) = match fate {
+                Ok(Fate::HandedBack(omitted)) => {
+                    self.handed.push(record.clone());
+                    (words.hand_back, notes_on(record, departure, &omitted))
+                }
+                Ok(Fate::Released) => (words.release, vec!["it is dead".into()]),
+                Ok(Fate::Forgotten) => {
                     let why = "the reference plugins have removed or replaced it";
                     (words.forget, vec![why.into()])
                 }
                 Err(error) => {
-                    let label = styled(BAD, "cannot hand back");
-                    self.failures
-                        .push(paragraph(&label, &title, &[format!("{error:#}")]));
+                    self.fail(&title, format!("{:#}", anyhow::Error::from(error)));
                     continue;
                 }
             };
             self.done += &paragraph(&styled(words.style, word), &title, &notes);
         }
         Ok(())
+    }
+
+    fn fail(&mut self, title: &str, why: String) {
+        let label = styled(BAD, "cannot hand back");
+        self.failures.push(paragraph(&label, title, &[why]));
     }
 }
 
@@ -176,24 +196,16 @@ fn first_of(search_path: &str) -> &str {
     search_path.split(':').next().unwrap_or_default()
 }
 
-/// Returns also what the operator should know of a running one.
-fn hand_back(
-    host: &Host,
-    attachment: &Attachment,
-    call: Option<&CachedCall>,
-    reference: &Reference,
-    run: Run,
-) -> Result<(Fate, Vec<String>)> {
-    if attachment.new_sandbox.is_some() {
-        bail!("Docker has restarted it without its interface: use holdfast repair");
-    }
-    let record = &attachment.record;
+/// What its plugins were given, as far as that is known.
+fn inputs_of<'a>(record: &'a Record, call: Option<&'a CachedCall>) -> Vec<&'a Invocation> {
     let wrapped = record.chains.iter().flat_map(|chain| &chain.calls);
-    let mut inputs = Vec::from_iter(wrapped.map(|call| &call.configured));
-    inputs.extend(call.iter().flat_map(|call| &call.plugins));
-    let backends = reference.backends(record, &inputs);
-    let fate = ops::hand_back(host, &record.id, call, backends, run)?;
+    let cached = call.into_iter().flat_map(|call| &call.plugins);
+    wrapped.map(|call| &call.configured).chain(cached).collect()
+}
 
+/// What the operator should know of a running one.
+fn notes_on(record: &Record, departure: &Departure, omitted: &BTreeSet<HostPort>) -> Vec<String> {
+    let backends = departure.backends;
     let mut notes = Vec::new();
     let kinds = [
         record
@@ -208,19 +220,17 @@ fn hand_back(
     };
     let places = Vec::from_iter(kinds.into_iter().flatten().map(place)).join(", ");
     if !places.is_empty() {
-        let doubt = match inputs.is_empty() {
+        let doubt = match inputs_of(record, departure.call).is_empty() {
             true => " (assumed: its list is not cached)",
             false => "",
         };
         notes.push(places + doubt);
     }
-    if let Fate::HandedBack(omitted) = &fate
-        && !omitted.is_empty()
-    {
+    if !omitted.is_empty() {
         let ports = list(&Vec::from_iter(omitted));
         notes.push(format!("its CHECK will fail: another has {ports}"));
     }
-    Ok((fate, notes))
+    notes
 }
 
 /// Hands the DHCP leases back, and says who renews them.

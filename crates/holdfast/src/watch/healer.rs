@@ -56,7 +56,7 @@ impl Healer {
                 if !is_undisturbed(host, id)? {
                     continue;
                 }
-                if ops::examine(host, id, Depth::Own)?
+                if ops::examine(host, id, Depth::Own, None)?
                     .iter()
                     .all(Difference::is_inside)
                 {
@@ -137,6 +137,9 @@ impl Healer {
         }
         self.docker_was_failing = inventory.docker_failure.is_some();
 
+        if suspicion != Suspicion::Flush {
+            inventory.compare_rules(host);
+        }
         let (now, mut orders, mut unsound) = (Instant::now(), Vec::new(), BTreeSet::new());
         for attachment in &inventory.attachments {
             let followup = self.followups.entry(attachment.id().clone()).or_default();

@@ -9,7 +9,7 @@ use netlink_packet_core::{
     NetlinkBuffer, NetlinkHeader, NetlinkSerializable,
 };
 use netlink_packet_netfilter::NetfilterMessage;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{GetSockOpt, SetSockOpt, getsockopt, setsockopt, sockopt};
 
 use super::{Attributes, Writer, number_at};
 use crate::{During, Error, Result, sys};
@@ -237,16 +237,30 @@ impl Socket {
 
     /// Tries to make room for a datagram of `size` bytes, and returns the size that fits.
     pub fn reserve(&self, size: usize) -> Result<usize> {
+        self.grow(sockopt::SndBuf, sockopt::SndBufForce, size)
+    }
+
+    /// The same for replies that come before any is read.
+    pub fn reserve_for_replies(&self, size: usize) -> Result<usize> {
+        self.grow(sockopt::RcvBuf, sockopt::RcvBufForce, size)
+    }
+
+    fn grow(
+        &self,
+        buffer: impl GetSockOpt<Val = usize> + SetSockOpt<Val = usize>,
+        forced: impl SetSockOpt<Val = usize>,
+        size: usize,
+    ) -> Result<usize> {
         const OVERHEAD: usize = 4096;
-        let room = || Ok::<_, Error>(getsockopt(self, sockopt::SndBuf)?.saturating_sub(OVERHEAD));
-        if room()? < size {
-            // Only the machine's own root may pass net.core.wmem_max.
-            if setsockopt(self, sockopt::SndBufForce, &size)
-                .unless(&[libc::EPERM])?
-                .is_none()
-            {
-                setsockopt(self, sockopt::SndBuf, &size)?;
-            }
+        let room = || Ok(getsockopt(self, buffer)?.saturating_sub(OVERHEAD));
+        let present = room()?;
+        if present >= size {
+            return Ok(present);
+        }
+        // Only the machine's own root may pass net.core.wmem_max and rmem_max.
+        let forced = setsockopt(self, forced, &size).unless(&[libc::EPERM])?;
+        if forced.is_none() {
+            setsockopt(self, buffer, &size)?;
         }
         room()
     }

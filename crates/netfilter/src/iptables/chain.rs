@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::Rule;
 use super::entry::{Entry, Site, Topic};
-use super::index::Listing;
+use super::listing::Listing;
 use crate::Result;
 
 /// Sorts a chain's rules.
@@ -53,22 +53,18 @@ impl Chain {
     }
 
     /// Has `read` fetch the rules about `topics` that are still unread. Returns false if the chain has
-    /// to be listed instead, since one of them has gone, or they are too many.
+    /// to be listed instead, since one of them has gone.
     pub fn read_about(
         &mut self,
         topics: &[Topic],
         mut read: impl FnMut(u64) -> Result<Option<Entry>>,
     ) -> Result<bool> {
-        // The kernel searches the chain for each.
-        const MOST_READ: usize = 64;
         let Some((listing, known)) = &mut self.partial else {
             return Ok(true);
         };
         let mut unread = listing.about(topics);
         unread.retain(|&(_, handle)| known.insert(handle));
-        if known.len() > MOST_READ {
-            return Ok(false);
-        }
+
         for (rank, handle) in unread {
             let Some(entry) = read(handle)? else {
                 return Ok(false);

@@ -11,9 +11,6 @@ use crate::Flavour;
 use crate::nft::{Batch, Draft, Echo, Position};
 use crate::{Result, program};
 
-/// The kernel's echoes of more new rules than this might not fit the socket.
-const ECHO_LIMIT: usize = 64;
-
 /// Makes the edits of iptables-nft, in one batch with those of our own tables.
 pub(crate) fn commit_with_nftables(tables: &Tables, mut draft: Draft) -> Result<()> {
     let (client, index) = (tables.client, tables.index);
@@ -24,7 +21,7 @@ pub(crate) fn commit_with_nftables(tables: &Tables, mut draft: Draft) -> Result<
             .filter(|rule| table.is_indexed(rule))
             .count()
     });
-    let wants_echoes = indexed.sum::<usize>() <= ECHO_LIMIT;
+    let wants_echoes = client.has_room_for_echoes(indexed.sum())?;
     for table in edited() {
         table.commit_over_netlink(&mut draft.batch, wants_echoes)?;
     }

@@ -6,15 +6,13 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::fs;
-use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use super::entry::Entry;
+use super::Tool;
 use super::layout::{BUILT_IN, FORWARD, OWNERS, PORTS};
+use super::listing::{Added, Listing, Record, checksum};
 use super::memory::Memory;
-use super::{Rule, Tool, Topic};
-use crate::nft::{Client, Position};
+use crate::nft::Client;
 use crate::{Flavour, Result};
 
 /// The first is only a hint, and so outlasts its generation: FORWARD may be too long to list.
@@ -40,85 +38,6 @@ impl Slot {
     }
 }
 
-/// A checksum of a topic, and the handle of a rule that is about it.
-type Record = [u8; 12];
-
-fn checksum(value: impl Hash) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    value.hash(&mut hasher);
-    (hasher.finish() as u32).to_ne_bytes()
-}
-
-fn records_of(rule: &Rule, handle: u64) -> impl Iterator<Item = Record> + use<> {
-    Topic::all_of(rule).into_iter().map(move |topic| {
-        let ([a, b, c, d], [e, f, g, h, i, j, k, l]) = (checksum(topic), handle.to_ne_bytes());
-        [a, b, c, d, e, f, g, h, i, j, k, l]
-    })
-}
-
-fn handle_in(&[_, _, _, _, handle @ ..]: &Record) -> u64 {
-    u64::from_ne_bytes(handle)
-}
-
-/// The index of one chain, in the order of its rules.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Listing(Arc<Vec<Record>>);
-
-impl Listing {
-    pub fn of<'e>(entries: impl Iterator<Item = &'e Entry>) -> Self {
-        let stored = entries.filter_map(|entry| Some(records_of(&entry.rule, entry.handle()?)));
-        Self(Arc::new(stored.flatten().collect()))
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn handles(&self) -> Vec<u64> {
-        let mut handles = Vec::from_iter(self.0.iter().map(handle_in));
-        handles.dedup();
-        handles
-    }
-
-    /// The handles of the rules that may be about any of `topics`, each behind a number that sorts it.
-    pub fn about(&self, topics: &[Topic]) -> Vec<(usize, u64)> {
-        let mut wanted = Vec::from_iter(topics.iter().map(checksum).map(u32::from_ne_bytes));
-        wanted.sort_unstable();
-        // One bit rules out nearly all the records.
-        let bit = |sum: u32| 1_u64.rotate_left(sum);
-        let bits = wanted.iter().fold(0, |bits, &sum| bits | bit(sum));
-        let is_wanted = |&[a, b, c, d, ..]: &Record| {
-            let sum = u32::from_ne_bytes([a, b, c, d]);
-            bits & bit(sum) != 0 && wanted.binary_search(&sum).is_ok()
-        };
-        let numbered = self.0.iter().enumerate();
-        let found = numbered.filter(|(_, record)| is_wanted(record));
-        found.map(|(at, record)| (at, handle_in(record))).collect()
-    }
-
-    /// `deleted` is sorted. `None` if the place of a rule cannot be told.
-    fn edited(mut self, deleted: &[u64], added: &[Added]) -> Option<Self> {
-        let records = Arc::make_mut(&mut self.0);
-        if !deleted.is_empty() {
-            records.retain(|record| deleted.binary_search(&handle_in(record)).is_err());
-        }
-        for &(rule, position, handle) in added {
-            let is = |handle| move |record: &Record| handle_in(record) == handle;
-            let at = match position {
-                Position::First => 0,
-                Position::Before(next) => records.iter().position(is(next))?,
-                Position::After(previous) => records.iter().rposition(is(previous))? + 1,
-                Position::Last => records.len(),
-            };
-            records.splice(at..at, records_of(rule, handle?));
-        }
-        Some(self)
-    }
-}
-
-/// A rule that a commit has added, with its handle if the kernel has told it.
-pub(super) type Added<'r> = (&'r Rule, Position, Option<u64>);
-
 #[derive(Debug, Default, PartialEq)]
 struct Contents {
     /// The kernel has no generation 0.
@@ -139,7 +58,11 @@ impl Contents {
         for listing in &self.listings {
             let length = listing.as_ref().map_or(UNLISTED, |one| one.len() as u32);
             bytes.extend(length.to_ne_bytes());
-            bytes.extend_from_slice(listing.as_ref().map_or(&[], |one| one.0.as_flattened()));
+            bytes.extend_from_slice(
+                listing
+                    .as_ref()
+                    .map_or(&[], |one| one.records().as_flattened()),
+            );
         }
         bytes.extend(Self::seal(&bytes));
         bytes
@@ -157,7 +80,7 @@ impl Contents {
             let length = u32::from_ne_bytes(rest.split_off(..4)?.try_into().ok()?);
             if length != UNLISTED {
                 let records = rest.split_off(..size_of::<Record>() * length as usize)?;
-                *listing = Some(Listing(Arc::new(records.as_chunks().0.to_vec())));
+                *listing = Some(Listing::from(records.as_chunks().0.to_vec()));
             }
         }
         Some(contents)
@@ -196,10 +119,14 @@ impl Index {
     /// Has the next look-up ask whether the rules have changed.
     pub fn doubt(&self) {
         self.is_current.set(false);
-        self.memory.borrow_mut().count_plan();
     }
 
-    /// `None` while the process has made too few plans to gain from it.
+    /// Notes that a rule is asked for by its handle.
+    pub(super) fn count_read(&self) {
+        self.memory.borrow_mut().count_read();
+    }
+
+    /// `None` while the process has read too few rules to gain from it.
     pub(super) fn memory(&self, client: Client) -> Result<Option<RefMut<'_, Memory>>> {
         if !self.memory.borrow().is_in_use() {
             return Ok(None);
@@ -286,19 +213,7 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::iptables::entry::Site;
-
-    fn jump(to: &str) -> Rule {
-        Rule::new(PORTS).jump(to)
-    }
-
-    fn listing(targets: &[(&str, u64)]) -> Listing {
-        let entries = Vec::from_iter(targets.iter().map(|&(to, handle)| Entry {
-            rule: jump(to),
-            site: Site::Handle(handle),
-        }));
-        Listing::of(entries.iter())
-    }
+    use crate::iptables::listing::tests::listing;
 
     fn contents() -> Contents {
         let mut contents = Contents {
@@ -309,32 +224,6 @@ mod tests {
         contents.listings[2] = Some(Listing::default());
         contents.listings[8] = Some(listing(&[("b", 2), ("c", 3)]));
         contents
-    }
-
-    #[test]
-    fn rules_are_found_by_topic_in_their_order() {
-        let found = listing(&[("a", 9), ("b", 5), ("a", 2)]).about(&[Topic::JumpTo("a".into())]);
-        assert!(matches!(found[..], [(first, 9), (second, 2)] if first < second));
-    }
-
-    #[test]
-    fn edits_leave_what_a_new_listing_would_give() {
-        let [w, x, y, z] = ["w", "x", "y", "z"].map(jump);
-        let added = [
-            (&w, Position::Last, Some(4)),
-            (&x, Position::First, Some(5)),
-            (&y, Position::After(1), Some(6)),
-            (&z, Position::Before(3), Some(7)),
-        ];
-        let before = listing(&[("a", 1), ("b", 2), ("c", 3)]);
-        let after = [("x", 5), ("a", 1), ("y", 6), ("z", 7), ("c", 3), ("w", 4)];
-        assert_eq!(before.clone().edited(&[2], &added), Some(listing(&after)));
-        for unknown in [
-            (&w, Position::Last, None),
-            (&w, Position::After(8), Some(4)),
-        ] {
-            assert_eq!(before.clone().edited(&[], &[unknown]), None);
-        }
     }
 
     #[test]

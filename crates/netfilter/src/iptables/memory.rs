@@ -1,19 +1,19 @@
 //! The rules that one process has read, while only its own commits have followed.
 //!
-//! A command that covers the host makes a plan for each container. Each would read the shared rules
-//! again, and have the kernel search a long chain for every rule that it asks for by handle.
+//! The kernel searches a chain for every rule that is asked for by handle. A process that has asked for
+//! many, as for every container on the host, lists each chain once instead.
 
 use std::collections::{HashMap, HashSet};
 
 use super::entry::Entry;
 use crate::nft::Table;
 
-/// A plugin makes fewer plans, and would gain nothing.
-const PLANS_OF_A_COMMAND: usize = 32;
+/// A call for one container with a few ports asks for fewer, and would gain nothing.
+const MOST_READ_SINGLY: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Memory {
-    plans: usize,
+    reads: usize,
     pub chains: HashMap<(Table, String), Vec<Entry>>,
     /// The chains whose rules have been put in `rules`. A commit of ours changes no rule in place.
     pub listed: HashSet<(Table, String)>,
@@ -21,12 +21,12 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn count_plan(&mut self) {
-        self.plans += 1;
+    pub fn count_read(&mut self) {
+        self.reads += 1;
     }
 
     pub fn is_in_use(&self) -> bool {
-        self.plans > PLANS_OF_A_COMMAND
+        self.reads > MOST_READ_SINGLY
     }
 
     /// For a chain that a commit of ours has changed.
@@ -36,7 +36,7 @@ impl Memory {
 
     pub fn forget_all(&mut self) {
         *self = Self {
-            plans: self.plans,
+            reads: self.reads,
             ..Self::default()
         };
     }

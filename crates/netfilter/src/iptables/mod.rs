@@ -12,6 +12,7 @@ mod forward_jumps;
 mod holdings;
 mod index;
 pub(crate) mod layout;
+mod listing;
 mod memory;
 mod reader;
 mod rule;

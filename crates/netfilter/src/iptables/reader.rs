@@ -32,6 +32,7 @@ impl Reader<'_> {
     }
 
     pub fn rule(&self, chain: &str, handle: u64) -> Result<Option<Entry>> {
+        self.index.inspect(|index| index.count_read());
         if let Some(mut memory) = self.memory()? {
             if memory.listed.insert((self.table, chain.into())) {
                 let by_handle = |entry: Entry| Some(((self.table, entry.handle()?), entry));

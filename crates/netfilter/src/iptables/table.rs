@@ -1,13 +1,15 @@
 //! A table as it will be once its edits have been made. Each chain is read when it is first needed.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::IpAddr;
 
 use kernel::LegacyTable;
 
 use super::chain::Chain;
 use super::entry::{Entry, Site};
-use super::index::{Index, Listing, Slot};
+use super::index::{Index, Slot};
 use super::layout::BUILT_IN;
+use super::listing::Listing;
 use super::reader::Reader;
 use super::{Rule, Tool, Topic, forward_jumps};
 use crate::Flavour;
@@ -25,13 +27,15 @@ pub(crate) struct Table<'a> {
     /// What the kernel holds for iptables-legacy, once it has been asked.
     legacy: Option<Option<LegacyTable>>,
     /// Each search goes over all of that, and a plan asks the same for each of its owners.
-    mentions: BTreeMap<String, bool>,
+    mentions: BTreeMap<Vec<u8>, bool>,
     index: Option<&'a Index>,
     /// The last rule in FORWARD that a missing jump is to stay behind.
     pub last_drop: Option<Rule>,
     pub(super) new_chains: BTreeSet<String>,
     pub(super) deleted_chains: BTreeSet<String>,
     pub(super) deleted_rules: Vec<Entry>,
+    /// How many of the rules in `chains` are new.
+    added: usize,
 }
 
 /// The tables that one plan has looked at.
@@ -79,6 +83,7 @@ impl<'a> Table<'a> {
             new_chains: BTreeSet::new(),
             deleted_chains: BTreeSet::new(),
             deleted_rules: Vec::new(),
+            added: 0,
         }
     }
 
@@ -109,24 +114,37 @@ impl<'a> Table<'a> {
     }
 
     pub fn has_edits(&self) -> bool {
-        let is_new = |entry: &Entry| entry.site == Site::New;
         !(self.new_chains.is_empty()
             && self.deleted_chains.is_empty()
             && self.deleted_rules.is_empty())
-            || self.chains.values().flat_map(Chain::iter).any(is_new)
+            || self.added > 0
     }
 
     /// False if no chain's name and no comment holds `text`. That saves a program's run on
     /// iptables-legacy. Reading a chain of iptables-nft costs less than asking would.
     pub fn may_mention(&mut self, text: &str) -> Result<bool> {
+        self.may_hold(text.as_bytes())
+    }
+
+    /// The same for rules about any of these addresses.
+    pub fn may_mention_any(&mut self, addresses: &[IpAddr]) -> Result<bool> {
+        for &address in addresses {
+            if self.tool.family.has(address) && self.may_hold(&kernel::octets(address))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn may_hold(&mut self, bytes: &[u8]) -> Result<bool> {
         if self.tool.flavour == Flavour::Nft || self.is_whole {
             return Ok(true);
         }
-        if let Some(&known) = self.mentions.get(text) {
+        if let Some(&known) = self.mentions.get(bytes) {
             return Ok(known);
         }
-        let is_mentioned = self.legacy()?.is_some_and(|table| table.mentions(text));
-        self.mentions.insert(text.into(), is_mentioned);
+        let is_mentioned = self.legacy()?.is_some_and(|table| table.mentions(bytes));
+        self.mentions.insert(bytes.into(), is_mentioned);
         Ok(is_mentioned)
     }
 
@@ -312,6 +330,7 @@ impl<'a> Table<'a> {
         };
         let (rule, site) = (rule.clone(), Site::New);
         entries.insert(position, Entry { rule, site });
+        self.added += 1;
         Ok(())
     }
 
@@ -336,8 +355,12 @@ impl<'a> Table<'a> {
 
     fn note_deleted(&mut self, deleted: Vec<Entry>) -> Vec<Rule> {
         let rules = deleted.iter().map(|entry| entry.rule.clone()).collect();
-        let stored = deleted.into_iter().filter(|entry| entry.site != Site::New);
-        self.deleted_rules.extend(stored);
+        for entry in deleted {
+            match entry.site {
+                Site::New => self.added -= 1,
+                Site::Handle(_) | Site::Line(_) => self.deleted_rules.push(entry),
+            }
+        }
         rules
     }
 

@@ -172,6 +172,17 @@ impl Client<'_> {
         )
     }
 
+    /// Whether the kernel's echoes of so many new rules fit the socket.
+    pub fn has_room_for_echoes(self, rules: usize) -> Result<bool> {
+        const ECHO: usize = 4096;
+        const MOST: usize = 1024;
+        let Some(socket) = self.0.filter(|_| (1..=MOST).contains(&rules)) else {
+            return Ok(false);
+        };
+        let room = socket.reserve_for_replies(rules * ECHO);
+        Ok(room.during(|| "size a netlink socket".into())? >= rules * ECHO)
+    }
+
     /// A number that every commit raises.
     pub fn generation(self) -> Result<u32> {
         let attributes = Vec::new();

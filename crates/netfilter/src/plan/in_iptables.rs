@@ -101,10 +101,10 @@ impl Plan<'_> {
             return Ok(None);
         };
         let table = self.iptables.get(tool, name);
-        let has_address = owner.addresses.iter().any(|&one| tool.family.has(one));
+
         let may_have_rules = match layout::own_chain(purpose, &owner.key) {
             Some(chain) => table.may_mention(&chain)? && table.has_chain(&chain)?,
-            None => has_address && table.may_mention(entry)?,
+            None => table.may_mention_any(&owner.addresses)? && table.may_mention(entry)?,
         };
         let marker = format!("{} {}", owner.key, purpose.word());
         let is_marker = |rule: &Rule| rule.comment.starts_with(&marker);

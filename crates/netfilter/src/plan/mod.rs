@@ -14,6 +14,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use cni::Key;
+use ipnetwork::IpNetwork;
 use kernel::Family;
 
 pub use self::conflicts::PortConflict;
@@ -22,7 +23,9 @@ use self::guard::GuardedLinks;
 pub use self::reference_rules::ReferenceRules;
 use crate::iptables::{self, Index, Tables, Tool, Topic, markers_about, markers_in};
 use crate::nft::{self, Client, Draft};
-use crate::{Backend, Containers, Fault, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset};
+use crate::{
+    Backend, Containers, Fault, Flavour, HostPort, Owner, OwnerMarker, Purpose, Result, Ruleset,
+};
 
 /// How the host's rules differ from what is wanted, and the changes that would
 /// end that. Making a plan changes nothing.
@@ -54,6 +57,8 @@ pub struct Plan<'a> {
     pub containers: Option<Box<dyn Fn() -> Containers + 'a>>,
     /// Commands for `nft` that write rules in the reference plugins' tables.
     pub(crate) reference_script: Vec<String>,
+    /// The chains there that it has seen to.
+    pub(crate) reference_chains: HashSet<(nft::Table, String)>,
     /// What is missing or wrong. Mere untidiness is repaired silently.
     pub faults: Vec<Fault>,
     /// The host ports that will lead elsewhere afterwards.
@@ -79,6 +84,7 @@ impl<'a> Plan<'a> {
             spared: HashSet::new(),
             containers: None,
             reference_script: Vec::new(),
+            reference_chains: HashSet::new(),
             faults: Vec::new(),
             rerouted: HashSet::new(),
             unguarded: Vec::new(),
@@ -209,6 +215,20 @@ impl<'a> Plan<'a> {
         Ok(self
             .has_nft_marker(owner, purpose)?
             .then_some(Backend::Nftables))
+    }
+
+    /// Whether the admin chain accepts traffic for `subnet` on `bridge`, as Nomad has it do.
+    pub fn admin_accepts(
+        &mut self,
+        flavour: Flavour,
+        admin_chain: &str,
+        bridge: &str,
+        subnet: IpNetwork,
+    ) -> Result<bool> {
+        let family = Family::of(subnet.ip());
+        let filter = self.iptables.get(Tool { flavour, family }, "filter");
+        let accept = iptables::layout::admin_accept(admin_chain, bridge, subnet);
+        Ok(filter.may_mention(admin_chain)? && filter.has_like(&accept)?)
     }
 
     /// Every owner marker on the host. This reads all of them.

@@ -199,6 +199,9 @@ impl Plan<'_> {
     pub fn want_reference(&mut self, owner: &Owner, rules: &ReferenceRules) -> Result<()> {
         for chain in &rules.chains {
             let (table, name) = (chain.table, &chain.name);
+            if !self.reference_chains.insert((table, name.clone())) {
+                continue;
+            }
             if self.nft.head(table, name)?.is_none() {
                 self.reference_script.extend([
                     format!("add table {table}"),

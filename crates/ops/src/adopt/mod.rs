@@ -9,15 +9,16 @@ mod proof;
 use cni::Invocation;
 use cni::cache::CachedCall;
 use engine::attachment::finder::Adoption;
-use engine::attachment::phase::Phase;
+
 use engine::attachment::{Attachment, liveness};
-use engine::host::events;
 use engine::planning::request::Request;
+use engine::recover::Adoptee;
 use engine::resources::Options;
-use engine::{Action, Builtins, Error, Host, Result, recover, transition};
+use engine::{Builtins, Error, Host, Result, recover, transition};
 use kernel::Release;
 use model::{Definition, Difference, Mode, Part, Resource, Scope};
 
+use crate::group::{Group, Turn, in_groups};
 use crate::run::Run;
 
 pub(crate) use self::proof::namespace_of;
@@ -32,22 +33,49 @@ pub enum Adopted {
     Foreign,
 }
 
-pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Result<Adopted> {
-    let id = &call.target.id;
+/// Returns an outcome for each call. They are dealt with in order, as far as that matters.
+pub fn adopt(
+    host: &Host,
+    calls: &[CachedCall],
+    builtins: Builtins,
+    run: Run,
+) -> Vec<Result<Adopted>> {
+    let finish = |adoptees| {
+        let outcomes = recover::finish_adopting(host, adoptees).into_iter();
+        outcomes.map(|faults| faults.map(Adopted::Now)).collect()
+    };
+    in_groups(
+        host,
+        calls,
+        |group, call| begin(group, call, builtins, run),
+        finish,
+    )
+}
+
+fn begin<'h>(
+    group: &mut Group<'h>,
+    call: &CachedCall,
+    builtins: Builtins,
+    run: Run,
+) -> Result<Turn<Adoptee<'h>, Adopted>> {
+    let (host, id) = (group.host, &call.target.id);
     // Most are our own, and their calls must not wait for this one.
     if is_complete(&Attachment::peek(host, id).readable()?)? {
-        return Ok(Adopted::Before);
+        return Ok(Turn::Done(Adopted::Before));
     }
     let own = installed_definitions(call, builtins)?;
     if own.is_empty() {
-        return Ok(Adopted::Foreign);
+        return Ok(Turn::Done(Adopted::Foreign));
     }
-    let mut attachment = run.open(host, id)?;
+    let Some(mut attachment) = group.open(id, run)? else {
+        return Ok(Turn::Waits);
+    };
     if is_complete(&attachment)? {
-        return Ok(Adopted::Before);
+        return Ok(Turn::Done(Adopted::Before));
     }
+    let snapshot = host.socket.snapshot();
     let (Some(namespace), false) = (namespace_of(host, call)?, attachment.is_deleted()) else {
-        return Ok(Adopted::Gone);
+        return Ok(Turn::Done(Adopted::Gone));
     };
     if !attachment.record.is_empty() && has_died(&attachment)? {
         // It is of an earlier container with this ID.
@@ -59,7 +87,7 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
     let mut adoption = Adoption::default();
     for (definition, plugin) in own {
         if before.edits_of(definition.name).next().is_none() {
-            let (target, namespace) = (&call.target, Some(&namespace));
+            let (target, namespace, survey) = (&call.target, Some(&namespace), &group.survey);
             let config = plugin.config()?;
             let mut request = Request::read(host, definition, &config, target, Mode::Repair)?;
             request.follow(Some(&call.result));
@@ -67,15 +95,25 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
                 adoption: Some(&adoption),
                 ..Options::new(Mode::Repair, namespace)
             };
-            let reading = recover::likelier(&mut attachment, &request, target, options);
-            recover::presume(&mut attachment, reading, target, namespace, &mut adoption)?;
+            let reading = recover::likelier(&mut attachment, &request, target, options, survey);
+            recover::presume(
+                &mut attachment,
+                reading,
+                target,
+                namespace,
+                &mut adoption,
+                survey,
+            )?;
         }
     }
     if attachment.record.is_empty() {
-        return Ok(Adopted::Foreign);
+        return Ok(Turn::Done(Adopted::Foreign));
     }
     if attachment.record == before && !attachment.is_being_adopted() {
-        return Ok(Adopted::Before);
+        return Ok(Turn::Done(Adopted::Before));
+    }
+    if !group.admits(&attachment.record) {
+        return Ok(Turn::Waits);
     }
     if let (None, Some(claim)) = (before.claimed, &mut attachment.record.claimed) {
         // Of the claims that nothing else tells apart, the newest wins.
@@ -83,29 +121,18 @@ pub fn adopt(host: &Host, call: &CachedCall, builtins: Builtins, run: Run) -> Re
         claim.latest.unix_seconds = since_epoch.unwrap_or_default().as_secs();
     }
 
-    let scope = Scope::of(attachment.record.edits());
     let options = Options {
         adoption: Some(&adoption),
         ..Options::new(Mode::Repair, Some(&namespace))
     };
-    let faults = rule_faults(&mut attachment, &scope, options)?;
-    if run == Run::Real {
-        engine::can_record(host)?;
-        attachment.enter(Phase::Adopting)?;
-        let report = recover::record_and_repair(&mut attachment, &scope, &call.target, options)?;
-        // A CHECK goes on without its journal, which is the whole point here.
-        attachment.commit_changes()?;
-        report.into_result()?;
-        let addresses = events::address_words(&attachment.record);
-        events::log(
-            host,
-            Action::Adopt,
-            &attachment.record,
-            &format!("running{addresses}"),
-        );
-        attachment.enter(Phase::Adopted)?;
+    let faults = rule_faults(&mut attachment, options, run)?;
+    if run == Run::Dry {
+        return Ok(Turn::Done(Adopted::Now(faults)));
     }
-    Ok(Adopted::Now(faults))
+    drop(snapshot);
+    engine::can_record(host)?;
+    group.enrol(&attachment.record);
+    Adoptee::record(attachment, &call.target, namespace, adoption).map(Turn::Joins)
 }
 
 /// Whether an ADD of ours has recorded this very container.
@@ -135,17 +162,17 @@ fn installed_definitions(
     Ok(own)
 }
 
-/// Fails if anything else differs.
-fn rule_faults(
-    attachment: &mut Attachment,
-    scope: &Scope,
-    options: Options,
-) -> Result<Vec<Difference>> {
-    let mut found = transition::compare(attachment, scope, options)?;
-    found.retain(|one| !one.is_a_waiting_claim() && !one.is_inside());
+/// Fails if anything else differs. A real run finds them as it repairs them, so it may return none.
+fn rule_faults(attachment: &mut Attachment, options: Options, run: Run) -> Result<Vec<Difference>> {
     // Rules are also missing in the middle of a DEL. Only that of our own interface would then
     // remove them again.
     let may_restore = attachment.record.makes_interface();
+    let mut scope = Scope::of(attachment.record.edits());
+    if may_restore && run == Run::Real {
+        scope = scope.without_rules();
+    }
+    let mut found = transition::compare(attachment, &scope, options)?;
+    found.retain(|one| !one.is_a_waiting_claim() && !one.is_inside());
     let is_restorable =
         |one: &Difference| may_restore && matches!(one.resource, Resource::Rules(_));
     if found.iter().all(is_restorable) {

@@ -6,7 +6,8 @@
 mod order;
 mod rules;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::iter::zip;
 use std::time::Duration;
 
 use cni::cache::CachedCall;
@@ -18,8 +19,9 @@ use engine::transition::reclaim;
 use engine::{Action, Error, Host, Result};
 use ipam::LeaseDirectory;
 use model::{BackendKind, Claim, Evidence, Record, Spec, Standalone, Tag};
-use netfilter::{Backend, Flavour, HostPort, Plan};
+use netfilter::{Backend, HostPort, Plan};
 
+use crate::group::{Group, Turn, in_groups};
 use crate::run::Run;
 use crate::{adopt, tidy};
 
@@ -42,30 +44,55 @@ pub enum Fate {
     Forgotten,
 }
 
-/// `call` is the runtime's latest ADD under this identity.
-pub fn hand_back(
-    host: &Host,
-    id: &cni::AttachmentId,
-    call: Option<&CachedCall>,
-    backends: ReferenceBackends,
+/// An attachment that is to be handed back.
+pub struct Departure<'a> {
+    pub id: &'a cni::AttachmentId,
+    /// The runtime's latest ADD under this identity.
+    pub call: Option<&'a CachedCall>,
+    pub backends: ReferenceBackends,
+}
+
+/// A running attachment whose rules have yet to be left to the reference plugins.
+struct Leaver<'h> {
+    attachment: Attachment<'h>,
+    /// It names the reference's back ends.
+    spec: Spec,
+    /// No rules are written for these ports.
+    forgone: HashSet<HostPort>,
+}
+
+/// Returns an outcome for each. Give them in [`hand_back_order`].
+pub fn hand_back(host: &Host, departures: &[Departure], run: Run) -> Vec<Result<Fate>> {
+    let begin = |group: &mut _, departure: &_| begin(group, departure, run);
+    in_groups(host, departures, begin, |leavers| finish(host, leavers))
+}
+
+fn begin<'h>(
+    group: &mut Group<'h>,
+    departure: &Departure,
     run: Run,
-) -> Result<Fate> {
-    let mut attachment = run.open(host, id)?;
+) -> Result<Turn<Leaver<'h>, Fate>> {
+    let opened = group.open(departure.id, run)?;
+    let Some(mut attachment) = opened.filter(|one| group.admits(&one.record)) else {
+        return Ok(Turn::Waits);
+    };
     if attachment.record.is_empty() {
-        return Ok(Fate::Forgotten);
+        return Ok(Turn::Done(Fate::Forgotten));
     }
-    let mut fate = fate_of(&attachment, call)?;
-    let record = &attachment.record;
-    match &mut fate {
-        Fate::HandedBack(omitted) => {
-            let spec = spec_for_reference(record, backends)?;
+    let fate = fate_of(&attachment, departure.call)?;
+    let (host, record) = (group.host, &attachment.record);
+    match fate {
+        Fate::HandedBack(_) => {
+            let spec = spec_for_reference(host, record, departure.backends)?;
             if run == Run::Real {
                 // An abandoned container that was given its ports back would shadow the next one.
                 let claim = Claim::of(record, || liveness::forgoes_ports(host, record))?;
-                let forgone = claim.map(|claim| claim.forgone).unwrap_or_default();
-                *omitted = rules::rewrite(host, record, &spec, &forgone)?;
-                wrap_bursts(&attachment, &spec)?;
-                let_go(&mut attachment, "running")?;
+                group.enrol(record);
+                return Ok(Turn::Joins(Leaver {
+                    attachment,
+                    spec,
+                    forgone: claim.map(|claim| claim.forgone).unwrap_or_default(),
+                }));
             }
         }
         _ if run == Run::Dry => {}
@@ -78,7 +105,26 @@ pub fn hand_back(
             let_go(&mut attachment, "already removed or replaced, it had")?;
         }
     }
-    Ok(fate)
+    Ok(Turn::Done(fate))
+}
+
+fn finish(host: &Host, leavers: Vec<Leaver>) -> Vec<Result<Fate>> {
+    let leave = |mut leaver: Leaver, omitted| {
+        wrap_bursts(&leaver.attachment, &leaver.spec)?;
+        let_go(&mut leaver.attachment, "running")?;
+        Ok(Fate::HandedBack(omitted))
+    };
+    match rules::rewrite(host, &leavers) {
+        Ok(omitted) => zip(leavers, omitted)
+            .map(|(one, omitted)| leave(one, omitted))
+            .collect(),
+        Err(error) if leavers.len() == 1 => vec![Err(error)],
+        // Together they fail if any one does.
+        Err(_) => leavers
+            .into_iter()
+            .flat_map(|one| finish(host, vec![one]))
+            .collect(),
+    }
 }
 
 /// The reference plugins are installed by now, and may have been at work without our knowing.
@@ -135,12 +181,14 @@ fn unmanaged_link_may_have(host: &Host, addresses: &[std::net::IpAddr]) -> Resul
 }
 
 /// What the attachment is to have under the reference plugins.
-fn spec_for_reference(record: &Record, backends: ReferenceBackends) -> Result<Spec> {
+fn spec_for_reference(host: &Host, record: &Record, backends: ReferenceBackends) -> Result<Spec> {
     let resolve = |kind| -> Result<_> {
         if kind == BackendKind::Nftables {
             return Ok(Backend::Nftables);
         }
-        let flavour = Flavour::of_host()?.ok_or(netfilter::Error::NoProgram("iptables".into()))?;
+        let flavour = host
+            .iptables()?
+            .ok_or(netfilter::Error::NoProgram("iptables".into()))?;
         Ok(Backend::Iptables(flavour))
     };
     let mut spec = record.spec();

@@ -3,11 +3,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use engine::attachment::tags;
+use engine::attachment::Attachment;
 use engine::resources::rules::{Batch, StaleFlows, change, is_idle, localnet, owner, ruleset};
 use engine::{Error, Host, Result};
 use model::{Record, Spec, Tag};
 use netfilter::{Backend, HostPort, Owner, Plan, Purpose, ReferenceRules, Ruleset};
+
+use super::Leaver;
 
 /// One purpose's rules, as the reference has them.
 enum Theirs {
@@ -24,72 +26,89 @@ struct Rivalry {
     omitted: HashSet<HostPort>,
 }
 
-/// `spec` names the reference's back ends. No rules are written for the `forgone` ports. Returns the
-/// other ports that get none.
-pub(crate) fn rewrite(
-    host: &Host,
-    record: &Record,
-    spec: &Spec,
-    forgone: &HashSet<HostPort>,
-) -> Result<BTreeSet<HostPort>> {
-    let owner = untagged_owner(record);
-    let host_end = tags::link_of(host, &owner.key, Some(record))?;
-    let port = host_end.as_ref().map(|link| &*link.name);
+/// What has been written for one attachment.
+struct Written {
+    owner: Owner,
+    rules: Vec<Theirs>,
+    /// The ports that have got no rule, and that it has not forgone.
+    omitted: BTreeSet<HostPort>,
+}
+
+/// Returns the ports that each one gets no rule for, since another container has them.
+pub(super) fn rewrite(host: &Host, leavers: &[Leaver]) -> Result<Vec<BTreeSet<HostPort>>> {
     let mut written = Vec::new();
-    let mut omitted = BTreeSet::new();
     change(host, &mut StaleFlows::default(), |batch| {
-        let plan = &mut batch.plan;
-        let mut is_stopping = false;
-        if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
-            if plan.leave_in_place(&owner, &rules)? {
-                is_stopping = plan.backend_holding(&owner, Purpose::Forward)?.is_none();
-            } else {
-                plan.want(&owner, &rules, false)?;
-            }
-        }
-        let mut rivalry = rivalry(plan, &owner, spec)?;
-        omitted = rivalry.omitted.difference(forgone).copied().collect();
-        rivalry.omitted.extend(forgone);
-        if is_stopping {
-            // The reference's DEL has passed firewall, so portmap's may not come again.
-            rivalry.omitted.extend(record.host_ports());
-        }
-        rivalry
-            .contested
-            .retain(|port| !rivalry.omitted.contains(port));
-        written = translate(record, spec, port, &rivalry)?;
-        for theirs in &mut written {
-            match theirs {
-                Theirs::Iptables(rules)
-                    if rules.purpose() == Purpose::Ports && !rivalry.contested.is_empty() =>
-                {
-                    plan.want_behind_others(&owner, rules, &rivalry.contested)?;
-                }
-                Theirs::Iptables(rules) if plan.leave_in_place(&owner, rules)? => {}
-                Theirs::Iptables(rules) => plan.want(&owner, rules, false)?,
-                Theirs::Nftables(rules) => plan.want_reference(&owner, rules)?,
-            }
-        }
+        let all = leavers.iter().map(|one| write(&mut batch.plan, one));
+        written = all.collect::<Result<_>>()?;
         Ok(())
     })?;
 
-    let release_the_rest = |batch: &mut Batch| {
-        for theirs in &written {
-            match theirs {
-                Theirs::Iptables(rules) => {
-                    (batch.plan).release(&owner, rules.purpose(), None, Some(rules))?;
-                }
-                Theirs::Nftables(rules) => batch.plan.release_for_reference(&owner, rules)?,
-            }
-        }
-        Ok(())
-    };
+    let release_the_rest =
+        |batch: &mut Batch| (written.iter()).try_for_each(|one| release(&mut batch.plan, one));
     if !is_idle(host, release_the_rest)? {
         // A packet that our rules have redirected may still need them to be masqueraded.
         kernel::machine::await_packets_under_way();
         change(host, &mut StaleFlows::default(), release_the_rest)?;
     }
-    Ok(omitted)
+    Ok(written.into_iter().map(|one| one.omitted).collect())
+}
+
+fn write(plan: &mut Plan, leaver: &Leaver) -> Result<Written> {
+    let Leaver {
+        attachment,
+        spec,
+        forgone,
+    } = leaver;
+    let record = &attachment.record;
+    let owner = untagged_owner(record);
+    let mut is_stopping = false;
+    if let Some(rules) = ruleset(record, spec, Purpose::Forward, None) {
+        if plan.leave_in_place(&owner, &rules)? {
+            is_stopping = plan.backend_holding(&owner, Purpose::Forward)?.is_none();
+        } else {
+            plan.want(&owner, &rules, false)?;
+        }
+    }
+    let mut rivalry = rivalry(plan, &owner, spec)?;
+    let omitted = rivalry.omitted.difference(forgone).copied().collect();
+    rivalry.omitted.extend(forgone);
+    if is_stopping {
+        // The reference's DEL has passed firewall, so portmap's may not come again.
+        rivalry.omitted.extend(record.host_ports());
+    }
+    rivalry
+        .contested
+        .retain(|port| !rivalry.omitted.contains(port));
+    let mut rules = translate(attachment, spec, &rivalry)?;
+    for theirs in &mut rules {
+        match theirs {
+            Theirs::Iptables(rules)
+                if rules.purpose() == Purpose::Ports && !rivalry.contested.is_empty() =>
+            {
+                plan.want_behind_others(&owner, rules, &rivalry.contested)?;
+            }
+            Theirs::Iptables(rules) if plan.leave_in_place(&owner, rules)? => {}
+            Theirs::Iptables(rules) => plan.want(&owner, rules, false)?,
+            Theirs::Nftables(rules) => plan.want_reference(&owner, rules)?,
+        }
+    }
+    Ok(Written {
+        owner,
+        rules,
+        omitted,
+    })
+}
+
+/// Plans to remove the rules whose place `written` has taken.
+fn release(plan: &mut Plan, written: &Written) -> Result<()> {
+    let owner = &written.owner;
+    for theirs in &written.rules {
+        match theirs {
+            Theirs::Iptables(rules) => plan.release(owner, rules.purpose(), None, Some(rules))?,
+            Theirs::Nftables(rules) => plan.release_for_reference(owner, rules)?,
+        }
+    }
+    Ok(())
 }
 
 /// Its markers outlast its tags, and must not then show it to be dead.
@@ -125,14 +144,8 @@ fn rivalry(plan: &mut Plan, owner: &Owner, spec: &Spec) -> Result<Rivalry> {
     Ok(rivalry)
 }
 
-/// `port` is the present name of the host's end of its veth.
-fn translate(
-    record: &Record,
-    spec: &Spec,
-    port: Option<&str>,
-    rivalry: &Rivalry,
-) -> Result<Vec<Theirs>> {
-    let (id, mut all) = (&record.id, Vec::new());
+fn translate(attachment: &Attachment, spec: &Spec, rivalry: &Rivalry) -> Result<Vec<Theirs>> {
+    let (id, mut all) = (&attachment.record.id, Vec::new());
     let (networks, excluded) = (spec.container_networks(), &spec.unmasqueraded);
     all.extend(spec.masquerade.map(|backend| match backend {
         Backend::Nftables => Theirs::Nftables(ReferenceRules::masquerade(id, &networks, excluded)),
@@ -147,8 +160,9 @@ fn translate(
         Backend::Iptables(_) => Theirs::Iptables(Ruleset::ports(id, ports, omitted)),
     }));
     if spec.filters_source_mac
-        && let Some((port, mac)) = port.zip(spec.container_mac())
+        && let Some((link, mac)) = attachment.link()?.zip(spec.container_mac())
     {
+        let port = &link.name;
         let rules = ReferenceRules::source_filter(id, port, mac).ok_or_else(|| {
             Error::Refused(format!(
                 "nft cannot name a MAC filter for {:?} on {port:?}: stop the container",

@@ -7,6 +7,7 @@ mod flows;
 pub mod localnet;
 mod ports;
 pub(crate) mod release;
+mod sound;
 mod stale;
 pub(crate) mod zone;
 
@@ -24,6 +25,7 @@ pub(crate) use contest::note_own_waits;
 pub(crate) use deferral::renew_claim;
 pub use flows::StaleFlows;
 pub use localnet::guard_idle_links;
+pub use sound::with_sound_rules;
 pub use stale::{remove_stale_rules, remove_stale_rules_of};
 
 /// An attachment whose rules are to be as its record says.
