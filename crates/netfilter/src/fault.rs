@@ -7,7 +7,7 @@ use kernel::Mac;
 
 use crate::{HostPort, Purpose};
 
-/// A way in which the host's rules fall short of what is wanted. Tables, tools and rules are named
+/// A way in which the host's rules differ from what is wanted. Tables, tools and rules are named
 /// as an operator would type them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -26,6 +26,8 @@ pub enum Fault {
     },
     /// An attachment's chain in iptables has every rule, but also others or in another order.
     IptablesChain { tool: String, chain: String },
+    /// A port that it does not ask for leads to it, as after an old saved ruleset has been loaded.
+    SurplusPort { port: HostPort },
     /// A link's localhost guard is missing or changed.
     Guard { link: String },
     /// An address is missing from its firewalld zone.
@@ -81,6 +83,12 @@ impl fmt::Display for Fault {
                 f,
                 "the chain {chain} in {tool} has other rules, or its own in another order"
             ),
+            Self::SurplusPort { port } => {
+                write!(
+                    f,
+                    "there is a rule for port {port}, which it does not publish"
+                )
+            }
             Self::Guard { link } => write!(
                 f,
                 "the rules that keep {link} from the host's 127.0.0.0/8 are missing or changed"

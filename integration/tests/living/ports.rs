@@ -19,6 +19,7 @@ on_each_backend!(
     udp_flows_follow_a_port_that_comes_back,
     a_ruleset_saved_earlier_does_not_decide_who_holds_a_port,
     a_ruleset_saved_earlier_does_not_keep_a_port_from_coming_back,
+    a_ruleset_saved_earlier_does_not_reopen_a_port_that_was_given_up,
 );
 
 fn publishing(network: &Network, id: &str) -> Attachment {
@@ -346,4 +347,39 @@ fn a_ruleset_saved_earlier_does_not_keep_a_port_from_coming_back(host: Host) {
     host.sh("exec holdfast repair");
 
     assert_holds(&host, &elder);
+}
+
+fn a_ruleset_saved_earlier_does_not_reopen_a_port_that_was_given_up(host: Host) {
+    let web = |network| Attachment::new(&network, "web");
+    let fewer_ports = web(dual_stack()).port(9090, SERVED_PORT);
+    let fewer_addresses = web(dual_stack()).port_on(HOST_V4, 8080, SERVED_PORT);
+    let fewer_families = web(ipv4()).port(8080, SERVED_PORT).port(9090, SERVED_PORT);
+    for later in [fewer_addresses, fewer_ports, fewer_families] {
+        let both = web(dual_stack()).port(8080, SERVED_PORT);
+        let earlier = host.launch(both.port(9090, SERVED_PORT));
+        let load_saved_ruleset = save_ruleset(&host);
+        earlier.kill();
+        let later = host.launch(later);
+        let is_shut = || host.check_only(&later.attachment).is_ok();
+        let assert_shut = || {
+            host.outside().assert_unreachable((HOST_V6, 8080));
+            assert_holds(&host, &later);
+        };
+
+        host.sh(load_saved_ruleset);
+        host.sh("exec holdfast repair");
+        assert_shut();
+
+        host.sh(load_saved_ruleset);
+        let error = host.check_only(&later.attachment).unwrap_err();
+        error.assert_mentions(&["[::]:8080"]);
+        let daemon = watch(&host);
+        wait_until("the port to be shut", is_shut);
+        assert_shut();
+        drop(daemon);
+
+        host.del(&later.attachment).unwrap();
+        host.assert_clean();
+        later.kill();
+    }
 }

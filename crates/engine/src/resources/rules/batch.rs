@@ -138,8 +138,9 @@ impl<'a, 'h> Batch<'a, 'h> {
         if let Some(rules) = rules {
             self.plan.want(owner, rules, is_adopted)?;
         }
-        // It may also have rules in another back end, or from the reference plugins.
-        if self.access == Access::Write && (is_adopted || subject.before.is_some()) {
+        // It may also have rules in another family or back end, or from the reference plugins.
+        // Of those, a comparison minds only the ports, which let traffic in.
+        if self.access == Access::Write || (purpose == Purpose::Ports && !is_adopted) {
             self.plan.release(owner, purpose, None, rules)?;
         }
         Ok(())

@@ -33,7 +33,7 @@ pub(crate) struct Subject<'a> {
     pub record: &'a Record,
     pub spec: &'a Spec,
     pub options: Options<'a>,
-    /// Set if the record may just have changed. Rules that it no longer wants are then removed.
+    /// Set if the record may just have changed.
     pub before: Option<&'a Spec>,
     /// Whether the container may have sent while its rules were gone.
     pub was_running: bool,

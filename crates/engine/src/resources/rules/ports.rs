@@ -1,9 +1,9 @@
 //! The rules for one attachment's host ports: it gets those that it holds, and no others.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use model::{Difference, Mode, Problem, Resource, Spec, Waits};
-use netfilter::{HostPort, Owner, PortConflict, Purpose, Ruleset};
+use netfilter::{Fault, HostPort, Owner, PortConflict, Purpose, Ruleset};
 
 use super::localnet::Localnet;
 use super::{Batch, Subject};
@@ -61,11 +61,10 @@ pub(super) fn want(batch: &mut Batch, subject: &Subject, owner: &Owner) -> Resul
 
     let rules = Ruleset::ports(&record.id, &spec.ports, &lost);
     batch.want_exactly(subject, owner, Purpose::Ports, Some(&rules))?;
-    if mode != Mode::Check && !lost.is_empty() {
-        // It may have been left with no port at all in some table.
-        batch
-            .plan
-            .release(owner, Purpose::Ports, None, Some(&rules))?;
+    // A record that has just changed may give ports up, and one that is being adopted may lack some.
+    if subject.before.is_none() && options.adoption.is_none() {
+        let surplus = BTreeSet::from_iter(batch.plan.rerouted.difference(&wanted).copied());
+        (batch.plan.faults).extend(surplus.into_iter().map(|port| Fault::SurplusPort { port }));
     }
     if Flag::StaleFlows.is_set(key) {
         found.push(Difference::unnamed(RESOURCE, Problem::StaleFlows));
