@@ -7,6 +7,8 @@ use holdfast_integration::subjects::Subject;
 use holdfast_integration::*;
 use serde_json::{Map, Value, json};
 
+use crate::sweep::{Axe, SAMPLE, sweep};
+
 for_each_subject!(
     the_container_is_listed_and_comes_back_as_it_was,
     del_needs_nothing_but_the_journal,
@@ -106,6 +108,34 @@ fn the_container_is_listed_and_comes_back_as_it_was(subject: Subject) {
         refusal.assert_mentions(&["CONFIG_BRIDGE_VLAN_FILTERING"]);
         return fixture.assert_listed_as_dead(&host);
     }
+    assert_comes_back(&host, subject, &fixture);
+}
+
+#[test]
+fn a_killed_add_that_migrates_the_journal_loses_nothing() {
+    need!(Host::new());
+    let subjects = [
+        Subject::Nomad,
+        Subject::CheckpointLast,
+        Subject::CheckpointAround,
+    ];
+    sweep(&subjects, SAMPLE, |&subject, axe: &mut Axe| {
+        let host = subject.host_options().start().unwrap();
+        let fixture = Fixture::of(subject);
+        fixture.install(&host);
+        let container = host.container("web");
+        let mut attachment = subject.attachment().in_netns(&container.path());
+
+        let outcome = host.add_with(&mut attachment, |call: &Call| axe.launch(call));
+        axe.spared(outcome.map(drop));
+        container.destroy();
+
+        assert_comes_back(&host, subject, &fixture);
+    });
+}
+
+#[track_caller]
+fn assert_comes_back(host: &Host, subject: Subject, fixture: &Fixture) {
     let web = host.launch(subject.attachment());
 
     assert_eq!(web.result().addresses(), fixture.addresses());
@@ -115,7 +145,7 @@ fn the_container_is_listed_and_comes_back_as_it_was(subject: Subject) {
     if let Some(name) = fixture.record["interface"]["host_name"].as_str() {
         assert_eq!(web.result().host_veth(), name);
     }
-    Subject::assert_published(&host, &web);
+    Subject::assert_published(host, &web);
     host.check_only(&web.attachment).unwrap();
     host.del(&web.attachment).unwrap();
     host.assert_clean();
