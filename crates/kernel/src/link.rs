@@ -63,7 +63,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn read(payload: &[u8]) -> Option<Self> {
+    fn read(payload: &[u8]) -> Option<Self> {
         let (index, flags) = (number_at(payload, 4)?, number_at(payload, 8)?);
         let flags = LinkFlags::from_bits_retain(flags);
         let attributes = Attributes::after(LINK_HEADER_LENGTH, payload);
@@ -278,6 +278,11 @@ impl RouteSocket {
         let listed = self.socket.dump(&request, Link::read).unless(OUT_OF_REACH);
         let listed = listed.during(|| format!("list the links in the namespace {namespace}"))?;
         Ok(listed.unwrap_or_default())
+    }
+
+    fn find(&self, request: Request) -> Result<Option<Link>> {
+        let reply = self.ask_about_link(request)?;
+        Ok(reply.and_then(|payload| Link::read(&payload)))
     }
 
     pub fn links(&self) -> Result<Vec<Link>> {

@@ -10,17 +10,19 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use crate::netlink::{Attributes, Request, Socket};
-use crate::snapshot::Answers;
 use crate::sysctl::{Procfs, Reading, Setting};
 use crate::{During, Result, sys};
 
 const CURRENT: &str = "/proc/thread-self/ns/net";
 const NETNSA_NSID: u16 = 1;
 
+/// Requests about single links, with the kernel's replies.
+type Answers = Vec<(Request, Option<Vec<u8>>)>;
+
 /// The way to the links, addresses and routes of one network namespace.
 pub struct RouteSocket {
     pub(crate) socket: Socket,
-    /// Set while it has a [`crate::Snapshot`].
+    /// Set while it has a [snapshot](Self::snapshot).
     pub(crate) seen: RefCell<Option<Answers>>,
 }
 

@@ -1,9 +1,7 @@
 //! Asking about each link only once. The kernel searches all namespaces to describe a veth.
 
 use crate::netlink::Request;
-use crate::{During, Link, Result, RouteSocket};
-
-pub(crate) type Answers = Vec<(Request, Option<Link>)>;
+use crate::{During, Result, RouteSocket};
 
 /// While it lives, its socket repeats the answers that it has had about single links. So change no
 /// link meanwhile, and wait for none.
@@ -22,16 +20,16 @@ impl RouteSocket {
         Snapshot(self)
     }
 
-    pub(crate) fn find(&self, request: Request) -> Result<Option<Link>> {
+    /// `None` if there is no such link.
+    pub(crate) fn ask_about_link(&self, request: Request) -> Result<Option<Vec<u8>>> {
         let mut seen = self.seen.borrow_mut();
-        if let Some((_, link)) = seen.iter().flatten().find(|(asked, _)| *asked == request) {
-            return Ok(link.clone());
+        if let Some((_, reply)) = seen.iter().flatten().find(|(asked, _)| *asked == request) {
+            return Ok(reply.clone());
         }
         let reply = self.socket.get(&request).unless(&[libc::ENODEV])?;
-        let link = reply.and_then(|payload| Link::read(&payload));
         if let Some(seen) = &mut *seen {
-            seen.push((request, link.clone()));
+            seen.push((request, reply.clone()));
         }
-        Ok(link)
+        Ok(reply)
     }
 }

@@ -120,7 +120,6 @@ fn presume_leases(
 /// waits behind every claim that an ADD has made, and among the rest the one that gets the packets wins.
 fn presumed_claim(attachment: &Attachment, survey: &Survey) -> Result<ClaimTimes> {
     let owner = rules::owner(&attachment.record);
-
     let ports = attachment.record.host_ports().collect();
     let conflicts = survey.ask(|plan| plan.port_conflicts(&owner, &ports, false))?;
     let backend = survey.ask(|plan| plan.backend_holding(&owner, Purpose::Ports))?;

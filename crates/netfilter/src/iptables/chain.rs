@@ -64,7 +64,6 @@ impl Chain {
         };
         let mut unread = listing.about(topics);
         unread.retain(|&(_, handle)| known.insert(handle));
-
         for (rank, handle) in unread {
             let Some(entry) = read(handle)? else {
                 return Ok(false);

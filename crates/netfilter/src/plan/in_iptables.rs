@@ -101,7 +101,6 @@ impl Plan<'_> {
             return Ok(None);
         };
         let table = self.iptables.get(tool, name);
-
         let may_have_rules = match layout::own_chain(purpose, &owner.key) {
             Some(chain) => table.may_mention(&chain)? && table.has_chain(&chain)?,
             None => table.may_mention_any(&owner.addresses)? && table.may_mention(entry)?,

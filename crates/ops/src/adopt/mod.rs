@@ -9,7 +9,6 @@ mod proof;
 use cni::Invocation;
 use cni::cache::CachedCall;
 use engine::attachment::finder::Adoption;
-
 use engine::attachment::{Attachment, liveness};
 use engine::planning::request::Request;
 use engine::recover::Adoptee;
